@@ -1,0 +1,32 @@
+"""Everything Covey says to a person. Text from data or models is shown, never interpreted by the terminal."""
+
+import logging
+import os
+import re
+import sys
+
+from tqdm import tqdm
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """The text with control characters, but for newline and tab, written out as escapes."""
+    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def is_main_process() -> bool:
+    return os.environ.get("RANK", "0") == "0"
+
+
+class _AboveProgressBar(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        if is_main_process():
+            prefix = "WARNING: " if record.levelno >= logging.WARNING else ""
+            tqdm.write(prefix + printable(record.getMessage()), file=sys.stderr)
+
+
+log = logging.getLogger("covey")
+log.setLevel(logging.INFO)
+log.addHandler(_AboveProgressBar())
+log.propagate = False
