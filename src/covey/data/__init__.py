@@ -1,0 +1,1 @@
+"""From a dataset to prompts: `files` parses, `rows` opens, `encoding` tokenises, `stream` puts in order."""

@@ -1,0 +1,34 @@
+"""The bounds on one row, so that a damaged file is refused at once instead of exhausting memory."""
+
+from typing import Any
+
+from covey.errors import UsageError
+
+MAX_ROW_SIZE = 10_000_000  # characters, with one more for each item of a list or object
+MAX_NESTING = 64
+
+
+def too_large(where: str) -> UsageError:
+    return UsageError(f"{where} is over the limit of {MAX_ROW_SIZE:,} characters for one row. Shorten or split it.")
+
+
+def too_deep(where: str) -> UsageError:
+    return UsageError(f"{where} is nested deeper than the limit of {MAX_NESTING} levels. Flatten it.")
+
+
+def check_limits(row: dict[str, Any], where: str) -> None:
+    size, level = 0, list(row.values())
+    for _ in range(MAX_NESTING):
+        below: list[Any] = []
+        for value in level:
+            if isinstance(value, (str, bytes)):
+                size += len(value)
+            elif isinstance(value, (dict, list, tuple)):
+                size += len(value)
+                below.extend(value.values() if isinstance(value, dict) else value)
+            if size > MAX_ROW_SIZE:
+                raise too_large(where)
+        if not below:
+            return
+        level = below
+    raise too_deep(where)

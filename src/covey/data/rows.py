@@ -1,0 +1,208 @@
+"""Whatever the user passes as a dataset, opened as rows that have a `prompt` (or `input_ids`)."""
+
+import os
+import pickle
+import tempfile
+import weakref
+from array import array
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from difflib import get_close_matches
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
+
+from covey.console import is_main_process
+from covey.data.files import SUFFIXES, Located, read_file
+from covey.data.limits import check_limits
+from covey.errors import UsageError
+
+Row = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Rows:
+    """A dataset that can be read again and again. Iterating and indexing both give (where, row)."""
+
+    name: str
+    size: int | None  # None for a stream, which cannot be indexed
+    prompt_column: str
+    read: Callable[[], Iterator[Located]]
+    read_one: Callable[[int], Located] | None = None
+    columns: tuple[str, ...] = ()  # a row that lacks one of these gets None
+
+    def __iter__(self) -> Iterator[tuple[str, Row]]:
+        return map(self._complete, islice(self.read(), self.size))
+
+    def __getitem__(self, index: int) -> tuple[str, Row]:
+        assert self.read_one, "a stream has no random access"
+        return self._complete(self.read_one(index))
+
+    def head(self, n: int) -> "Rows":
+        """The first n rows. The head of a stream is a stream."""
+        if self.size is None:
+            return replace(self, read=lambda: islice(self.read(), n))
+        return replace(self, size=min(n, self.size))
+
+    def _complete(self, located: Located) -> tuple[str, Row]:
+        return located[0], dict.fromkeys(self.columns) | _as_row(*located, self.prompt_column)
+
+
+def open_rows(dataset: Any, *, prompt_column: str = "prompt", name: str = "train_dataset") -> Rows:
+    """Open a file's path, a sequence, a `datasets` dataset or a stream, and refuse what cannot hold prompts."""
+    if isinstance(dataset, Rows):
+        return dataset
+    if isinstance(dataset, (str, os.PathLike)):
+        return _open_file(Path(dataset).expanduser(), prompt_column)
+    if isinstance(dataset, Mapping):
+        raise UsageError(
+            f"{name} is a {type(dataset).__name__} with the keys {list(dataset)[:20]}, not a dataset. Pass one split, "
+            "as in dataset['train'], or a list with one dict for each row."
+        )
+    if isinstance(dataset, Iterator):
+        raise UsageError(f"{name} can be read only once. Pass list(...) of it, or an object whose __iter__ restarts.")
+    kinds = {kind.__name__ for kind in type(dataset).__mro__}  # by name, so that no library has to be imported
+    if "DataFrame" in kinds:
+        raise UsageError(f"{name} is a DataFrame. Pass datasets.Dataset.from_pandas(frame), or a list of dicts.")
+    sized = hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__") and "IterableDataset" not in kinds
+    if not sized and not isinstance(dataset, Iterable):
+        raise UsageError(f"{name} is {dataset!r:.60}. Pass a dataset, a list of dicts, or a file's path.")
+
+    def where(index: int) -> str:
+        return f"{name}, row {index + 1} (index {index})"
+
+    def read() -> Iterator[Located]:
+        rows = dataset if isinstance(dataset, Iterable) else (dataset[index] for index in range(len(dataset)))
+        return ((where(index), row) for index, row in enumerate(rows))
+
+    if not sized:
+        return Rows(name, None, prompt_column, read, columns=_columns(islice(read(), 1), prompt_column, name))
+    uniform = hasattr(dataset, "column_names")
+    columns = _columns(islice(read(), 1 if uniform else None), prompt_column, name)
+    return Rows(name, len(dataset), prompt_column, read, lambda index: (where(index), dataset[index]), columns)
+
+
+def load_split(
+    name: str,
+    *,
+    config: str | None = None,
+    split: str = "train",
+    streaming: bool = False,
+    prompt_column: str = "prompt",
+) -> Rows:
+    """Open a local file, a local dataset folder or a Hub dataset. A file is one split, whatever `split` says."""
+    path = Path(name).expanduser()
+    if not os.path.isdir(path) and _means_a_file(name, path):
+        return _open_file(path, prompt_column)
+
+    import datasets
+
+    try:
+        if (path / "dataset_dict.json").exists() or (path / "state.json").exists():
+            dataset = datasets.load_from_disk(str(path))
+            if isinstance(dataset, Mapping):
+                if split not in dataset:
+                    raise ValueError(f"its splits are {list(dataset)}")
+                dataset = dataset[split]
+        else:
+            source = str(path) if path.is_dir() else name
+            dataset = datasets.load_dataset(source, config, split=split, streaming=streaming)
+    except Exception as error:  # the library has no common base for its network, format and naming errors
+        raise UsageError(
+            f"Cannot load the split {split!r} of {name!r}: {error.__cause__ or error}\n"
+            "Check the dataset's name, --dataset_config, and --dataset_train_split or --dataset_test_split."
+        ) from error
+    return open_rows(dataset, prompt_column=prompt_column, name=f"{name} ({split})")
+
+
+def _means_a_file(name: str, path: Path) -> bool:
+    """False only for what could be a Hub name, `name` or `owner/name`, and matches nothing here."""
+    if os.path.exists(path) or path.suffix.lower() in SUFFIXES or name.startswith((".", "/", "~")) or "\\" in name:
+        return True
+    if len(path.parts) == 1:
+        return bool(path.suffix) or any(os.path.exists(name + suffix) for suffix in SUFFIXES)
+    return len(path.parts) != 2 or os.path.isdir(path.parent)
+
+
+def _open_file(path: Path, prompt_column: str) -> Rows:
+    """Parse the file once into an unnamed temporary file.
+
+    That gives every format random access at 8 bytes of memory a row, and an edit to the file cannot change the run.
+    """
+    if os.path.isdir(path):
+        raise UsageError(f"{path} is a folder. Name a file in it, or pass datasets.load_dataset(folder, split=...).")
+    if not os.path.exists(path):
+        beside = os.listdir(path.parent) if os.access(path.parent, os.R_OK) and path.parent.is_dir() else []
+        near = get_close_matches(path.name, beside, 1)
+        hint = f"Did you mean {path.with_name(near[0])}?" if near else f"Check the path; it starts from {Path.cwd()}."
+        raise UsageError(f"There is no file {path}. {hint}")
+    spool, offsets = tempfile.TemporaryFile(), array("q", [0])  # noqa: SIM115 (closed with the rows)
+
+    def keep(located: Located) -> Located:
+        check_limits(_as_dict(*located, prompt_column), located[0])  # before pickle, which recurses
+        offsets.append(offsets[-1] + spool.write(pickle.dumps(located)))
+        return located
+
+    def read_one(index: int) -> Located:
+        spool.seek(offsets[index])
+        return pickle.loads(spool.read(offsets[index + 1] - offsets[index]))
+
+    weakref.finalize(read_one, spool.close)
+    try:
+        with progress_bar(read_file(path, prompt_column), "Reading rows") as rows:
+            columns = _columns(map(keep, rows), prompt_column, str(path))
+        spool.flush()
+    except OSError as error:
+        raise UsageError(
+            f"Cannot keep a copy of {path} in {tempfile.gettempdir()}: {error}. Set TMPDIR to a folder with room."
+        ) from error
+    size = len(offsets) - 1
+    return Rows(str(path), size, prompt_column, lambda: map(read_one, range(size)), read_one, columns)
+
+
+def progress_bar(rows: Iterable[Any], label: str, total: int | None = None, show: bool = True) -> tqdm:
+    """A bar that appears only if the work takes over a second."""
+    hide = not (show and is_main_process())
+    return tqdm(rows, desc=label, total=total, unit=" rows", delay=1, leave=False, disable=hide)
+
+
+def _columns(rows: Iterable[Located], prompt_column: str, name: str) -> tuple[str, ...]:
+    columns: Row = {}
+    for where, row in rows:
+        columns |= _as_row(where, row, prompt_column)
+    if not columns:
+        raise UsageError(f"{name} has no rows. It needs at least one, with a {prompt_column!r} column.")
+    return tuple(columns)
+
+
+def _as_dict(where: str, value: Any, prompt_column: str) -> Row:
+    if isinstance(value, str):
+        return {prompt_column: value}
+    if not isinstance(value, Mapping):
+        raise UsageError(f'{where} is a {type(value).__name__}. Write each row as {{"{prompt_column}": ...}}.')
+    return dict(value)
+
+
+def _as_row(where: str, value: Any, prompt_column: str) -> Row:
+    """A copy of the row with its prompt under "prompt". A column of another name stays, for rewards that ask for it."""
+    row = _as_dict(where, value, prompt_column)
+    check_limits(row, where)
+    wanted = prompt_column.lower()
+    key = prompt_column if prompt_column in row else next((k for k in row if str(k).strip().lower() == wanted), None)
+    if key is not None:
+        row["prompt"] = row.pop(key) if wanted == "prompt" else row[key]
+    elif "input_ids" not in row or wanted not in ("prompt", "input_ids"):
+        names = [str(column) for column in row]
+        guess = get_close_matches(prompt_column, names, 1) or [n for n in names if n in _USUAL_NAMES] or ["NAME"]
+        raise UsageError(
+            f"{where} has no {prompt_column!r} column. Its columns are {names!r:.400}. "
+            f"Name the one that holds the prompts with prompt_column (--prompt_column {guess[0]})."
+        )
+    if wanted == "input_ids":
+        row.pop("prompt", None)
+    return row
+
+
+_USUAL_NAMES = ("prompt", "question", "problem", "query", "instruction", "messages", "text")

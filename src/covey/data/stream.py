@@ -1,0 +1,141 @@
+"""Prompts in training order, epoch after epoch. The order is a function of the seed, so a position is two numbers."""
+
+import hashlib
+from array import array
+from collections.abc import Iterator
+from itertools import islice
+
+import numpy as np
+
+from covey.console import log
+from covey.data.encoding import PromptEncoder
+from covey.data.rows import Row, Rows, progress_bar
+from covey.errors import UsageError
+from covey.rollouts import Prompt
+
+SHUFFLE_BUFFER = 1000
+_GIVE_UP_AFTER = 10_000  # a stream may be endless, so "all were skipped" cannot wait for its end
+
+
+class PromptStream:
+    """Draws prompts from rows. `size` and `lengths` cover the usable rows, and are None for a stream."""
+
+    def __init__(self, rows: Rows, encoder: PromptEncoder, *, shuffle: bool, seed: int, progress: bool = True) -> None:
+        self.rows, self.encoder, self.shuffle, self.seed = rows, encoder, shuffle, seed
+        self.size: int | None = None
+        self.lengths: np.ndarray | None = None
+        self.cut = self.skipped = 0  # rows, each counted once
+        self._epoch = self._position = 0  # a stream's position counts skipped rows too
+        self._order: tuple[int, np.ndarray] | None = None  # an epoch, and its row indices
+        self._reader: Iterator[tuple[str, Row]] | None = None  # a stream's rows from the position on
+        if rows.size is None:
+            where, row = next(iter(rows))
+            first = encoder.encode(row, where)
+            self.fingerprint = hashlib.sha256(repr(first and first.ids).encode()).hexdigest()[:16]
+        else:
+            self._scan(progress)
+
+    @property
+    def epoch(self) -> float:
+        """Epochs consumed. A stream counts whole passes, each once it has been restarted."""
+        return self._epoch + (self._position / self.size if self.size else 0.0)
+
+    def take(self, n: int) -> list[Prompt]:
+        """The next n prompts, running on into the next epoch. They all have the same columns."""
+        if self.size is not None:
+            rows = [self.rows[self._next_index()] for _ in range(n)]
+            return [encoded.prompt for encoded in self.encoder.encode_many(rows) if encoded.prompt]
+        prompts = [self._next_streamed() for _ in range(n)]
+        blank = {name: None for prompt in prompts for name in prompt.columns}
+        return [Prompt(prompt.ids, prompt.content, blank | prompt.columns) for prompt in prompts]
+
+    def each(self) -> Iterator[Prompt]:
+        """Every usable row once, in the dataset's order. The position does not move."""
+        rows = cut = skipped = 0
+        for encoded in self.encoder.encode_many(self.rows):
+            rows, cut, skipped = rows + 1, cut + encoded.cut, skipped + (encoded.prompt is None)
+            if encoded.prompt:
+                yield encoded.prompt
+        if self.size is None:
+            self._report(rows, cut, skipped)
+
+    def state_dict(self) -> dict[str, int]:
+        return {"epoch": self._epoch, "position": self._position, "cut": self.cut, "skipped": self.skipped}
+
+    def load_state_dict(self, state: dict[str, int]) -> None:
+        """Go to a saved position. A stream gets there by reading its rows again, without tokenising them."""
+        if (state["epoch"], state["position"]) != (self._epoch, self._position):
+            self._epoch, self._position, self._reader = state["epoch"], state["position"], None
+        if self.size is None:
+            self.cut, self.skipped = state["cut"], state["skipped"]
+
+    def _scan(self, progress: bool) -> None:
+        lengths, digest = array("i"), hashlib.sha256()
+        with progress_bar(self.rows, "Checking prompts", self.rows.size, progress) as rows:
+            for encoded in self.encoder.encode_many(rows):
+                ids = encoded.prompt.ids if encoded.prompt else []
+                lengths.append(len(ids))
+                digest.update(array("i", [*ids, -1]))
+                self.cut += encoded.cut
+        self._usable = np.flatnonzero(lengths)
+        self.lengths = np.asarray(lengths)[self._usable]
+        self.size, self.skipped = len(self._usable), len(lengths) - len(self._usable)
+        self.fingerprint = digest.hexdigest()[:16]
+        self._report(len(lengths), self.cut, self.skipped)
+
+    def _report(self, rows: int, cut: int, skipped: int, so_far: str = "") -> None:
+        name, limit = self.rows.name, self.encoder.max_prompt_length
+        if skipped == rows and not so_far:
+            raise UsageError(
+                f"All {rows:,} prompts read from {name} are too long and were skipped. Raise max_prompt_length, "
+                "or set it without overlong_prompts='skip' to cut them instead."
+            )
+        if cut:
+            log.warning(f"{name}: cut {cut:,} of {rows:,} prompts{so_far} from the left, to {limit:,} tokens.")
+        if skipped:
+            log.warning(f"{name}: skipped {skipped:,} of {rows:,} prompts{so_far} as too long.")
+
+    def _permutation(self, size: int, block: int = 0) -> np.ndarray:
+        if not self.shuffle:
+            return np.arange(size)
+        # RandomState, unlike Generator, promises the same numbers in every NumPy release, and a resume relies on that.
+        return np.random.RandomState([self.seed % 2**32, self._epoch, block]).permutation(size)
+
+    def _next_index(self) -> int:
+        if self._order is None or self._order[0] != self._epoch:
+            self._order = self._epoch, self._usable[self._permutation(len(self._usable))]
+        index = int(self._order[1][self._position])
+        self._position += 1
+        if self._position == self.size:
+            self._epoch, self._position = self._epoch + 1, 0
+        return index
+
+    def _read_from_position(self) -> Iterator[tuple[str, Row]]:
+        width = SHUFFLE_BUFFER if self.shuffle else 1
+        block, start = divmod(self._position, width)
+        rows = islice(self.rows, block * width, None)
+        while buffer := list(islice(rows, width)):
+            yield from (buffer[index] for index in self._permutation(len(buffer), block)[start:])
+            block, start = block + 1, 0
+
+    def _next_streamed(self) -> Prompt:
+        while True:
+            # Unset while it runs: a generator that raises is finished, and would pass for the end of an epoch.
+            reader, self._reader = self._reader or self._read_from_position(), None
+            located = next(reader, None)
+            if located is None:
+                if not self._position:
+                    raise UsageError(f"{self.rows.name} gave no rows when read again. Its __iter__ must restart it.")
+                if not self._epoch:
+                    self._report(self._position, self.cut, self.skipped)
+                self._epoch, self._position = self._epoch + 1, 0
+                continue
+            (encoded,) = self.encoder.encode_many([located])
+            self._position, self._reader = self._position + 1, reader
+            if not self._epoch and (encoded.cut or not encoded.prompt):
+                self.cut, self.skipped = self.cut + encoded.cut, self.skipped + (not encoded.prompt)
+                count = self.cut + self.skipped
+                if str(count).rstrip("0") == "1":  # the 1st, 10th, 100th...
+                    self._report(self._position, self.cut, self.skipped, " so far" * (count < _GIVE_UP_AFTER))
+            if encoded.prompt:
+                return encoded.prompt
