@@ -1,0 +1,1 @@
+"""Is it learning? Findings, pages and figures, made from run folders alone."""

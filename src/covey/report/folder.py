@@ -1,0 +1,128 @@
+"""Reads a run folder, whose files may be huge and still growing, in bounded memory."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from covey.errors import UsageError
+
+FORMAT_VERSION = 1
+MAX_TEXT = 3000  # characters shown of one prompt or completion
+MAX_COMPLETIONS = 16  # shown of one group
+
+
+@dataclass(frozen=True)
+class Run:
+    folder: Path
+    algorithm: str
+    model: str
+    config: dict[str, Any]
+    versions: dict[str, str]
+
+
+def read_run(folder: Path) -> Run:
+    path = folder / "run.json"
+    if not path.is_file():
+        raise UsageError(f"{folder} is not a run folder: it has no run.json. Give a run's output_dir.")
+    record = _parse(path.read_bytes())
+    version = record.get("format_version")
+    if isinstance(version, int) and version > FORMAT_VERSION:
+        raise UsageError(f"{path} has format version {version}; this Covey reads up to {FORMAT_VERSION}. Upgrade it.")
+    if not isinstance(version, int) or not isinstance(record.get("config"), dict):
+        raise UsageError(f"{path} is damaged or not Covey's: it must be a JSON object with format_version and config.")
+    algorithm, model = str(record.get("algorithm", "")), str(record.get("model", ""))
+    return Run(folder, algorithm, model, record["config"], record.get("versions") or {})
+
+
+def _parse(text: bytes) -> dict[str, Any]:
+    try:
+        record = json.loads(text, parse_constant=lambda _: None)
+    except ValueError:
+        return {}
+    return record if isinstance(record, dict) else {}
+
+
+class MetricsTail:
+    """Gives each line of metrics.jsonl once."""
+
+    def __init__(self, folder: Path) -> None:
+        self._path = folder / "metrics.jsonl"
+        self._offset = 0
+        self._last = b""
+
+    def rewritten(self) -> bool:
+        """Whether lines already given are gone, as after a resume from an earlier checkpoint."""
+        if not self._path.exists():
+            return self._offset > 0
+        with self._path.open("rb") as file:
+            file.seek(self._offset - len(self._last))
+            return file.read(len(self._last)) != self._last
+
+    def batches(self) -> Iterator[list[dict[str, Any]]]:
+        if not self._path.exists():
+            return
+        with self._path.open("rb") as file:
+            file.seek(self._offset)
+            while texts := file.readlines(1 << 19):
+                lines = [_parse(text) for text in texts]
+                unended = not texts[-1].endswith(b"\n")
+                if unended and not lines[-1]:  # still being written
+                    texts.pop()
+                if texts:
+                    self._offset, self._last = self._offset + sum(map(len, texts)), texts[-1]
+                    yield [line for line in lines if isinstance(line.get("step"), int | float)]
+                if unended:
+                    return
+
+
+def sample_groups(folder: Path, ends: int = 4, between: int = 8) -> list[dict[str, Any]]:
+    """The first and last groups of completions.jsonl and some evenly between, found by seeking."""
+    path = folder / "completions.jsonl"
+    if not path.exists():
+        return []
+    size = path.stat().st_size
+    with path.open("rb") as file:
+        starts = {_line_start(file, size * i // (between + 1)) for i in range(1, between + 1)}
+        early, late = 0, size
+        for _ in range(ends):
+            late = _line_start(file, max(late - 1, 0))
+            starts |= {early, late}
+            early = file.seek(early) + len(file.readline())
+        groups = []
+        for start in sorted(starts):
+            file.seek(start)
+            if (group := _parse(file.readline())).get("completions"):
+                groups.append(_abridge(group))
+    return groups
+
+
+def _line_start(file: BinaryIO, position: int) -> int:
+    while position > 0:
+        block = file.seek(max(0, position - (1 << 14)))
+        if (newline := file.read(position - block).rfind(b"\n")) >= 0:
+            return block + newline + 1
+        position = block
+    return 0
+
+
+def _abridge(group: dict[str, Any]) -> dict[str, Any]:
+    ranked = sorted(group["completions"], key=lambda c: (c.get("reward") is None, -(c.get("reward") or 0)))
+    total = len(ranked)
+    del ranked[MAX_COMPLETIONS // 2 : -(MAX_COMPLETIONS // 2)]
+    completions = [
+        {**c, "text": _text(c.get("text")), "extra": {k: _text(v, 200) for k, v in (c.get("extra") or {}).items()}}
+        for c in ranked
+    ]
+    return {**group, "prompt": _text(group.get("prompt")), "completions": completions, "total": total}
+
+
+def _text(value: Any, limit: int = MAX_TEXT) -> str:
+    """Any logged value as text. A long one loses its middle, since the answer is usually at the end."""
+    if isinstance(value, list) and value and all(isinstance(m, dict) and "role" in m for m in value):
+        value = "\n".join(f"{m['role']}: {_text(m.get('content'))}" for m in value)
+    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    if len(text) <= limit:
+        return text
+    return f"{text[: limit // 2]}\n[… {len(text) - limit:,} characters left out …]\n{text[-(limit // 2) :]}"
