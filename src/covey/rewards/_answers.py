@@ -1,0 +1,97 @@
+"""Rewards that compare a completion with a reference column."""
+
+import re
+from decimal import Decimal
+from functools import lru_cache
+from typing import Any
+
+from covey.errors import UsageError
+from covey.rewards._contract import NOT_COLUMNS, Reward, Text, answer_text
+from covey.rewards._formats import compiled
+
+_USUAL_COLUMNS = ("answer", "solution", "ground_truth")
+# "####" also starts a Markdown heading, so it marks an answer only before a bare number or on the last line.
+_HASH_ANSWER = re.compile(r"####[ \t]*(-?\$?-?[\d.,/]+%?(?=[ \t]*$)|[^\n]{1,200}\Z)", re.MULTILINE)
+
+
+def exact_match(column: str | None = None, *, pattern: str | None = None, ignore_case: bool = False) -> Reward:
+    """1 if the completion equals the reference (or one of a list), outer whitespace aside, else 0.
+
+    column: the references; by default `answer`, `solution` or `ground_truth`. A row without one scores None.
+    pattern: compare the last match of this regular expression (its first group, if any), not the whole completion.
+    """
+    regex = None if pattern is None else compiled(pattern, "exact_match")
+
+    def plain(value: Any) -> str:
+        return str(value).strip().casefold() if ignore_case else str(value).strip()
+
+    def score(text: str, reference: Any) -> float | None:
+        if not (accepted := [plain(one) for one in _alternatives(reference)]):
+            return None
+        found = [match[min(regex.groups, 1)] or "" for match in regex.finditer(text)] if regex else [text]
+        return float(bool(found) and plain(found[-1]) in accepted)
+
+    def exact_match(completions: list[Text], **columns: Any) -> list[float | None]:
+        references = _references(columns, column, "exact_match")
+        return [score(answer_text(c), reference) for c, reference in zip(completions, references, strict=True)]
+
+    return exact_match
+
+
+def math_answer(column: str | None = None) -> Reward:
+    """1 if the completion's final answer is mathematically equal to the reference (or one of a list), else 0.
+
+    column: the references; by default `answer`, `solution` or `ground_truth`. Each is a number, LaTeX, or a worked
+    solution that ends in `#### 72` or `\\boxed{72}`. A reference that is missing or cannot be parsed scores None.
+    """
+    try:
+        from math_verify import parse, verify
+    except ImportError as error:
+        raise UsageError("math_answer needs math-verify. Install it with: pip install 'covey[math]'") from error
+
+    def parse_answer(text: str, alone: bool) -> list[Any]:
+        text = text.rpartition("</think>")[2].strip()
+        if "<answer>" in text:
+            text, alone = text.rpartition("<answer>")[2].partition("</answer>")[0].strip(), True
+        marks = list(_HASH_ANSWER.finditer(text))
+        if marks and "\\boxed" not in text[marks[-1].end() :]:
+            text, alone = marks[-1][1].strip(), True
+        # math-verify reads LaTeX only between delimiters, and would read words between them as products of letters.
+        has_words = re.search(r"(?<![\\a-zA-Z{])[a-zA-Z]{3,}", text)
+        if alone and not has_words and not re.search(r"\$|\\boxed|\\[(\[]", text):
+            text = f"${text.removesuffix('.')}$"
+        return parse(text, fallback_mode="no_fallback")
+
+    @lru_cache(maxsize=1024)  # a group shares its reference
+    def parse_reference(text: str) -> list[Any]:
+        return parse_answer(text, alone=True)
+
+    def score(text: str, reference: Any) -> float | None:
+        texts = [f"{Decimal(str(one)):f}" if isinstance(one, float) else str(one) for one in _alternatives(reference)]
+        if not (accepted := [parsed for one in texts for parsed in parse_reference(one)]):
+            return None
+        return float(verify(accepted, parse_answer(text, alone="\n" not in text.strip())))
+
+    def math_answer(completions: list[Text], **columns: Any) -> list[float | None]:
+        references = _references(columns, column, "math_answer")
+        return [score(answer_text(c), reference) for c, reference in zip(completions, references, strict=True)]
+
+    return math_answer
+
+
+def _alternatives(reference: Any) -> list[Any]:
+    options = reference if isinstance(reference, (list, tuple)) else [reference]
+    return [one for one in options if one is not None and one == one and str(one).strip()]  # NaN is a blank cell too
+
+
+def _references(columns: dict[str, Any], column: str | None, reward: str) -> list[Any]:
+    names = [name for name in columns if name not in NOT_COLUMNS]
+    wanted = _USUAL_COLUMNS if column is None else (column,)
+    by_lower_case = {name.lower(): name for name in names}
+    for name in wanted:
+        if found := name if name in names else by_lower_case.get(name.lower()):
+            return columns[found]
+    raise UsageError(
+        f"{reward} found no column {' or '.join(map(repr, wanted))} in the dataset, whose other columns are {names}. "
+        f"Name the one that holds the references, as in {reward}(column='NAME')."
+    )
