@@ -5,17 +5,27 @@ from pathlib import Path
 
 from covey.console import log
 from covey.errors import UsageError
-from covey.report.charts import LAYOUT, Chart, Series
+from covey.report.charts import Chart, Series
 from covey.report.curves import Axis, band
 from covey.report.document import write_page
 from covey.report.labels import bands, differing, settings
 from covey.report.page import RunPage
 
-PAGE_METRICS = (
-    *("reward", "eval_reward", "kl", "entropy", "frac_reward_zero_std", "completions/mean_length"),
-    *("completions/clipped_ratio", "clip_ratio/region_mean", "loss/value_avg", "grad_norm", "step_time"),
-)
-TITLES = {"reward": "Reward", "eval_reward": "Held-out reward", "kl": "KL per token"}
+# What a comparison page shows unless told otherwise, and each one's title.
+TITLES = {
+    "reward": "Reward",
+    "eval_reward": "Held-out reward",
+    "kl": "KL per token",
+    "objective/kl": "KL per completion",
+    "entropy": "Entropy per token",
+    "frac_reward_zero_std": "Share of groups that tie",
+    "completions/mean_length": "Mean completion length",
+    "completions/clipped_ratio": "Share of completions cut off",
+    "clip_ratio/region_mean": "Share clipped",
+    "loss/value_avg": "Value loss",
+    "grad_norm": "Gradient norm",
+    "step_time": "Seconds per step",
+}
 
 Bands = dict[str, list[RunPage]]
 
@@ -42,7 +52,7 @@ def write_report(runs: list[Path], output: Path, *, x: Axis = "step", metrics: l
     by_folder = {page.run.folder: page for page in pages}
     labelled = {label: [by_folder[r.folder] for r in group] for label, group in bands([p.run for p in pages]).items()}
     per_function = [name for name in logged if name.startswith("rewards/") and name.endswith("/mean")]
-    names = metrics or [*PAGE_METRICS[:2], *(per_function if len(per_function) > 1 else []), *PAGE_METRICS[2:]]
+    names = metrics or [*TITLES, *(per_function if len(per_function) > 1 else [])]
     charts = [chart for name in names if (chart := _chart(name, labelled, x)).series]
     if metrics and not charts:
         raise UsageError(f"No line with {', '.join(metrics)} has 'elapsed', so there is no wall time. Use --x step.")
@@ -77,8 +87,7 @@ def _chart(name: str, labelled: Bands, x: Axis) -> Chart:
     for color, (label, pages) in enumerate(labelled.items()):
         if curves := [curve for page in pages if (curve := page.curves.get(name, x))]:
             series.append(Series(f"{label} ({len(curves)} runs)" if len(pages) > 1 else label, band(curves), color))
-    title, note = next(((title, note) for title, note, labels in LAYOUT if list(labels) == [name]), (name, ""))
-    return Chart(TITLES.get(name, title), note, series)
+    return Chart(TITLES.get(name, name), name if name in TITLES else "", series)
 
 
 def _warn_of_short_runs(labelled: Bands) -> None:

@@ -43,7 +43,7 @@
     const plot = el("div", "plot");
     const legend = el("div", "legend");
     const draw = () => {
-      const axis = { gridcolor: "#edf0f3", zerolinecolor: "#d5dae0", automargin: true };
+      const axis = { gridcolor: "#edf0f3", zerolinecolor: "#d5dae0", automargin: true, ticklabelstandoff: 3 };
       const shown = series.filter((one) => !one.hidden);
       Plotly.react(plot, shown.flatMap(traces), {
         margin: { l: 44, r: 8, t: 10, b: 36 },

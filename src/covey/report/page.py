@@ -13,7 +13,7 @@ from covey.report.document import write_page
 from covey.report.findings import diagnose, essential
 from covey.report.folder import MetricsTail, read_run, sample_groups
 
-TIME_SHARE = 0.005  # of the run's wall time, at most, goes to refreshing
+TIME_SHARE = 0.0025  # of wall time; well under 1%, since each refresh may cost more than the last
 
 
 class RunPage:
@@ -34,7 +34,7 @@ class RunPage:
                 self._history.append(line)
                 self._lines += 1
                 # A finding that came and went belongs on the page too. A long run is checked ever more sparsely.
-                if self._lines % (1 + self._lines // 200) == 0:
+                if self._lines % (1 + self._lines // 100) == 0:
                     self._diagnose()
             self._history = essential(self._history)
         self._diagnose()

@@ -1,0 +1,134 @@
+import json
+
+import pytest
+
+from covey.report import folder as reading
+from covey.report import page
+from covey.report.curves import MAX_POINTS
+from covey.report.page import LiveReport
+from tests.report.runs import append, drawn, evaluation, group, healthy, page_data, write_run
+
+
+def rewards(*values, start=1):
+    return [{"step": step, "reward": value} for step, value in enumerate(values, start)]
+
+
+def refreshed(run, report=None):
+    (report or LiveReport(run)).refresh(force=True)
+    return run / "report.html"
+
+
+def test_the_page_draws_the_logged_values(tmp_path):
+    lines = [*rewards(0.1, None, 0.5), evaluation(3, 0.4), {"step": 4, "rewards/a/[b]*/mean": 2, "note": "text"}]
+    path = refreshed(write_run(tmp_path / "run", lines))
+    assert drawn(path) == {
+        "Reward": {
+            "training": {"label": "training", "color": 0, "x": [1, 3], "mean": [0.1, 0.5]},
+            "held-out": {"label": "held-out", "color": 1, "x": [3], "mean": [0.4], "low": [0.35], "high": [0.45]},
+        },
+        "Reward per function": {"a/[b]*": {"label": "a/[b]*", "color": 0, "x": [4], "mean": [2]}},
+    }
+    assert ["Reward", "0.1 → 0.5"] in page_data(path)["figures"]
+
+
+def test_a_run_with_nothing_logged_has_a_page(tmp_path):
+    run = write_run(tmp_path / "run")
+    assert drawn(refreshed(run)) == {}
+    for name in ("metrics.jsonl", "completions.jsonl"):
+        (run / name).unlink()
+    assert page_data(refreshed(run))["groups"] == []
+    assert {path.name for path in run.iterdir()} == {"run.json", "report.html"}
+
+
+def test_a_torn_line_is_read_once_whole_and_old_lines_never_again(tmp_path, monkeypatch):
+    run = write_run(tmp_path / "run", rewards(1, 2))
+    report = LiveReport(run)
+    with (run / "metrics.jsonl").open("a", buffering=1) as file:
+        print('{"step": 3, "rew', end="", file=file, flush=True)
+        assert drawn(refreshed(run, report))["Reward"]["training"]["mean"] == [1, 2]
+        print('ard": 3}', file=file)
+    parsed = []
+    monkeypatch.setattr(reading, "_parse", lambda text: parsed.append(text) or json.loads(text or "{}"))
+    assert drawn(refreshed(run, report))["Reward"]["training"]["mean"] == [1, 2, 3]
+    assert [text for text in parsed if text] == [b'{"step": 3, "reward": 3}\n']
+
+
+@pytest.mark.parametrize("rewritten", [False, True])
+def test_a_resumed_run_replaces_the_steps_that_it_repeats(tmp_path, rewritten):
+    run = write_run(tmp_path / "run", rewards(1, 2, 3, 4))
+    report = LiveReport(run)
+    report.refresh()
+    if rewritten:
+        (run / "metrics.jsonl").write_text('{"step": 1, "reward": 1}\n')
+    append(run / "metrics.jsonl", rewards(7, 8, 9, 10, start=2))
+    assert drawn(refreshed(run, report))["Reward"]["training"]["mean"] == [1, 7, 8, 9, 10]
+
+
+def test_a_long_run_is_thinned_and_keeps_its_spikes(tmp_path):
+    values = [1.0] * 100_000
+    values[31_415], values[77_777] = 50.0, -9.0
+    series = drawn(refreshed(write_run(tmp_path / "run", rewards(*values))))["Reward"]["training"]
+    assert MAX_POINTS / 2 <= len(series["x"]) <= MAX_POINTS
+    assert (max(series["high"]), min(series["low"])) == (50, -9)
+    assert series["x"][series["high"].index(50)] == pytest.approx(31_416, abs=128)
+    assert max(series["mean"]) == pytest.approx(1 + 49 / 256)
+
+
+def test_refreshing_waits_in_proportion_to_its_own_cost(tmp_path, monkeypatch):
+    clock = [0.0]
+    writes = []
+
+    def write(*_):
+        writes.append(clock[0])
+        clock[0] += 0.5
+
+    monkeypatch.setattr(page, "perf_counter", lambda: clock[0])
+    monkeypatch.setattr(page.RunPage, "write", write)
+    report = LiveReport(write_run(tmp_path / "run", rewards(1)))
+    while clock[0] < 450:
+        report.refresh()
+        clock[0] += 0.5
+    report.refresh(force=True)
+    assert writes == [0, 200, 400, 450]
+
+
+def test_a_page_that_cannot_be_written_warns_once_and_leaves_nothing_behind(tmp_path, said):
+    run = write_run(tmp_path / "run", rewards(1))
+    (run / "report.html").mkdir()
+    report = LiveReport(run)
+    report.refresh(force=True)
+    report.refresh(force=True)
+    assert len(said.messages) == 1
+    assert "Could not write" in said.text
+    assert not list(run.glob(".*"))
+
+
+def test_a_finding_that_has_passed_stays_on_the_page_after_the_current_ones(tmp_path):
+    lines = healthy()
+    for line in lines[20:30]:
+        line["ratio/abs_log_mean"] = 2
+    for line in lines[90:]:
+        line["kl"] = 20
+    findings = page_data(refreshed(write_run(tmp_path / "run", lines)))["findings"]
+    assert [(f["key"], f["first"], f["last"], f["current"]) for f in findings] == [
+        ("kl_runaway", 92, 100, True),
+        ("ratio_far_from_one", 22, 31, False),
+    ]
+
+
+def test_groups_come_from_both_ends_and_evenly_between(tmp_path):
+    run = write_run(tmp_path / "run", groups=[group(step) for step in range(1000, 1900)])
+    with (run / "completions.jsonl").open("a") as file:
+        file.write('{"step": 1900, "spl')
+    steps = [sampled["step"] for sampled in reading.sample_groups(run)]
+    assert steps == [1000, 1001, 1002, 1003, *range(1100, 1900, 100), 1897, 1898, 1899]
+
+
+def test_a_large_group_keeps_its_best_and_worst_and_a_long_text_its_ends(tmp_path):
+    chat = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hi"}]
+    run = write_run(tmp_path / "run", groups=[group(1, chat, ["start" + "x" * 40_000 + "end"] * 20)])
+    (sampled,) = reading.sample_groups(run)
+    assert sampled["prompt"] == "system: Be brief.\nuser: Hi"
+    assert [c["reward"] for c in sampled["completions"]] == [*range(19, 11, -1), *range(7, -1, -1)]
+    text = sampled["completions"][0]["text"]
+    assert text.startswith("start") and text.endswith("end") and "37,008 characters left out" in text
