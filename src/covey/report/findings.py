@@ -46,7 +46,7 @@ def _mean(lines: list[Line], name: str, default: float = math.nan) -> float:
 
 
 def _training(lines: list[Line]) -> list[Line]:
-    return [line for line in lines if not any(name.startswith("eval_") for name in line) or "reward" in line]
+    return [line for line in lines if "reward" in line or not any(name.startswith("eval_") for name in line)]
 
 
 class _Run:
