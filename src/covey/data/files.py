@@ -57,7 +57,7 @@ def _lines(path: Path) -> Iterator[str]:
 def _read_text(path: Path) -> Iterator[Located]:
     for number, line in enumerate(_lines(path), 1):
         if line.strip():
-            yield f"{path}, line {number}", line.removesuffix("\n")
+            yield f"{path}, line {number}", line.rstrip()
 
 
 def _read_json(path: Path) -> Iterator[Located]:

@@ -181,7 +181,7 @@ def _as_dict(where: str, value: Any, prompt_column: str) -> Row:
     if isinstance(value, str):
         return {prompt_column: value}
     if not isinstance(value, Mapping):
-        raise UsageError(f'{where} is a {type(value).__name__}. Write each row as {{"{prompt_column}": ...}}.')
+        raise UsageError(f'{where} is of type {type(value).__name__}. Write each row as {{"{prompt_column}": ...}}.')
     return dict(value)
 
 
