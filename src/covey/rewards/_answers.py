@@ -1,6 +1,7 @@
 """Rewards that compare a completion with a reference column."""
 
 import re
+import unicodedata
 from decimal import Decimal
 from functools import lru_cache
 from typing import Any
@@ -11,7 +12,9 @@ from covey.rewards._formats import compiled
 
 _USUAL_COLUMNS = ("answer", "solution", "ground_truth")
 # "####" also starts a Markdown heading, so it marks an answer only before a bare number or on the last line.
-_HASH_ANSWER = re.compile(r"####[ \t]*(-?\$?-?[\d.,/]+%?(?=[ \t]*$)|[^\n]{1,200}\Z)", re.MULTILINE)
+_HASH_ANSWER = re.compile(r"####[ \t]*(-?\$?-?[\d.,/]+%?(?=[ \t]*$)|(?![a-zA-Z]{3})\S.{0,200}\Z)", re.MULTILINE)
+_PROSE = re.compile(r"(?<![\\a-zA-Z{])([a-zA-Z]{3}|[a-zA-Z]{2} +\w)|: |\d +\d")
+_DELIMITED = re.compile(r"\$|\\boxed|\\[(\[]")
 
 
 def exact_match(column: str | None = None, *, pattern: str | None = None, ignore_case: bool = False) -> Reward:
@@ -23,7 +26,8 @@ def exact_match(column: str | None = None, *, pattern: str | None = None, ignore
     regex = None if pattern is None else compiled(pattern, "exact_match")
 
     def plain(value: Any) -> str:
-        return str(value).strip().casefold() if ignore_case else str(value).strip()
+        text = unicodedata.normalize("NFC", str(value)).strip()  # an accent can be stored in two ways
+        return text.casefold() if ignore_case else text
 
     def score(text: str, reference: Any) -> float | None:
         if not (accepted := [plain(one) for one in _alternatives(reference)]):
@@ -50,15 +54,14 @@ def math_answer(column: str | None = None) -> Reward:
         raise UsageError("math_answer needs math-verify. Install it with: pip install 'covey[math]'") from error
 
     def parse_answer(text: str, alone: bool) -> list[Any]:
-        text = text.rpartition("</think>")[2].strip()
+        text = re.sub(r"(?<![\w)])\*\*([^*\n]+)\*\*", r"\1", text.rpartition("</think>")[2]).strip()  # Markdown bold
         if "<answer>" in text:
             text, alone = text.rpartition("<answer>")[2].partition("</answer>")[0].strip(), True
         marks = list(_HASH_ANSWER.finditer(text))
         if marks and "\\boxed" not in text[marks[-1].end() :]:
             text, alone = marks[-1][1].strip(), True
         # math-verify reads LaTeX only between delimiters, and would read words between them as products of letters.
-        has_words = re.search(r"(?<![\\a-zA-Z{])[a-zA-Z]{3,}", text)
-        if alone and not has_words and not re.search(r"\$|\\boxed|\\[(\[]", text):
+        if alone and not _PROSE.search(text) and not _DELIMITED.search(text):
             text = f"${text.removesuffix('.')}$"
         return parse(text, fallback_mode="no_fallback")
 
