@@ -1,0 +1,183 @@
+"""A language-model head run tile by tile, so that no tokens x vocabulary tensor exists beyond one tile."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from covey.functional._tile import Shaping, tile_maths
+
+# Logits per tile. Fewer tokens in a tile mean more passes over the head's weight, which a GPU feels first.
+_TILE_ELEMENTS = {"cpu": 28 << 20, "cuda": 256 << 20}
+
+TileLoss = Callable[[slice, Tensor, Tensor], Tensor]
+"""(which tokens, their log-probs, their entropy) to their share of the loss."""
+
+
+@dataclass(frozen=True)
+class Head:
+    weight: Tensor  # [V, H]
+    bias: Tensor | None = None
+    shaping: Shaping = field(default_factory=Shaping)
+    tile_tokens: int | None = None
+
+    def logprobs(self, hidden: Tensor, tokens: Tensor, entropy: bool = False) -> tuple[Tensor, Tensor]:
+        """[T, H] and [T] to log-probs and entropy, both [T]. The backward pass computes the logits again."""
+        return _Logprobs.apply(hidden, self.weight, self.bias, self, tokens, entropy)
+
+    def loss(self, hidden: Tensor, tokens: Tensor, of_tile: TileLoss, entropy: bool) -> tuple[Tensor, Tensor]:
+        """For a loss that is a sum over tokens: (loss, log-probs), with gradient through the loss alone.
+
+        Each tile's gradient is taken while its logits are live, which saves the product that would recompute them.
+        """
+        return _Loss.apply(hidden, self.weight, self.bias, self, tokens, entropy, of_tile)
+
+
+class _Sweep:
+    """One pass over the tiles, which collects the gradients of hidden, weight and bias where `wanted` says so."""
+
+    def __init__(self, head: Head, hidden: Tensor, tokens: Tensor, dtype: torch.dtype, wanted: tuple[bool, ...] = ()) -> None:
+        self.head, self.tokens, self.hidden, self.weight = head, tokens, hidden.to(dtype), head.weight.to(dtype)
+        self.maths = tile_maths(hidden.device, dtype)
+        self.exact = torch.promote_types(dtype, torch.float32)
+        shapes = (hidden.shape, self.weight.shape, self.weight.shape[:1])
+        self.grads = [
+            hidden.new_zeros(shape, dtype=self.exact) if want else None
+            for shape, want in zip(shapes, wanted, strict=False)
+        ]
+
+    def tiles(self) -> Iterator[tuple[slice, Tensor]]:
+        count, vocabulary = len(self.hidden), len(self.weight)
+        if not count:
+            return
+        most = self.head.tile_tokens or max(1, _TILE_ELEMENTS.get(self.hidden.device.type, 28 << 20) // vocabulary)
+        size = math.ceil(count / math.ceil(count / most))
+        buffer = self.hidden.new_empty(size, vocabulary)
+        for start in range(0, count, size):
+            tile = slice(start, min(start + size, count))
+            raw = torch.mm(self.hidden[tile], self.weight.T, out=buffer[: tile.stop - start])
+            yield tile, raw if self.head.bias is None else raw.add_(self.head.bias)
+
+    def forward(self, tile: slice, raw: Tensor, entropy: bool) -> Tensor:
+        return torch.stack(self.maths.forward(raw, self.tokens[tile], self.head.shaping, entropy))
+
+    def backward(self, tile: slice, raw: Tensor, upstream: Tensor, entropy: bool) -> None:
+        d_hidden, d_weight, d_bias = self.grads
+        narrow = raw.dtype != self.exact
+        # Half precision would flush a small gradient to zero, so it travels at unit size.
+        unit = upstream.abs().max().clamp(min=1e-30) if narrow else upstream.new_ones(())
+        upstream = upstream / unit
+        self.maths.backward(raw, self.tokens[tile], self.head.shaping, upstream[0], upstream[1] if entropy else None)
+        if d_hidden is not None:
+            d_hidden[tile] = (raw @ self.weight).to(self.exact) * unit
+        if d_weight is not None and narrow:
+            d_weight.addcmul_(raw.T @ self.hidden[tile], unit)
+        elif d_weight is not None:
+            d_weight.addmm_(raw.T, self.hidden[tile])
+        if d_bias is not None:
+            d_bias.addcmul_(raw.sum(0, dtype=self.exact), unit)
+
+
+def _compute_type(hidden: Tensor, weight: Tensor) -> torch.dtype:
+    device = hidden.device.type
+    if torch.is_autocast_enabled(device) and weight.dtype != torch.float64:
+        return torch.get_autocast_dtype(device)
+    return torch.promote_types(hidden.dtype, weight.dtype)
+
+
+class _Logprobs(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, head: Head, tokens: Tensor, entropy: bool
+    ) -> tuple[Tensor, Tensor]:
+        ctx.head, ctx.entropy, ctx.dtype = head, entropy, _compute_type(hidden, weight)
+        ctx.save_for_backward(hidden, tokens, weight)
+        sweep = _Sweep(head, hidden, tokens, ctx.dtype)
+        out = hidden.new_empty(2, len(tokens), dtype=sweep.exact)
+        for tile, raw in sweep.tiles():
+            out[:, tile] = sweep.forward(tile, raw, entropy)
+        return out[0].clone(), out[1].clone()
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
+        hidden, tokens, _ = ctx.saved_tensors
+        sweep, both = _Sweep(ctx.head, hidden, tokens, ctx.dtype, ctx.needs_input_grad), torch.stack(upstream)
+        for tile, raw in sweep.tiles():
+            sweep.backward(tile, raw, both[:, tile], ctx.entropy)
+        return *sweep.grads, None, None, None
+
+
+class _Loss(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        head: Head,
+        tokens: Tensor,
+        entropy: bool,
+        of_tile: TileLoss,
+    ) -> tuple[Tensor, Tensor]:
+        sweep = _Sweep(head, hidden, tokens, _compute_type(hidden, weight), ctx.needs_input_grad)
+        total, logprobs = hidden.new_zeros((), dtype=sweep.exact), hidden.new_empty(len(tokens), dtype=sweep.exact)
+        for tile, raw in sweep.tiles():
+            with torch.enable_grad():
+                values = sweep.forward(tile, raw, entropy).requires_grad_()
+                loss = of_tile(tile, values[0], values[1])
+            sweep.backward(tile, raw, torch.autograd.grad(loss, values)[0], entropy)
+            total += loss.detach()
+            logprobs[tile] = values[0].detach()
+        ctx.grads = sweep.grads
+        ctx.mark_non_differentiable(logprobs)
+        return total, logprobs
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, upstream: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
+        if ctx.grads is None:
+            raise RuntimeError("The chunked loss can be differentiated once; compute it again for another backward.")
+        grads, ctx.grads = ctx.grads, None  # handed over, so that autograd need not copy the head's gradient
+        return *(None if grad is None else grad.mul_(upstream) for grad in grads), None, None, None, None
+
+
+def masked_in(hidden: Tensor, weight: Tensor, tokens: Tensor, mask: Tensor | None) -> Tensor:
+    """The mask as booleans, once the shapes and token ids are known to fit."""
+    mask = torch.ones_like(tokens, dtype=torch.bool) if mask is None else mask.bool()
+    if hidden.shape != (*tokens.shape, weight.shape[1]) or mask.shape != tokens.shape:
+        shapes = ", ".join(str(tuple(x.shape)) for x in (hidden, weight, tokens, mask))
+        raise ValueError(f"Expected hidden [..., H], weight [V, H], tokens [...] and mask [...]; got {shapes}.")
+    if (mask & ((tokens < 0) | (tokens >= len(weight)))).any():
+        raise ValueError(f"A token that is not masked out lies outside the vocabulary of {len(weight)}.")
+    return mask
+
+
+def token_logprobs(
+    hidden: Tensor,
+    weight: Tensor,
+    tokens: Tensor,
+    *,
+    bias: Tensor | None = None,
+    temperature: float = 1.0,
+    softcap: float | None = None,
+    logit_scale: float = 1.0,
+    mask: Tensor | None = None,
+    return_entropy: bool = False,
+    tile_tokens: int | None = None,
+) -> Any:
+    """log softmax(softcap(logit_scale (hidden weight^T + bias)) / temperature) at `tokens`, without the full logits.
+
+    hidden: [..., H], the state that predicts each token. weight: [V, H]. tokens, mask: [...].
+    Returns the log-probs, [...], or with `return_entropy` (log-probs, entropy); fp32 or wider, and differentiable.
+    Tokens outside the mask cost nothing and get 0.
+    """
+    mask = masked_in(hidden, weight, tokens, mask)
+    head = Head(weight, bias, Shaping(temperature, logit_scale, softcap), tile_tokens)
+    flat = head.logprobs(hidden[mask], tokens[mask].long(), return_entropy)
+    logprobs, entropy = (x.new_zeros(tokens.shape).masked_scatter(mask, x) for x in flat)
+    return (logprobs, entropy) if return_entropy else logprobs

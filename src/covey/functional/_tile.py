@@ -1,0 +1,98 @@
+"""The maths on one tile of logits, [tokens, V]: log-probs going forward, and their gradient coming back."""
+
+import functools
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_CPU_BLOCK = 1 << 20  # elements; temporaries of this size stay in the cache
+
+
+@dataclass(frozen=True)
+class Shaping:
+    """What stands between a head's product and the softmax: softcap(scale x) / temperature."""
+
+    temperature: float = 1.0
+    scale: float = 1.0
+    softcap: float | None = None
+
+    def __call__(self, raw: Tensor) -> Tensor:
+        logits = raw.to(torch.promote_types(raw.dtype, torch.float32))
+        if self.softcap is not None:
+            return (logits * (self.scale / self.softcap)).tanh() * (self.softcap / self.temperature)
+        return logits if self.scale == self.temperature else logits * (self.scale / self.temperature)
+
+
+def entropy_of(logprobs: Tensor) -> Tensor:
+    """[..., V] to [...]. A token that cannot occur adds nothing."""
+    return -(logprobs.exp() * logprobs.clamp(min=-1e4)).sum(-1)
+
+
+class TorchTile:
+    """The reference, and what a CPU runs."""
+
+    @staticmethod
+    def _blocks(raw: Tensor) -> list[slice]:
+        rows = max(torch.get_num_threads(), _CPU_BLOCK // raw.shape[1]) if raw.is_cpu else len(raw)
+        return [slice(start, start + rows) for start in range(0, len(raw), rows)]
+
+    def forward(self, raw: Tensor, tokens: Tensor, shaping: Shaping, entropy: bool) -> tuple[Tensor, Tensor]:
+        """Each token's log-prob, and the entropy (zeros unless asked for)."""
+        out = raw.new_zeros(2, len(raw), dtype=torch.promote_types(raw.dtype, torch.float32))
+        for block in self._blocks(raw):
+            logprobs = shaping(raw[block]).log_softmax(-1)
+            out[0, block] = logprobs.gather(1, tokens[block, None])[:, 0]
+            if entropy:
+                out[1, block] = entropy_of(logprobs)
+        return out[0], out[1]
+
+    def backward(
+        self, raw: Tensor, tokens: Tensor, shaping: Shaping, d_logprobs: Tensor, d_entropy: Tensor | None
+    ) -> None:
+        """Overwrites `raw` with the gradient with respect to it."""
+        slope = shaping.scale / shaping.temperature
+        for block in self._blocks(raw):
+            logits, d_chosen = shaping(raw[block]), d_logprobs[block, None] * slope
+            if d_entropy is None:
+                grad = logits.softmax(-1).mul_(-d_chosen)
+            else:
+                logprobs = logits.log_softmax(-1)
+                surprise = logprobs.clamp(min=-1e4) + entropy_of(logprobs)[:, None]
+                grad = -logprobs.exp() * (d_chosen + d_entropy[block, None] * slope * surprise)
+            grad.scatter_add_(1, tokens[block, None], d_chosen.to(grad.dtype))
+            if shaping.softcap is not None:
+                grad *= 1 - (logits * (shaping.temperature / shaping.softcap)).square()
+            raw[block] = grad
+
+
+def check_tile(candidate: Any, device: torch.device) -> None:
+    """Raises unless `candidate` agrees with the reference on a small tile."""
+    generator = torch.Generator().manual_seed(0)
+    raw = (3 * torch.randn(3, 5000, generator=generator)).to(device)
+    tokens = torch.tensor([0, 2500, 4999], device=device)
+    d_logprobs, d_entropy = torch.randn(2, 3, generator=generator).to(device)
+    for shaping, d_extra in ((Shaping(), None), (Shaping(0.7, 0.5, 4.0), d_entropy)):
+        results = []
+        for tile in (candidate, TorchTile()):
+            grad = raw.clone()
+            values = tile.forward(grad, tokens, shaping, True)
+            tile.backward(grad, tokens, shaping, d_logprobs, d_extra)
+            results.append((*values, grad))
+        torch.testing.assert_close(results[0], results[1], atol=1e-4, rtol=1e-4)
+
+
+@functools.cache
+def tile_maths(device: torch.device, dtype: torch.dtype) -> Any:
+    """The fused kernels where they run and are right, else the reference."""
+    if device.type == "cuda" and dtype != torch.float64:
+        try:
+            from covey.functional._triton import TritonTile
+
+            check_tile(TritonTile(), device)
+            return TritonTile()
+        except Exception as error:
+            warnings.warn(f"Covey's fused head failed its check, so plain torch is used: {error}", stacklevel=2)
+    return TorchTile()
