@@ -30,3 +30,9 @@ log = logging.getLogger("covey")
 log.setLevel(logging.INFO)
 log.addHandler(_AboveProgressBar())
 log.propagate = False
+
+
+def warn_once(said: set[str], key: str, message: str) -> None:
+    if key not in said:
+        said.add(key)
+        log.warning(message)

@@ -1,0 +1,1 @@
+"""Hugging Face models as Covey runs them: loaded, packed, and with only their attention swapped."""
