@@ -1,0 +1,1 @@
+"""The options of a run. Nothing here imports torch."""
