@@ -1,0 +1,131 @@
+"""Sampling through a vLLM engine in this process. It never reads the disk's weights: each rollout sends the policy's."""
+
+import os
+import tempfile
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from covey.errors import UsageError
+from covey.models.network import Network, unwrapped
+from covey.sampling.choice import Choice
+from covey.sampling.request import Request, turn_by_turn
+
+
+def merged_weights(model: Any) -> Iterator[tuple[str, Tensor]]:
+    """The weights under their names in a checkpoint, with LoRA added in new tensors, so that the base is untouched."""
+    from transformers.core_model_loading import revert_weight_conversion
+
+    base = unwrapped(model)
+    adapted = {name: module for name, module in base.named_modules() if hasattr(module, "base_layer")}
+    plain = {}
+    for name, weight in base.named_parameters():
+        if "lora_" not in name and ".original_module." not in name:
+            parts = name.replace(".base_layer", "").split(".")
+            if "modules_to_save" in parts:
+                del parts[parts.index("modules_to_save") : parts.index("modules_to_save") + 2]
+            plain[".".join(parts)] = weight.detach()
+    layers = {id(plain[f"{name}.weight"]): module for name, module in adapted.items()}
+    for name, weight in revert_weight_conversion(base, plain).items():
+        if module := layers.pop(id(weight), None):
+            weight = weight.float() + sum(module.get_delta_weight(a) for a in module.active_adapters if a in module.r)
+        yield name, weight
+    if layers:
+        raise UsageError("An adapted layer is stored in another shape than it is run in, so vLLM cannot be given it.")
+
+
+def check_model(model: Any) -> None:
+    configs = getattr(model, "peft_config", {}).values()
+    unusual = ("use_dora", "target_parameters", "lora_bias", "trainable_token_indices", "alora_invocation_tokens")
+    if any(config.peft_type != "LORA" or any(getattr(config, name, None) for name in unusual) for config in configs):
+        raise UsageError("With use_vllm the adapter must be plain LoRA on layers.")
+    if getattr(unwrapped(model), "is_quantized", False):
+        raise UsageError("use_vllm does not take quantised weights.")
+
+
+class VLLMSampler:
+    def __init__(self, network: Network, choice: Choice, stop_ids: list[int], options: dict[str, Any]) -> None:
+        os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")
+        os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
+        os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
+        os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # weights are handed over by reference
+        launched = int(os.environ.get("WORLD_SIZE", 1)) > 1
+        if not launched:
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+        try:
+            import vllm
+        except ImportError as error:
+            raise UsageError("use_vllm needs vLLM: install Covey's `vllm` extra.") from error
+        check_model(network.policy.model)
+        self.vllm, self.choice, self.stop_ids = vllm, choice, stop_ids
+        self.sleeps, self.asleep = options.get("enable_sleep_mode", False), False
+        # vLLM gives log-probs either before the temperature or after the filters. Only the former fit a filtered draw.
+        filtered = choice != Choice()
+        self.logprob_temperature = 1.0 if filtered else network.temperature
+        model = unwrapped(network.policy.model)
+        config = type(model.config).from_dict(model.config.to_dict() | {"architectures": [type(model).__name__]})
+        self.folder = tempfile.TemporaryDirectory()
+        config.save_pretrained(self.folder.name)
+        defaults = {
+            "load_format": "dummy",
+            "dtype": network.autocast or model.dtype,
+            "skip_tokenizer_init": True,
+            "generation_config": "vllm",
+            "logprobs_mode": "raw_logprobs" if filtered else "processed_logprobs",
+            "distributed_executor_backend": "external_launcher" if launched else "uni",
+        }
+        self.engine = vllm.LLM(self.folder.name, **defaults | options)
+
+    def release(self) -> None:
+        if self.sleeps and not self.asleep:
+            self.engine.sleep(level=1)
+            self.asleep = True
+
+    def send_weights(self, network: Network) -> None:
+        self.engine.collective_rpc("reload_weights", kwargs={"weights_iterator": merged_weights(network.policy.model)})
+        self.engine.reset_prefix_cache()
+
+    @torch.no_grad()
+    def sample(self, network: Network, requests: list[Request], rows: int) -> int:
+        if self.asleep:
+            torch.cuda.empty_cache()
+            self.engine.wake_up()
+            self.asleep = False
+        self.send_weights(network)
+        computed = 0
+
+        def write_turns(pending: list[Request]) -> list[bool]:
+            nonlocal computed
+            prompts = [{"prompt_token_ids": r.prompt.ids + r.completion.ids} for r in pending]
+            results = self.engine.generate(prompts, [self._settings(r, network) for r in pending], use_tqdm=False)
+            heard = []
+            for request, result in zip(pending, results, strict=True):
+                ids, tables = list(result.outputs[0].token_ids), result.outputs[0].logprobs
+                logprobs = [table[token].logprob for token, table in zip(ids, tables, strict=True)]
+                computed += len(result.prompt_token_ids) - (result.num_cached_tokens or 0) + len(ids) - 1
+                heard.append(request.end_turn(ids, logprobs, [], self.stop_ids))
+            return heard
+
+        turn_by_turn(requests, write_turns)
+        self.release()
+        return computed
+
+    def _settings(self, request: Request, network: Network) -> Any:
+        so_far = len(request.completion.ids)
+        return self.vllm.SamplingParams(
+            temperature=network.temperature,
+            top_k=self.choice.top_k,
+            top_p=self.choice.top_p,
+            min_p=self.choice.min_p or 0.0,
+            repetition_penalty=self.choice.repetition_penalty,
+            max_tokens=request.limit - so_far,
+            stop_token_ids=self.stop_ids,
+            ignore_eos=True,  # the stop ids alone end a turn
+            seed=int(np.random.SeedSequence((*request.key, so_far)).generate_state(1)[0]),
+            logprobs=0,
+            detokenize=False,
+        )
