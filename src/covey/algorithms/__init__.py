@@ -1,0 +1,1 @@
+"""Each algorithm is a short list of choices over the one loop."""

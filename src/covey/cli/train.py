@@ -1,0 +1,52 @@
+"""`covey grpo`, `covey rloo` and `covey ppo`."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import covey
+from covey.cli import inputs
+from covey.config.fields import option
+from covey.config.parser import ArgumentParser
+from covey.config.scripts import ModelConfig
+from covey.console import log
+
+
+@dataclass(kw_only=True)
+class TrainInputs(inputs.Inputs):
+    """The commands' inputs"""
+
+    dry_run: bool = option(False, "Check the config, the data and the rewards, and train nothing.")
+    sanity_check: bool = option(False, "Train on the first 1,000 rows.")
+
+
+def run(command: str, words: list[str]) -> None:
+    name = command.upper()
+    parser = ArgumentParser(
+        (TrainInputs, ModelConfig, getattr(covey, f"{name}Config")), prog=f"covey {command}", usage="%(prog)s [options]"
+    )
+    given, model, args = parser.parse_args_and_config(words)
+    inputs.check(given, model, args)
+    train = inputs.rows(given, args, given.dataset_name, given.dataset_train_split)
+    evaluates = given.eval_dataset_name or args.eval_strategy != "no" or args.eval_on_start
+    held_out = inputs.held_out_rows(given, args) if evaluates else None
+    if given.sanity_check:
+        train, held_out = train.head(1000), held_out and held_out.head(1000)
+    arguments = inputs.trainer_arguments(given, model, args)
+
+    from covey.run.folder import RunFolder
+
+    if not (args.resume_from_checkpoint or args.overwrite_output_dir):
+        RunFolder(Path(args.output_dir)).refuse_if_taken()
+    trainer = getattr(covey, f"{name}Trainer")(**arguments, train_dataset=train, eval_dataset=held_out)
+    if given.dry_run:
+        from covey.cli.dry_run import dry_run
+
+        return dry_run(trainer)
+    trainer.train()
+    if args.save_strategy == "no":
+        trainer.save_model()
+    if held_out is not None and args.eval_strategy == "no":
+        trainer.evaluate()
+    if args.push_to_hub:
+        log.info(f"Uploaded: {trainer.push_to_hub(dataset_name=given.dataset_name)}")
+    log.info(f"The model is in {args.output_dir}. To see how it went, open {Path(args.output_dir) / 'report.html'}")

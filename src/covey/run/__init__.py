@@ -1,0 +1,1 @@
+"""What surrounds the loop: metrics, the run folder, checkpoints, evaluation and the terminal."""

@@ -1,0 +1,1 @@
+"""The trainers that users call, and the wiring from a config to the loop's parts."""
