@@ -31,7 +31,7 @@ class GRPOConfig(GroupConfig):
     """The options of GRPOTrainer."""
 
     loss_type: str = option("dapo", "The token term, and how it is averaged.", LOSS_TYPES)
-    scale_rewards: str | bool = option("group", "Whose spread divides.", ("group", "batch", "none", True, False))
+    scale_rewards: str = option("group", "Whose spread divides.", ("group", "batch", "none", True, False), also=bool)
     multi_objective_aggregation: str = option(
         "sum_then_normalize", "How several rewards combine.", ("sum_then_normalize", "normalize_then_sum")
     )

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from covey.config.fields import Options, option
 
-Dictionary = dict | str | None  # text is JSON, from a flag, and is parsed when the config is made
+Dictionary = str | dict | None  # text is JSON, from a flag, and is parsed when the config is made
 POSITIVE, COUNT, SHARE, NOT_NEGATIVE = "(0, inf)", "[1, inf)", "[0, 1]", "[0, inf)"
 WHEN = ("no", "steps", "epoch")
 OPTIMIZERS = (
@@ -135,7 +135,7 @@ class ScalingOut(Options):
 
     ddp_backend: str | None = option(None, "By default nccl on CUDA and gloo elsewhere.", ("nccl", "gloo"), free=True)
     ddp_timeout: int = option(1800, "Seconds that a process waits for the others.", COUNT, free=True)
-    fsdp: str | bool | list | None = option(None, "full_shard (or true) shards with FSDP2.", free=True)
+    fsdp: str | None = option(None, "full_shard (or true) shards with FSDP2.", free=True, also=bool | list)
     deepspeed: str | dict | None = option(None, "zero2, zero3, or a DeepSpeed config or its file.", free=True)
     ds3_gather_for_generation: bool = option(True, "Sample from gathered weights if they fit.", free=True)
     use_vllm: bool = option(False, "Sample with vLLM, in the training process.")
@@ -178,7 +178,7 @@ class Output(Options):
     save_strategy: str = option("steps", "When to save a checkpoint.", (*WHEN, "best"), free=True)
     save_steps: float = option(500, "Steps between checkpoints; below 1, a share of the run.", POSITIVE, free=True)
     save_total_limit: int | None = option(None, "Checkpoints to keep, beside the best.", NOT_NEGATIVE, free=True)
-    resume_from_checkpoint: str | bool | None = option(None, "A checkpoint, or true for the latest.", free=True)
+    resume_from_checkpoint: str | None = option(None, "A checkpoint, or true for the latest.", free=True, also=bool)
     eval_strategy: str = option("no", "When to evaluate.", WHEN, free=True)
     eval_steps: float | None = option(None, "Steps between evaluations; logging_steps by default.", POSITIVE, free=True)
     eval_delay: float = option(0, "Steps or epochs before the first evaluation.", NOT_NEGATIVE, free=True)

@@ -14,21 +14,26 @@ from covey.config.spellings import ALIASES, NO_JOB, translate
 from covey.errors import UsageError
 
 
-def option(default: Any, help: str, within: str | tuple[Any, ...] | None = None, *, free: bool = False) -> Any:
-    """within: the choices, or an interval such as "(0, 1]". free: it may change when a run is resumed."""
-    return _Option(default, help, within, free)
+def option(default: Any, help: str, within: str | tuple[Any, ...] | None = None, *, free: bool = False, also: Any = None) -> Any:
+    """within: the choices, or an interval such as "(0, 1]". free: it may change when a run is resumed.
+
+    also: types that it takes beside those declared, which HfArgumentParser could not digest.
+    """
+    return _Option(default, help, within, free, also)
 
 
 class _Option(dataclasses.Field):  # type: ignore[type-arg]
     """The limits are attributes, because HfArgumentParser hands a field's metadata to argparse."""
 
-    def __init__(self, default: Any, help: str, within: str | tuple[Any, ...] | None, free: bool) -> None:
+    def __init__(self, default: Any, help: str, within: str | tuple[Any, ...] | None, free: bool, also: Any) -> None:
         plain = dataclasses.field(default=default, metadata={"help": help})
         for slot in dataclasses.Field.__slots__:  # type: ignore[attr-defined]
             setattr(self, slot, getattr(plain, slot))
-        self.within, self.free = within, free
+        self.within, self.free, self.also = within, free, also
 
     def __set_name__(self, owner: type, name: str) -> None:
+        declared = owner.__annotations__[name]  # HfArgumentParser overwrites `type`
+        self.hint = declared if self.also is None else declared | self.also
         if older := [f"--{old}" for old, new in ALIASES.items() if new == name]:
             self.metadata = types.MappingProxyType({**self.metadata, "aliases": older})
 
@@ -98,7 +103,7 @@ class Options(metaclass=_Translating):
         problems = []
         ours = {f.name: f for cls in type(self).__mro__[::-1] for f in _fields(cls) if isinstance(f, _Option)}
         for name, field in ours.items():
-            kinds = {typing.get_origin(kind) or kind for kind in kinds_of(field.type)}
+            kinds = {typing.get_origin(kind) or kind for kind in kinds_of(field.hint)}
             try:
                 value = _tidied(getattr(self, name), kinds)
             except json.JSONDecodeError as error:

@@ -69,7 +69,7 @@ class ArgumentParser(argparse.ArgumentParser):
             hints, group = typing.get_type_hints(owner), self.add_argument_group(owner.__name__)
             for field in dataclasses.fields(owner):
                 if field.init and field.name not in self.hints:
-                    self.hints[field.name] = hints[field.name]
+                    self.hints[field.name] = getattr(field, "hint", hints[field.name])
                     self._add_flag(group, field)
         if "config" not in self.hints:
             self.add_argument("--config", metavar="RECIPE", help="A YAML file of options.")

@@ -28,7 +28,6 @@ class ModelConfig(Options):
     model_name_or_path: str | None = option(None, "A Hub name or a folder.")
     model_revision: str | None = option(None, "A branch, tag or commit.")
     dtype: str | None = option("float32", "The type of the weights.", _TYPES)
-    trust_remote_code: bool = option(False, "Let models run code from their repository.")
     attn_implementation: str | None = option(None, "The attention of the plain path.")
     use_peft: bool = option(False, "Train a LoRA adapter.")
     lora_r: int = option(16, "Its rank.", COUNT)
@@ -45,6 +44,8 @@ class ModelConfig(Options):
     bnb_4bit_quant_type: str = option("nf4", "The 4-bit type.", ("nf4", "fp4"))
     use_bnb_nested_quant: bool = option(False, "Quantise the quantisation constants too.")
     bnb_4bit_quant_storage: str | None = option(None, "The type that 4-bit weights are stored in.")
+
+    trust_remote_code = False  # for scripts that read it here; the option is the trainer's config's
 
     def _conflicts(self) -> list[str]:
         return ["set load_in_8bit or load_in_4bit, not both"] if self.load_in_8bit and self.load_in_4bit else []

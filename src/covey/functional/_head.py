@@ -40,7 +40,9 @@ class Head:
 class _Sweep:
     """One pass over the tiles, which collects the gradients of hidden, weight and bias where `wanted` says so."""
 
-    def __init__(self, head: Head, hidden: Tensor, tokens: Tensor, dtype: torch.dtype, wanted: tuple[bool, ...] = ()) -> None:
+    def __init__(
+        self, head: Head, hidden: Tensor, tokens: Tensor, dtype: torch.dtype, wanted: tuple[bool, ...] = ()
+    ) -> None:
         self.head, self.tokens, self.hidden, self.weight = head, tokens, hidden.to(dtype), head.weight.to(dtype)
         self.maths = tile_maths(hidden.device, dtype)
         self.exact = torch.promote_types(dtype, torch.float32)

@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any
@@ -38,6 +39,7 @@ class Learner:
     dropout: bool = False
     checkpointing: dict[str, Any] | None = None
     compiled: list[tuple[Any, Any]] = field(default_factory=list)
+    announce: Callable[[str], None] = lambda event: None  # tells the callbacks
     cost: Counter[str] = field(default_factory=Counter)  # tokens since the loop last took the count
 
     def __post_init__(self) -> None:
@@ -144,7 +146,10 @@ class Learner:
         shares = self._over_microbatches(self.network, batch, live, work, None, self.engine.in_lockstep)
         self.cost["tokens/padded"] += len(rows) * batch.longest()
         found = [sums for share in shares for sums in share if sums]
-        return _metrics(found, int(batch.mask[rows].sum())) | {"grad_norm": self.engine.step(self.max_grad_norm)}
+        self.announce("on_pre_optimizer_step")
+        norm = self.engine.step(self.max_grad_norm)
+        self.announce("on_optimizer_step")
+        return _metrics(found, int(batch.mask[rows].sum())) | {"grad_norm": norm}
 
     def _learn(
         self, part: Microbatch | None, mask: Tensor, targets: Targets, place: Tensor, sampled: Tensor | None

@@ -80,7 +80,7 @@ class _Product:
 class Products:
     def __init__(self, network: Network) -> None:
         exact = network.is_fp32
-        packed = exact and network.policy.device.type == "cpu" and torch.backends.mkldnn.is_available()
+        packed = exact and network.policy.device.type == "cpu" and torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled
         self.products: list[_Product] = []
 
         def visit(parent: nn.Module) -> None:

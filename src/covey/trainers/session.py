@@ -32,6 +32,7 @@ class Session:
         self.callbacks = CallbackHandler(
             [DefaultFlowCallback(), *callbacks], parts.model, parts.tokenizer, self.optimizer, scheduler
         )
+        self.loop.learner.announce = self.fire
         self.folder: RunFolder | None = None  # once this run has made it its own
         self.report: LiveReport | None = None
         self.window, self.losses, self.scheduled = Window(), Window(), False

@@ -1,0 +1,150 @@
+"""Tiny models, a tokenizer and trainers, all built here: no test downloads anything."""
+
+import copy
+import functools
+import string
+
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models, processors
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification
+
+import covey
+
+EOS, BOS = 0, 1
+SPECIAL = ["<eos>", "<bos>", "<user>", "<assistant>"]
+TEMPLATE = (
+    "{% for m in messages %}{{ '<assistant>' if m.role == 'assistant' else '<user>' }}{{ m.content }}<eos>{% endfor %}"
+    "{% if add_generation_prompt %}<assistant>{% endif %}"
+)
+PROMPTS = ["ab", "cabbage", "d", "beef cafe", "fed", "a bad egg", "gag"]
+
+
+def tokenizer(letters="abcdefg ", bos=False):
+    vocabulary = {token: i for i, token in enumerate([*SPECIAL, *letters])}
+    core = Tokenizer(models.BPE(vocabulary, []))
+    core.decoder = decoders.Fuse()
+    if bos:
+        core.post_processor = processors.TemplateProcessing(single="<bos> $A", special_tokens=[("<bos>", BOS)])
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=core,
+        eos_token="<eos>",
+        bos_token="<bos>",
+        pad_token="<eos>",
+        extra_special_tokens=SPECIAL[2:],
+        chat_template=TEMPLATE,
+    )
+
+
+def text_tokenizer():
+    return tokenizer(string.printable)
+
+
+_SIZES = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "max_position_embeddings": 128}
+_LLAMA = _SIZES | {"intermediate_size": 48, "num_key_value_heads": 2, "head_dim": 8}
+_MIXED = {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]}
+FAST = {
+    "llama": _LLAMA,
+    "mistral": _LLAMA | {"sliding_window": 4},
+    "qwen2": _LLAMA | _MIXED | {"use_sliding_window": True},
+    "qwen3": _LLAMA,
+    "gemma2": _LLAMA
+    | _MIXED
+    | {"attn_logit_softcapping": 0.5, "final_logit_softcapping": 2.0, "query_pre_attn_scalar": 8},
+    "gemma3_text": _LLAMA | _MIXED,
+    "granite": _LLAMA | {"logits_scaling": 2.0, "attention_multiplier": 0.2, "embedding_multiplier": 3.0},
+    "phi3": _LLAMA | {"sliding_window": 6},
+    "phi": _LLAMA,  # its head has a bias
+    "gpt2": _SIZES,
+    "gpt_neox": _SIZES | {"intermediate_size": 48},
+    "mixtral": _LLAMA | {"num_local_experts": 4, "num_experts_per_tok": 2},
+    "qwen3_moe": _LLAMA | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
+}
+PLAIN = {
+    "bloom": {"hidden_size": 32, "n_layer": 2, "n_head": 4},
+    "mamba": {"hidden_size": 32, "num_hidden_layers": 2, "state_size": 4},
+    "gpt_oss": _LLAMA
+    | _MIXED
+    | {
+        "num_local_experts": 2,
+        "num_experts_per_tok": 1,
+        "rope_parameters": {"rope_type": "default", "rope_theta": 1e4},
+    },
+}
+
+
+def config(family="llama", **options):
+    common = {
+        "vocab_size": 12,
+        "eos_token_id": EOS,
+        "bos_token_id": BOS,
+        "pad_token_id": None,
+        "initializer_range": 0.15,
+    }
+    return AutoConfig.for_model(family, **copy.deepcopy(common | (FAST | PLAIN)[family] | options))
+
+
+def model(family="llama", seed=0, **options):
+    torch.manual_seed(seed)
+    built = AutoModelForCausalLM.from_config(config(family, **options), attn_implementation="eager").eval()
+    with torch.no_grad():
+        for name, p in built.named_parameters():
+            if name.endswith("bias"):
+                p.normal_(std=0.1)
+    return built
+
+
+def classifier(family="llama", seed=1, **options):
+    torch.manual_seed(seed)
+    return AutoModelForSequenceClassification.from_config(config(family, **{"num_labels": 1} | options)).eval()
+
+
+def nudged(original, size=0.03, seed=5):
+    other, generator = copy.deepcopy(original), torch.Generator().manual_seed(seed)
+    with torch.no_grad():
+        for p in other.parameters():
+            p += size * torch.randn(p.shape, generator=generator)
+    return other
+
+
+def saved(folder, built=None, words=None):
+    (built or model()).save_pretrained(folder)
+    (words or tokenizer()).save_pretrained(folder)
+    return str(folder)
+
+
+def count_a(completion_ids, **_):
+    """Teachable, and rarely tied."""
+    return [ids.count(4) + 0.01 * sum(ids) for ids in completion_ids]
+
+
+def rows(prompts=PROMPTS):
+    return [{"prompt": prompt} for prompt in prompts]
+
+
+def trainer(kind="grpo", folder="unused", **options):
+    """Config fields and trainer keywords, mixed."""
+    names = ("model", "reward_funcs", "train_dataset", "eval_dataset", "processing_class", "reward_processing_classes")
+    names += ("callbacks", "optimizers", "peft_config", "reward_model", "ref_model", "value_model", "tools")
+    names += ("environment", "rollout_func", "advantage_estimator", "objective")
+    given = {name: options.pop(name) for name in names if name in options}
+    given = {"reward_funcs": count_a, "train_dataset": rows(), "processing_class": tokenizer()} | given
+    given["model"] = given["model"] if "model" in given else model()
+    defaults = {"num_generations": 4, "per_device_train_batch_size": 12, "max_completion_length": 9, "max_steps": 2}
+    defaults |= {"output_dir": str(folder), "disable_tqdm": True, "save_strategy": "no", "logging_steps": 1}
+    defaults |= {"learning_rate": 1e-3, "use_cpu": True}
+    args = getattr(covey, f"{kind.upper()}Config")(**defaults | options)
+    return getattr(covey, f"{kind.upper()}Trainer")(args=args, **given)
+
+
+SGD = {"optim": "sgd", "learning_rate": 0.05, "lr_scheduler_type": "constant", "max_grad_norm": 0}
+sgd_trainer = functools.partial(trainer, **SGD)
+
+
+def weights(module):
+    return {name: p.detach().clone() for name, p in module.named_parameters()}
+
+
+def timeless(history):
+    clocks = ("time/", "step_time", "elapsed", "eps", "tokens_per_second")
+    return [{name: value for name, value in line.items() if not name.startswith(clocks)} for line in history]

@@ -1,0 +1,89 @@
+"""Each finding fires on a real run built to show it, and none on a healthy one."""
+
+import random
+
+import pytest
+
+from covey.report.findings import diagnose
+from tests import plain, tiny
+
+
+def constant(prompts):
+    return [1.0] * len(prompts)
+
+
+def lottery(prompts):
+    return [random.random() for _ in prompts]
+
+
+def finished_with_a(completion_ids):
+    return [min(ids.count(4), 2) / 2 * (ids[-1] == tiny.EOS) for ids in completion_ids]
+
+
+def opposed(completions, held_out):
+    return [text.count("a") * (-1 if out else 1) for text, out in zip(completions, held_out, strict=True)]
+
+
+def stale(prompts, trainer):
+    model, ids = tiny.model(seed=9), [[random.randrange(12) for _ in range(4)] for _ in prompts]
+    return {
+        "prompt_ids": [[4]] * len(ids),
+        "completion_ids": ids,
+        "logprobs": [plain.logprobs(model, [4], c).tolist() for c in ids],
+    }
+
+
+def split(held_out):
+    return [{"prompt": prompt, "held_out": held_out} for prompt in tiny.PROMPTS * 3]
+
+
+RUNS = {
+    "groups_tie": {"reward_funcs": constant},
+    "reward_constant": {"reward_funcs": [constant, tiny.count_a]},
+    "completions_cut_off": {"max_completion_length": 2, "mask_truncated_completions": True, "learning_rate": 1e-5},
+    "entropy_collapsed": {"reward_funcs": lottery, "entropy_coef": -5.0, "learning_rate": 0.02, "max_steps": 40},
+    "kl_runaway": {"reward_funcs": lottery, "beta": 1e-6, "entropy_coef": -5.0, "learning_rate": 0.02, "temperature": 0.4},
+    "ratio_far_from_one": {"num_iterations": 4, "learning_rate": 0.2},
+    "sampler_mismatch": {"rollout_func": stale},
+    "held_out_falls": {
+        "reward_funcs": opposed,
+        "train_dataset": split(False),
+        "eval_dataset": split(True),
+        "eval_strategy": "steps",
+        "eval_steps": 4,
+    },
+}
+
+
+def findings(folder, kind="grpo", **options):
+    trainer = tiny.trainer(kind, folder, **{"max_steps": 24, "learning_rate": 3e-3} | options)
+    trainer.train()
+    history = trainer.state.log_history
+    return {
+        found.key: found for end in range(len(history), 0, -1) for found in diagnose(history[:end], vars(trainer.args))
+    }
+
+
+@pytest.mark.parametrize("key", RUNS)
+def test_a_finding_fires_in_the_terminal(key, tmp_path, said):
+    found = findings(tmp_path, **RUNS[key])[key]
+    assert said.text.count(found.message) == 1
+
+
+@pytest.mark.parametrize("kind", ["grpo", "rloo", "ppo"])
+def test_none_fires_on_a_healthy_run(kind, tmp_path):
+    options = {
+        "eval_dataset": tiny.rows(),
+        "eval_strategy": "steps",
+        "eval_steps": 6,
+        "beta": 0.01,
+        "learning_rate": 1e-3,
+    }
+    assert not findings(
+        tmp_path,
+        kind,
+        reward_funcs=finished_with_a,
+        max_completion_length=20,
+        per_device_train_batch_size=32,
+        **options,
+    )
