@@ -212,8 +212,7 @@ def traced(step):
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma2", "gpt2"])
-def test_the_decode_step_can_be_captured_and_replayed(family, said, monkeypatch):
-    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)  # as on a GPU
+def test_the_decode_step_can_be_captured_and_replayed(family, said):
     model, prompts, choice = tiny.model(family), [[4, 5], [6, 7, 8, 9, 4, 4, 5], [5]], Choice(repetition_penalty=1.2)
     model = get_peft_model(model, LoraConfig(init_lora_weights=False))
     graphs = Graphs(lambda: traced, kernel=None)

@@ -165,9 +165,9 @@ def tool_trainer(words=None, **options):
     )
 
 
-def answer_to(trainer, turn):
+def answer_to(trainer, turn, prompt=(2,)):
     words, row = trainer.processing_class, Completion()
-    episode = trainer._loop.source.episodes(Prompt([2], [{"role": "user", "content": "?"}]), [row])[1][0]
+    episode = trainer._loop.source.episodes(Prompt(list(prompt), [{"role": "user", "content": "?"}]), [row])[1][0]
     row.add_turn(ids := words.encode(turn, add_special_tokens=False))
     return (words.decode(episode.reply()) if episode.hear(ids, True) else None), row
 

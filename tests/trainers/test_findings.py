@@ -42,7 +42,13 @@ RUNS = {
     "reward_constant": {"reward_funcs": [constant, tiny.count_a]},
     "completions_cut_off": {"max_completion_length": 2, "mask_truncated_completions": True, "learning_rate": 1e-5},
     "entropy_collapsed": {"reward_funcs": lottery, "entropy_coef": -5.0, "learning_rate": 0.02, "max_steps": 40},
-    "kl_runaway": {"reward_funcs": lottery, "beta": 1e-6, "entropy_coef": -5.0, "learning_rate": 0.02, "temperature": 0.4},
+    "kl_runaway": {
+        "reward_funcs": lottery,
+        "beta": 1e-6,
+        "entropy_coef": -5.0,
+        "learning_rate": 0.02,
+        "temperature": 0.4,
+    },
     "ratio_far_from_one": {"num_iterations": 4, "learning_rate": 0.2},
     "sampler_mismatch": {"rollout_func": stale},
     "held_out_falls": {

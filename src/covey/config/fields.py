@@ -14,7 +14,9 @@ from covey.config.spellings import ALIASES, NO_JOB, translate
 from covey.errors import UsageError
 
 
-def option(default: Any, help: str, within: str | tuple[Any, ...] | None = None, *, free: bool = False, also: Any = None) -> Any:
+def option(
+    default: Any, help: str, within: str | tuple[Any, ...] | None = None, *, free: bool = False, also: Any = None
+) -> Any:
     """within: the choices, or an interval such as "(0, 1]". free: it may change when a run is resumed.
 
     also: types that it takes beside those declared, which HfArgumentParser could not digest.

@@ -9,6 +9,7 @@ from torch import Tensor
 from covey.models.attention import Layer, dense, visible
 from covey.models.packing import Packed
 from covey.sampling.cache import Cache, LayerCache
+from covey.sampling.cpu import kernels
 
 
 @dataclass
@@ -57,6 +58,7 @@ class Decode:
     prompt_extent: int
     extent: int
     kernel: Callable[..., Tensor] | None = None
+    by_cpu_kernel: bool = False
     _rows: Tensor = field(init=False)
     _biases: dict[int | None, Tensor] = field(default_factory=dict)
     _routes: dict[tuple[int, int], tuple[Tensor, Tensor]] = field(default_factory=dict)
@@ -65,7 +67,13 @@ class Decode:
         self._rows = torch.arange(len(self.at), device=self.at.device)
 
     def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        store = self.cache.of(layer, key, value)
+        store, size = self.cache.of(layer, key, value), query.shape[-1]
+        # The CPU's kernel reads a prompt once per row, so on a long one the shared product wins.
+        suits_cpu = (
+            query.is_cpu and query.dtype is torch.float32 and self.prompt_extent <= 512 and value.shape[-1] == size
+        )
+        if self.by_cpu_kernel and suits_cpu and (kernel := kernels.attention_kernel(size)):
+            return kernel(layer, (query, key, value), store, self.slots, self.prompt_lengths, self.at)
         store.keys[self._rows, :, self.at] = key
         store.values[self._rows, :, self.at] = value
         if self.kernel is not None:

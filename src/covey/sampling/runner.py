@@ -112,7 +112,7 @@ class Runner:
         index = self.order[:rows]
         at, prompt_lengths = self.length[index] - 1, self.prompt_length[index]
         place = self.slot[index], self.lane[index], prompt_lengths, at
-        layout = Decode(self.cache, *place, self.grid[:slots], prompt, own, kernel)
+        layout = Decode(self.cache, *place, self.grid[:slots], prompt, own, kernel, by_cpu_kernel=extents is not None)
         logits = self.logits(self.tokens[index, at], prompt_lengths + at, layout)
         self.append(index, logits)
         return logits

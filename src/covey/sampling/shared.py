@@ -41,7 +41,10 @@ class SharedPromptSampler:
             if sizes == self._kept[1].sizes:
                 return self._kept[1:]
         self.release()
-        parts = Runner(network, sizes, self.choice, self.stop_ids), Products(network) if self.copy_weights else None
+        parts = (
+            Runner(network, sizes, self.choice, self.stop_ids),
+            Products(network, bool(self.graphs)) if self.copy_weights else None,
+        )
         self._kept = (addresses, *parts) if self.graphs else None
         return parts
 

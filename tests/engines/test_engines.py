@@ -1,0 +1,140 @@
+"""Two real processes on loopback, under each real engine."""
+
+import functools
+import json
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM
+
+from covey import UsageError
+from tests import plain, tiny
+from tests.engines import worker
+from tests.run.test_resume import logs
+
+pytestmark = pytest.mark.slow
+ROOT = Path(__file__).parents[2]
+ENVIRONMENT = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
+ENVIRONMENT["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"  # for ninja
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+def start(launcher, job, folder, **environment):
+    command = [sys.executable, "-m", *launcher.split(), "-m", "tests.engines.worker", job, str(folder)]
+    return subprocess.Popen(
+        command, cwd=ROOT, env=ENVIRONMENT | environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+    )
+
+
+def torchrun(port, processes=2, nodes=1, node=0):
+    return f"torch.distributed.run --nnodes {nodes} --node_rank {node} --nproc_per_node {processes} --master_addr 127.0.0.1 --master_port {port}"
+
+
+def finish(process, timeout=600):
+    try:
+        return process.communicate(timeout=timeout)[0]
+    except subprocess.TimeoutExpired:
+        process.terminate()
+        pytest.fail(process.communicate()[0][-6000:])
+
+
+@pytest.fixture(scope="module", params=["ddp", "fsdp2", "zero2", "zero3"])
+def launch(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp(request.param)
+    launcher = (
+        f"accelerate.commands.launch --config_file launchers/{request.param}.yaml --main_process_port {free_port()}"
+    )
+    said = finish(process := start(launcher, "updates", folder))
+    assert process.returncode == 0, said[-6000:]
+    return folder, json.loads((folder / "shares.json").read_text())
+
+
+@functools.cache
+def alone(case):
+    with tempfile.TemporaryDirectory() as folder:
+        return *worker.run_case(case, folder), logs(Path(folder))[0]
+
+
+@pytest.mark.parametrize("case", worker.CASES)
+def test_two_processes_give_the_update_and_the_metrics_of_one(launch, case):
+    _, before, after, lines = alone(case)
+    ours = load_file(launch[0] / case / "trained.safetensors")
+    torch.testing.assert_close(ours, after, atol=1e-5, rtol=0)
+    plain.assert_same_update(before, ours, after)
+    for line, expected in zip(logs(launch[0] / case)[0], lines, strict=True):
+        for name in expected.keys() - {"tokens/computed"}:
+            assert line[name] == pytest.approx(expected[name], rel=1e-3, abs=1e-4), name
+
+
+def test_state_is_really_sharded(launch):
+    shares = dict(launch[1])
+    engine = shares.pop("engine")
+    assert launch[0].name.startswith(engine.lower().replace("-", ""))
+    assert shares.pop("optimizer") == pytest.approx(1 if engine == "DDP" else 0.5, abs=0.02)
+    assert shares == pytest.approx(dict.fromkeys(shares, 1 if engine in ("DDP", "ZeRO-2") else 0.5), abs=0.02)
+    assert len(list(launch[0].glob("parts/checkpoint-3/covey_state-*"))) == (1 if engine == "DDP" else 2)
+
+
+def test_the_final_model_is_an_ordinary_folder(launch):
+    torch.testing.assert_close(
+        tiny.weights(AutoModelForCausalLM.from_pretrained(launch[0] / "grpo")),
+        tiny.weights(alone("grpo")[0].model),
+        atol=1e-5,
+        rtol=0,
+    )
+
+
+def test_resuming_is_exact_and_works_on_another_number_of_processes(launch, tmp_path):
+    folder, shares = launch
+    assert logs(folder / "parts") == logs(folder / "whole")
+    trainer = worker.resumable(tmp_path)
+    if shares["engine"].startswith("ZeRO"):
+        with pytest.raises(UsageError, match="ZeRO resumes only as it was saved"):
+            trainer.train(folder / "parts/checkpoint-3")
+    else:
+        trainer.train(folder / "parts/checkpoint-3")
+        torch.testing.assert_close(
+            worker.whole_weights(trainer), load_file(folder / "whole/trained.safetensors"), atol=1e-5, rtol=0
+        )
+
+
+def test_two_nodes_train_and_resume_on_three_processes(tmp_path):
+    for counts, last in (((1, 1), 3), ((2, 1), 6)):
+        port = free_port()
+        nodes = [
+            start(torchrun(port, counts[node], 2, node), "nodes", tmp_path / "run", ACCELERATE_USE_FSDP="true")
+            for node in (0, 1)
+        ]
+        said = [finish(node) for node in nodes]
+        assert [node.returncode for node in nodes] == [0, 0], said
+        assert f"{sum(counts)} processes under FSDP2" in said[0] and logs(tmp_path / "run")[0][-1]["step"] == last
+    expected = worker.resumable(tmp_path / "alone", prompts_per_step=4)
+    expected.train()
+    assert logs(tmp_path / "run")[0][-1]["kl"] == pytest.approx(expected.state.log_history[-1]["kl"], rel=1e-3)
+
+
+def test_a_reward_that_raises_on_one_process_stops_all_with_a_checkpoint(tmp_path):
+    said = finish(process := start(torchrun(free_port()), "raising_reward", tmp_path, ACCELERATE_USE_FSDP="true"), 120)
+    assert (
+        process.returncode != 0 and "the judge is down" in said and (tmp_path / "checkpoint-2/checkpoint.json").exists()
+    )
+
+
+def test_a_failure_ends_a_busy_process_on_another_node_within_a_minute(tmp_path):
+    port = free_port()
+    nodes = [start(torchrun(port, 1, 2, node), "raising_while_the_other_is_busy", tmp_path) for node in (0, 1)]
+    for node in nodes:
+        assert "the judge is down" in finish(node, 150) and node.returncode != 0
+    assert time.time() - (tmp_path / "run.json").stat().st_mtime < 60

@@ -1,0 +1,29 @@
+import copy
+import os
+import subprocess
+import sys
+
+import pytest
+
+from tests import plain, tiny
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.mark.parametrize("job", ["interpret", "build"])
+def test_the_triton_kernels_are_right_in_the_interpreter_and_build_for_sm_90(job):
+    environment = os.environ | {"TRITON_INTERPRET": str(int(job == "interpret"))}
+    done = subprocess.run(
+        [sys.executable, "-m", "tests.engines.kernels", job], env=environment, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr[-4000:]
+
+
+def test_torch_compile_gives_the_same_update():
+    trainer = tiny.sgd_trainer(torch_compile=True, max_tokens_per_microbatch=40)
+    start, rollouts = copy.deepcopy(trainer.model), trainer.sample()
+    trainer.update(rollouts)
+    assert len(trainer._loop.learner.compiled) == 6
+    plain.assert_same_update(
+        start, trainer.model, plain.grpo(start, rollouts, plain.grpo_advantages(trainer.score(rollouts), 4))
+    )

@@ -1,0 +1,129 @@
+"""What each process of a launch runs: `python -m tests.engines.worker JOB FOLDER`. The launcher names the engine."""
+
+import json
+import os
+import sys
+import threading
+from pathlib import Path
+
+import torch
+from peft import LoraConfig
+from safetensors.torch import save_file
+
+from tests import tiny
+from tests.run.test_resume import StopAt
+
+RANK = int(os.environ.get("RANK", 0))
+
+
+def one_group_counts(completion_ids, prompts, log_metric):
+    """So that one process has nothing to train on, and only one logs."""
+    if "cabbage" in prompts:
+        log_metric("only_here", 1)
+    return [score * (prompt == "cabbage") for score, prompt in zip(tiny.count_a(completion_ids), prompts, strict=True)]
+
+
+SPLIT = {"max_tokens_per_microbatch": 25, "local_rollout_forward_batch_size": 3}
+SYNC = {"beta": 0.1, "sync_ref_model": True, "ref_model_sync_steps": 1}
+CASES = {
+    "grpo": lambda: (
+        SPLIT
+        | SYNC
+        | {"gradient_checkpointing": True, "max_grad_norm": 0.5, "model": tiny.model(tie_word_embeddings=True)}
+    ),
+    "grpo idle": lambda: {"reward_funcs": one_group_counts, "shuffle_dataset": False},
+    "grpo lora": lambda: {
+        "peft_config": LoraConfig(init_lora_weights=False),
+        "beta": 0.1,
+        "reward_model": tiny.classifier(),
+    },
+    "grpo plain": lambda: {"model": tiny.model("bloom"), "loss_type": "grpo", "top_entropy_quantile": 0.5},
+    "rloo": lambda: SPLIT | {"ds3_gather_for_generation": False, "normalize_advantages": True},
+    "ppo": lambda: {"whiten_rewards": True, "num_ppo_epochs": 2, "num_mini_batches": 2},
+    "ppo critic": lambda: (
+        SPLIT
+        | {"value_model": tiny.classifier(), "num_ppo_epochs": 1, "peft_config": LoraConfig(init_lora_weights=False)}
+    ),
+}
+
+
+def whole_weights(trainer):
+    engine = trainer._parts.engine
+    return {name: engine.full(p).clone() for name, p in engine.trained.items()}
+
+
+def held(engine, module):
+    """The share of a module's weights that this process holds."""
+    parameters = list(module.parameters())
+    local = sum(getattr(p, "ds_tensor", engine.local(p)).numel() for p in parameters)
+    return local / sum(getattr(p, "ds_numel", p.numel()) for p in parameters)
+
+
+def run_case(case, folder):
+    trainer = tiny.sgd_trainer(
+        case.split()[0], folder, prompts_per_step=3, eval_dataset=tiny.rows(["a"]), **CASES[case]()
+    )
+    start = whole_weights(trainer)
+    trainer.train()
+    trainer.evaluate()
+    trainer.save_model()
+    return trainer, start, whole_weights(trainer)
+
+
+def resumable(folder, **more):
+    options = SYNC | {"max_steps": 6, "num_iterations": 2, "num_generations": 2, "per_device_train_batch_size": 4}
+    return tiny.trainer("grpo", folder, adam_epsilon=1e-4, **options, **more)
+
+
+def updates(folder):
+    shares = {}
+    for case in CASES:
+        trainer, _, end = run_case(case, folder / case)
+        engine, loop = trainer._parts.engine, trainer._loop
+        if RANK == 0:
+            save_file(end, folder / case / "trained.safetensors")
+        if case == "grpo lora":
+            shares["reward"] = held(engine, loop.scorer.sources["reward_model"].model)
+        if case == "ppo critic":
+            shares |= {
+                "critic": held(engine, engine.network.critic),
+                "reference": held(engine, loop.preparer.reference.network),
+            }
+
+    ends = []
+    for name, callbacks, resume in (("whole", [], None), ("parts", [StopAt(3)], None), ("parts", [], True)):
+        trainer = resumable(folder / name, callbacks=callbacks)
+        trainer.train(resume)
+        ends.append(whole_weights(trainer))
+    torch.testing.assert_close(ends[0], ends[2], atol=0, rtol=0)
+    engine = trainer._parts.engine
+    moments = sum(engine.local(state["exp_avg"]).numel() for state in engine.optimizer.state.values())
+    shares |= {"policy": held(engine, engine.network), "optimizer": moments / sum(x.numel() for x in ends[0].values())}
+    if RANK == 0:
+        save_file(ends[0], folder / "whole/trained.safetensors")
+        (folder / "shares.json").write_text(json.dumps(shares | {"engine": engine.name}))
+
+
+def nodes(folder):
+    resume = (folder / "run.json").exists()
+    resumable(folder, callbacks=[] if resume else [StopAt(3)]).train(resume)
+
+
+def raising_reward(folder):
+    def reward(completion_ids, trainer_state):
+        assert not (RANK == 1 and trainer_state.global_step == 2), "the judge is down"
+        return tiny.count_a(completion_ids)
+
+    tiny.trainer("grpo", folder, reward_funcs=reward, max_steps=5).train()
+
+
+def raising_while_the_other_is_busy(folder):
+    def reward(**_):
+        assert RANK == 0, "the judge is down"
+        threading.Event().wait(600)
+
+    tiny.trainer("grpo", folder, reward_funcs=reward).train()
+
+
+if __name__ == "__main__":
+    globals()[sys.argv[1]](Path(sys.argv[2]))

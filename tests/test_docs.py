@@ -1,0 +1,91 @@
+"""Every snippet in the docs and every recipe runs, with tiny stand-ins saved under the real names."""
+
+import json
+import re
+import runpy
+import shlex
+from pathlib import Path
+
+import pytest
+import yaml
+
+from covey.cli import main
+from tests import tiny
+from tests.sampling.test_turns import TOOL_TEMPLATE
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+SENTIMENT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+
+
+def stand_in(name, labels=None):
+    words = tiny.text_tokenizer()
+    words.chat_template = TOOL_TEMPLATE
+    sizes = {"vocab_size": len(words), "max_position_embeddings": 1024}
+    if labels:
+        sizes |= {"num_labels": len(labels), "id2label": dict(enumerate(labels)), "pad_token_id": 0}
+    tiny.saved(name, (tiny.classifier if labels else tiny.model)(**sizes), words)
+
+
+def write_rows(path, column="prompt"):
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    Path(path).write_text(
+        "".join(json.dumps({column: f"{n} + 1 =", "answer": f"#### {n + 1}"}) + "\n" for n in range(4))
+    )
+
+
+@pytest.fixture(autouse=True)
+def stand_ins(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in ("HuggingFaceTB/SmolLM2-135M-Instruct", "Qwen/Qwen2.5-1.5B-Instruct"):
+        stand_in(name)
+    stand_in(SENTIMENT, ["NEGATIVE", "POSITIVE"])
+    write_rows("prompts.jsonl")
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name)
+def test_python_snippets_run(page):
+    Path("page.py").write_text("\n".join(blocks(page, "python")))
+    runpy.run_path("page.py")
+
+
+def commands(page):
+    lines = (line for block in blocks(page, "sh") for line in block.replace("\\\n", "").splitlines())
+    return [shlex.split(line, comments=True)[1:] for line in lines if line.startswith("covey ")]
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if commands(page)], ids=lambda page: page.name)
+def test_commands_run(page):
+    for words in commands(page):
+        assert main(words) == 0, words
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("recipes/*.yaml")), ids=lambda path: path.stem)
+def test_a_recipe_takes_a_step(path):
+    recipe, text = yaml.safe_load(path.read_text()), path.read_text()
+    assert "un at full size" in text
+    stand_in(recipe["model_name_or_path"])
+    if "reward_model_path" in recipe:
+        stand_in(recipe["reward_model_path"], ["score"])
+    write_rows("rows.jsonl", recipe.get("prompt_column", "prompt"))
+    kind = re.search(r"covey (\w+) --config recipes/" + re.escape(path.name), text)[1]
+    flags = "--dataset_name rows.jsonl --eval_dataset_name rows.jsonl --max_steps 1 --max_completion_length 8 --prompts_per_step 2"
+    assert main([kind, "--config", str(path), *flags.split(), "--deepspeed", "null", "--dataset_config", "null"]) == 0
+    line = json.loads((Path(recipe["output_dir"]) / "metrics.jsonl").read_text().splitlines()[0])
+    assert line["step"] == 1 and line["skipped_steps"] == 0 and line["reward"] is not None
+
+
+def test_the_options_page_is_current():
+    assert runpy.run_path(str(ROOT / "docs/make_options.py"))["page"]() + "\n" == (ROOT / "docs/options.md").read_text()
+
+
+def test_links_lead_somewhere_and_the_readme_lists_every_page():
+    links = {
+        (page.parent / to).resolve() for page in PAGES for to in re.findall(r"\]\(((?!http)[^)#]+)", page.read_text())
+    }
+    assert [link for link in links if not link.exists()] == []
+    assert [page.name for page in PAGES[1:] if f"docs/{page.name}" not in PAGES[0].read_text()] == []
