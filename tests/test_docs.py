@@ -41,6 +41,7 @@ def stand_ins(tmp_path, monkeypatch):
         stand_in(name)
     stand_in(SENTIMENT, ["NEGATIVE", "POSITIVE"])
     write_rows("prompts.jsonl")
+    Path("sums.csv").write_text("Question;Answer\n1 + 1;2\n")
 
 
 def blocks(page, language):
@@ -73,7 +74,8 @@ def test_a_recipe_takes_a_step(path):
         stand_in(recipe["reward_model_path"], ["score"])
     write_rows("rows.jsonl", recipe.get("prompt_column", "prompt"))
     kind = re.search(r"covey (\w+) --config recipes/" + re.escape(path.name), text)[1]
-    flags = "--dataset_name rows.jsonl --eval_dataset_name rows.jsonl --max_steps 1 --max_completion_length 8 --prompts_per_step 2"
+    flags = "--dataset_name rows.jsonl --eval_dataset_name rows.jsonl --max_steps 1"
+    flags += " --max_completion_length 8 --prompts_per_step 2"
     assert main([kind, "--config", str(path), *flags.split(), "--deepspeed", "null", "--dataset_config", "null"]) == 0
     line = json.loads((Path(recipe["output_dir"]) / "metrics.jsonl").read_text().splitlines()[0])
     assert line["step"] == 1 and line["skipped_steps"] == 0 and line["reward"] is not None

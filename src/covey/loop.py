@@ -127,7 +127,9 @@ class Loop:
         progress.steps = self.plan.steps(len(rollouts.groups), rollouts.group_size, key)
         progress.records = group_records(rollouts, rewards, batch)
         progress.episode += len(drawn.completions)
-        progress.num_tokens += sum(len(record.ids) for record in (*drawn.prompts, *drawn.completions))
+        progress.num_tokens += sum(
+            len(p.ids) + len(c.ids) for p, c in zip(drawn.prompts, drawn.completions, strict=True)
+        )
         return metrics | describe(drawn, Rewards(drawn, self.rule))
 
     def update(self) -> Metrics:

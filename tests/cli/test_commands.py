@@ -37,9 +37,12 @@ def metrics(folder):
 @pytest.mark.parametrize("command", ["ppo --whiten_rewards", "rloo --rloo_k 2"])
 def test_the_classic_smoke_test(covey, command, tmp_path):
     code, said = covey(
-        f"{command} --model_name_or_path model --sft_model_path model --reward_model_path model --dataset_name prompts.jsonl "
-        "--output_dir run --learning_rate 3e-6 --per_device_train_batch_size 5 --gradient_accumulation_steps 1 --total_episodes 10 "
-        "--num_ppo_epochs 1 --num_mini_batches 1 --response_length 53 --kl_coef 0.03 --local_rollout_forward_batch_size 2 "
+        f"{command} --model_name_or_path model --sft_model_path model --reward_model_path model "
+        "--dataset_name prompts.jsonl "
+        "--output_dir run --learning_rate 3e-6 --per_device_train_batch_size 5 "
+        "--gradient_accumulation_steps 1 --total_episodes 10 "
+        "--num_ppo_epochs 1 --num_mini_batches 1 --response_length 53 --kl_coef 0.03 "
+        "--local_rollout_forward_batch_size 2 "
         "--non_eos_penalty --stop_token eos"
     )
     assert code == 0 and "NO TRAINED HEAD" in said
@@ -58,7 +61,8 @@ def test_train_resume_evaluate_and_report(covey, tmp_path):
     assert min(min(x.shape) for x in load_file(tmp_path / "run/adapter_model.safetensors").values()) == 2
 
     code, said = covey(
-        f"eval {BASE} --model_name_or_path run --compare_to model --reward_funcs mine.py:length --num_generations 1 --output e.json"
+        f"eval {BASE} --model_name_or_path run --compare_to model --reward_funcs mine.py:length "
+        "--num_generations 1 --output e.json"
     )
     found = json.loads((tmp_path / "e.json").read_text())
     assert code == 0 and found["eval_prompts"] == 7 and "eval_gain_ci_low" in found and "eval_pass@2" not in found

@@ -101,7 +101,16 @@ class Extra:
     mode: Literal["a", "b"] = "a"
 
 
-RECIPE = "learning_rate: 1e-5\nsave_strategy: no\nrun_name: 007\nmax_steps: 1e3\nkl_coef: 0.1\nbf16: no\nname: x\nlr_scheduler_kwargs: {min_lr: 1e-7}\n"
+RECIPE = """
+learning_rate: 1e-5
+save_strategy: no
+run_name: 007
+max_steps: 1e3
+kl_coef: 0.1
+bf16: no
+name: x
+lr_scheduler_kwargs: {min_lr: 1e-7}
+"""
 
 
 def parse(tmp_path, text, *flags):
@@ -133,7 +142,8 @@ def test_a_recipe_reads_as_it_was_meant(tmp_path, saved):
 
 
 def test_flags_override_the_recipe(tmp_path):
-    flags = "--beta 0.3 --bf16 --sizes 1 2 --mode=b --use-peft --lora_target_modules all-linear --no_shuffle_dataset --use_liger_kernel true"
+    flags = "--beta 0.3 --bf16 --sizes 1 2 --mode=b --use-peft --lora_target_modules all-linear"
+    flags += " --no_shuffle_dataset --use_liger_kernel true"
     extra, args, model = parse(tmp_path, RECIPE, *flags.split(), "--generation_kwargs", '{"top_k": 3}')
     assert (extra, args.beta, args.bf16, args.shuffle_dataset, args.generation_kwargs) == (
         Extra("x", [1, 2], "b"),

@@ -122,11 +122,11 @@ def test_streamed_prompts_of_one_draw_share_their_columns():
     assert [prompt.columns for prompt in prompts] == [{"answer": None}, {"answer": "c"}]
 
 
-def test_the_fingerprint_follows_the_ids_and_their_order():
+def test_the_fingerprint_follows_the_prompts_and_their_order():
     datasets = [["a b", "c"], ["c", "a b"], ["a", "b c"], ["a b", "d"], Stream(["a"]), Stream(["b"])]
     assert len({make(dataset).fingerprint for dataset in datasets}) == 6
     assert (
         make(["a b", "c"]).fingerprint
-        == make(["a  b", "c"]).fingerprint
+        == make(["a b", "c"], chat_template_kwargs={"date": "tomorrow"}).fingerprint
         != make(["a b", "c"], as_chat=True).fingerprint
     )

@@ -39,7 +39,8 @@ def start(launcher, job, folder, **environment):
 
 
 def torchrun(port, processes=2, nodes=1, node=0):
-    return f"torch.distributed.run --nnodes {nodes} --node_rank {node} --nproc_per_node {processes} --master_addr 127.0.0.1 --master_port {port}"
+    sizes = f"--nnodes {nodes} --node_rank {node} --nproc_per_node {processes}"
+    return f"torch.distributed.run {sizes} --master_addr 127.0.0.1 --master_port {port}"
 
 
 def finish(process, timeout=600):
@@ -75,7 +76,7 @@ def test_two_processes_give_the_update_and_the_metrics_of_one(launch, case):
     plain.assert_same_update(before, ours, after)
     for line, expected in zip(logs(launch[0] / case)[0], lines, strict=True):
         for name in expected.keys() - {"tokens/computed"}:
-            assert line[name] == pytest.approx(expected[name], rel=1e-3, abs=1e-4), name
+            assert line[name] == (None if expected[name] is None else pytest.approx(expected[name], 1e-3, 1e-4)), name
 
 
 def test_state_is_really_sharded(launch):

@@ -37,7 +37,7 @@ def vllm_trainer(folder, kind="grpo", family="llama", **options):
         {"temperature": 0.8},
         {
             "kind": "rloo",
-            "family": "qwen2",
+            "family": "qwen3",
             "peft_config": LoraConfig(target_modules="all-linear"),
             "top_k": 3,
             "temperature": 0.7,

@@ -244,3 +244,15 @@ def test_the_first_released_format_resumes(tmp_path):
     torch.testing.assert_close(tiny.weights(trainer.model), expected, atol=1e-6, rtol=0)
     assert [line["step"] for line in logs(tmp_path / "run")[0]] == [1, 2]
     assert checkpoints.read_state(FIXTURE / "run/checkpoint-1")["progress"]["steps"]
+
+
+def test_resuming_before_the_first_log_keeps_the_checkpoint_where_it_is(tmp_path):
+    again(tmp_path, None, logging_steps=10, callbacks=[StopAt(1)])
+    again(tmp_path, logging_steps=10)
+    assert [path.name for path in checkpoints.checkpoints_in(tmp_path)] == [f"checkpoint-{n}" for n in (1, 2, 4)]
+
+
+def test_a_reward_that_fails_at_once_leaves_the_folder_free(tmp_path):
+    with pytest.raises(RewardError):
+        again(tmp_path, None, reward_funcs=lambda: 1 / 0)
+    assert again(tmp_path, None).state.global_step == 4

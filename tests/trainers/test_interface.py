@@ -72,7 +72,8 @@ def test_callbacks_see_the_usual_events_and_can_stop_the_run(tmp_path):
     trainer = tiny.trainer("grpo", tmp_path, callbacks=[Recorder()], **options)
     trainer.add_callback(Stopper)
     trainer.train()
-    expected = "init_end train_begin epoch_begin step_begin pre_optimizer_step optimizer_step step_end log log evaluate save train_end"
+    expected = "init_end train_begin epoch_begin step_begin pre_optimizer_step optimizer_step"
+    expected += " step_end log log evaluate save train_end"
     assert " ".join(events) == expected
 
 

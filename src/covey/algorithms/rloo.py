@@ -1,4 +1,4 @@
-"""RLOO (Ahmadian et al. 2024): a completion is one action, its baseline is its siblings, and the KL is in the reward."""
+"""RLOO (Ahmadian et al. 2024): a completion is one action, its siblings are the baseline, the KL is in the reward."""
 
 from typing import Any
 

@@ -26,7 +26,8 @@ def dry_run(trainer: Any) -> None:
     )
     steps = plan.total_steps(args, stream.size)
     trainer._session.schedule(steps)
-    asked = f"{args.per_device_train_batch_size} per device x {args.gradient_accumulation_steps} accumulated x {parts.world.size} processes"
+    asked = f"{args.per_device_train_batch_size} per device x {args.gradient_accumulation_steps} accumulated"
+    asked += f" x {parts.world.size} processes"
     show(
         *parts.opening_lines(steps),
         f"Asked for: {f'{args.prompts_per_step} prompts per step' if args.prompts_per_step else asked}",

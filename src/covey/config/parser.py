@@ -62,7 +62,7 @@ class ArgumentParser(argparse.ArgumentParser):
     """
 
     def __init__(self, dataclass_types: Any | Iterable[Any] = (), **kwargs: Any) -> None:
-        super().__init__(**{"allow_abbrev": False, "argument_default": argparse.SUPPRESS} | kwargs)
+        super().__init__(allow_abbrev=False, argument_default=argparse.SUPPRESS, **kwargs)
         self.dataclass_types = list(dataclass_types) if isinstance(dataclass_types, Iterable) else [dataclass_types]
         self.hints: dict[str, Any] = {}
         for owner in self.dataclass_types:

@@ -31,7 +31,7 @@ class PromptStream:
         if rows.size is None:
             where, row = next(iter(rows))
             first = encoder.encode(row, where)
-            self.fingerprint = hashlib.sha256(repr(first and first.ids).encode()).hexdigest()[:16]
+            self.fingerprint = hashlib.sha256(ascii(first and first.content).encode()).hexdigest()[:16]
         else:
             self._scan(progress)
 
@@ -75,7 +75,8 @@ class PromptStream:
             for encoded in self.encoder.encode_many(rows):
                 ids = encoded.prompt.ids if encoded.prompt else []
                 lengths.append(len(ids))
-                digest.update(array("i", [*ids, -1]))
+                # The text, not the ids: some chat templates hold today's date, and a resume may come days later.
+                digest.update(ascii(encoded.prompt and encoded.prompt.content).encode())
                 self.cut += encoded.cut
         self._usable = np.flatnonzero(lengths)
         self.lengths = np.asarray(lengths)[self._usable]

@@ -17,7 +17,8 @@ from torch import nn
 from covey.console import printable
 from covey.errors import RewardError, TrainingError, UsageError
 
-Item, Result = TypeVar("Item"), TypeVar("Result")
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 
 _GRACE_SECONDS = 30  # for the others to reach a point where all can stop in order
 
@@ -106,7 +107,8 @@ class World:
 
     def map(self, work: Callable[[list[int]], list[Result]], costs: Sequence[float]) -> list[Result]:
         """Deals the items out, runs `work` on this process's indices, and gives every process all results in order."""
-        hands, results = deal(costs, self.size), {}
+        hands = deal(costs, self.size)
+        results: dict[int, Result] = {}
         for hand, part in zip(hands, self.together(lambda: work(hands[self.rank])), strict=True):
             results |= dict(zip(hand, part, strict=True))
         return [results[i] for i in range(len(costs))]
@@ -145,11 +147,13 @@ class World:
             while not over.wait(1):
                 if found := cause():
                     print(f"covey, process {self.rank}: stopping. {printable(found)}", file=sys.stderr, flush=True)
-                    if not over.wait(_GRACE_SECONDS):
+                    if not over.wait(_GRACE_SECONDS) and self._agreed is None:  # once agreed, all are saving
                         os._exit(1)
+                    return
 
         if self.is_main:
             store.delete_key("covey/failure")
+        self._agreed = None
         self.max(0)
         threading.Thread(target=watch, daemon=True).start()
         try:

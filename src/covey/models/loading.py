@@ -99,7 +99,7 @@ class Loader:
 
             return PeftModel.from_pretrained(loaded, name, is_trainable=True)
 
-    def classifier(self, model: Any, role: str) -> nn.Module:
+    def classifier(self, model: Any, role: str) -> Any:
         """A model with one output per sequence. role: "reward model" or "value model"."""
         if not is_name(model):
             return model

@@ -154,13 +154,13 @@ class Network(nn.Module):
 
     @contextmanager
     def running(self, *, dropout: bool = False, checkpointing: dict[str, Any] | None = None) -> Iterator[None]:
-        """Evaluation mode is what turns off every kind of dropout, so checkpointing here does not depend on the mode."""
+        """Evaluation mode turns off every kind of dropout, so checkpointing here does not depend on the mode."""
         with ExitStack() as stack:
             stack.enter_context(overridden("training", ((module, dropout) for module in self.modules())))
             for backbone in filter(None, (self.policy, self.critic)):
                 stack.enter_context(backbone.swapped_attention())
             if checkpointing is not None:
-                options = checkpointing | {"use_reentrant": False, "determinism_check": "none"}
+                options: dict[str, Any] = checkpointing | {"use_reentrant": False, "determinism_check": "none"}
                 layers = layers_of(self)
                 wrapped = [(layer, functools.partial(checkpoint, layer.forward, **options)) for layer in layers]
                 stack.enter_context(overridden("forward", wrapped))

@@ -12,7 +12,7 @@ from covey.data.stream import PromptStream
 from covey.loop import EVALUATING, Loop
 from covey.metrics import Window, describe, group_records
 from covey.rollouts import Rollouts
-from covey.run.snapshots import random_state, set_random_state
+from covey.run.snapshots import random_state_kept
 from covey.scoring.rewards import Rewards
 
 _ROWS_PER_PROCESS = 256  # sampled and scored in one go
@@ -48,13 +48,9 @@ def pass_at(k: int, passes: np.ndarray) -> float:
 def sample_and_score(
     loop: Loop, prompts: list[Any], group: int, first: int = 0, rows: int | None = None
 ) -> tuple[Rollouts, dict[str, float]]:
-    device = loop.learner.world.device
-    before = random_state(device)
-    try:
+    with random_state_kept(loop.learner.world.device):
         rollouts = loop.source.sample(prompts, group, (loop.seed, EVALUATING, 0), first, rows)
         return rollouts, loop.scorer.score(rollouts, loop.trainer_state)
-    finally:
-        set_random_state(before, device)
 
 
 def evaluate(

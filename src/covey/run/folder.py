@@ -31,10 +31,9 @@ class RunFolder:
         self.path = path
 
     def holds_a_run(self) -> bool:
-        """One that got as far as a log line, a checkpoint or a model."""
-        metrics = self.path / "metrics.jsonl"
-        has_model = any(self.path.glob("*.safetensors"))
-        return bool(checkpoints_in(self.path)) or has_model or (metrics.is_file() and metrics.stat().st_size > 0)
+        """One that got as far as a logged step, a checkpoint or a model."""
+        logged = any(step for _, step in _whole_lines(self.path / "metrics.jsonl"))
+        return logged or bool(checkpoints_in(self.path)) or any(self.path.glob("*.safetensors"))
 
     def refuse_if_taken(self) -> None:
         if self.holds_a_run():
@@ -106,5 +105,5 @@ def _whole_lines(path: Path) -> Iterator[tuple[str, int]]:
                 try:
                     if line.endswith("\n"):
                         yield line, json.loads(line)["step"]
-                except ValueError:
+                except (ValueError, KeyError, TypeError):
                     continue

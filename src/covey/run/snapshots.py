@@ -3,6 +3,8 @@
 import dataclasses
 import math
 import random
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -36,6 +38,15 @@ def set_random_state(state: dict[str, Any], device: torch.device) -> None:
     for kind in {"cpu", device.type} & set(state):
         module = torch if kind == "cpu" else torch.get_device_module(device)
         module.set_rng_state(torch.frombuffer(bytearray.fromhex(state[kind]), dtype=torch.uint8))
+
+
+@contextmanager
+def random_state_kept(device: torch.device) -> Iterator[None]:
+    before = random_state(device)
+    try:
+        yield
+    finally:
+        set_random_state(before, device)
 
 
 def identity(loop: Loop, args: TrainerConfig, frozen: float) -> dict[str, Any]:
@@ -75,7 +86,7 @@ def check_continues(then: dict[str, Any], now: dict[str, Any], path: Path) -> No
     if then["rewards"] != now["rewards"]:
         log.warning(f"The rewards were {', '.join(then['rewards'])}, and are now {', '.join(now['rewards'])}.")
     if then["prompts"] != now["prompts"]:
-        changed.append("train_dataset, or the way it is tokenised, gives other prompts")
+        changed.append("train_dataset gives other prompts")
     if then["trained"] != now["trained"]:
         changed.append("other weights are trained (the model, peft_config or value_model)")
     elif not math.isclose(then["frozen"], now["frozen"], rel_tol=1e-6):

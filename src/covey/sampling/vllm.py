@@ -1,4 +1,4 @@
-"""Sampling through a vLLM engine in this process. It never reads the disk's weights: each rollout sends the policy's."""
+"""Sampling through a vLLM engine in this process. It gets the policy's weights before each rollout."""
 
 import os
 import tempfile
@@ -68,6 +68,8 @@ class VLLMSampler:
         self.logprob_temperature = 1.0 if filtered else network.temperature
         model = unwrapped(network.policy.model)
         config = type(model.config).from_dict(model.config.to_dict() | {"architectures": [type(model).__name__]})
+        # For a model that it runs through transformers, vLLM patches the class that the trainer runs too.
+        type(model.base_model).do_not_compile = True
         self.folder = tempfile.TemporaryDirectory()
         config.save_pretrained(self.folder.name)
         defaults = {

@@ -22,7 +22,7 @@ class RewardModel:
         self.__name__ = name_of(model).rstrip("/").rpartition("/")[2] or "reward_model"
         if model.config.num_labels != 1:
             raise UsageError(
-                f"The reward model {self.__name__} has the labels {', '.join(map(str, model.config.id2label.values()))}. "
+                f"The reward model {self.__name__} has the labels {', '.join(model.config.id2label.values())}. "
                 "Name the one to reward: covey.rewards.classifier(model, label)."
             )
         self.model, self.tokenizer, self.engine, self.rows, self.reads_ids = model, tokenizer, engine, rows, reads_ids

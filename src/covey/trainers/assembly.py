@@ -106,9 +106,8 @@ class Assembly:
             tools=given.tools,
         )
         seed = args.seed if args.data_seed is None else args.data_seed
-        stream = rows and PromptStream(
-            rows, self.encoder, shuffle=args.shuffle_dataset, seed=seed, progress=self.shows_bars
-        )
+        order: dict[str, Any] = {"shuffle": args.shuffle_dataset, "seed": seed, "progress": self.shows_bars}
+        stream = None if rows is None else PromptStream(rows, self.encoder, **order)
         self.eval_streams = self.held_out(given.eval_dataset)
         longest = self._longest([*filter(None, [stream]), *self.eval_streams.values()])
 
@@ -173,7 +172,7 @@ class Assembly:
             engine.place_frozen(reference)
         engine.place(network, self._optimizer)
         sync = (args.ref_model_sync_steps, args.ref_model_mixup_alpha) if args.sync_ref_model else None
-        return network, reference and Reference(reference, engine, sync)
+        return network, None if reference is None else Reference(reference, engine, sync)
 
     def _optimizer(self, parameters: list[nn.Parameter]) -> torch.optim.Optimizer:
         args, optimizer = self.args, self.given.optimizer

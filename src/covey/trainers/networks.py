@@ -79,7 +79,7 @@ def reward_model(
         own_tokenizer is None
         and not name_of(model)
         and model.config.get_text_config().vocab_size >= len(policy_tokenizer)
-    ):  # type: ignore[operator,union-attr]
+    ):
         own_tokenizer = policy_tokenizer  # built in memory, beside the policy
     tokenizer = own_tokenizer or loader.tokenizer(model, "reward_processing_classes")
     same = (

@@ -112,10 +112,9 @@ class Session:
             try:
                 self._run(signals, resumed=first > 0)
             except (Stop, RewardError) as error:
-                path = self.save()
-                log.warning(
-                    f"Saved {path}. To go on, run it again with resume_from_checkpoint=True (--resume_from_checkpoint)."
-                )
+                if state.global_step:  # before that there is nothing to lose, and the folder stays free
+                    advice = "To go on, run it again with resume_from_checkpoint=True (--resume_from_checkpoint)."
+                    log.warning(f"Saved {self.save()}. {advice}")
                 if isinstance(error, Stop):
                     raise signals.exception() from None
                 raise
@@ -160,7 +159,7 @@ class Session:
                 folder.set_aside()
             elif not ours:
                 folder.refuse_if_taken()
-            folder.rewind(state.global_step if state.log_history else -1, state.log_history)
+            folder.rewind(state.global_step if path or state.log_history else -1, state.log_history)
             folder.describe(loop.algorithm.name, self.parts.model_name, args.to_dict())
 
         self.world.on_main(claim)

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import itertools
+import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
@@ -22,7 +23,7 @@ from covey.errors import UsageError
 from covey.metrics import Window, group_records
 from covey.models.loading import is_name
 from covey.rollouts import Rollouts
-from covey.run import evaluation, files, hub
+from covey.run import evaluation, files, hub, snapshots
 from covey.run.terminal import completion_rows, show_completions, show_table
 from covey.scoring.rewards import Rewards
 from covey.scoring.scorer import checked_scores
@@ -117,7 +118,8 @@ class Trainer:
         self.state = TrainerState()
         self._parts = Assembly(args, self._algorithm(args, advantage_estimator, objective), given, self.state)
         self._loop, self._world = self._parts.loop, self._parts.world
-        self.state.is_world_process_zero = self.state.is_local_process_zero = self._world.is_main
+        self.state.is_world_process_zero = self._world.is_main
+        self.state.is_local_process_zero = int(os.environ.get("LOCAL_RANK", 0)) <= 0
         self.model, self.processing_class = self._parts.model, self._parts.tokenizer
         self.train_dataset, self.eval_dataset = train_dataset, eval_dataset
         self.num_generations = args.num_generations
@@ -205,8 +207,10 @@ class Trainer:
         streams = self._parts.eval_streams if eval_dataset is None else self._parts.held_out(eval_dataset)
         if not streams:
             raise UsageError("evaluate() needs an eval_dataset.")
-        baseline = None if compare_to is None else self._baseline(compare_to)
-        metrics, records = {}, []
+        with snapshots.random_state_kept(self._world.device):
+            baseline = None if compare_to is None else self._baseline(compare_to)
+        metrics: dict[str, float] = {}
+        records: list[dict[str, Any]] = []
         for infix, stream in streams.items():
             result = self._evaluate(stream)
             found, records = result.metrics, records + result.records
@@ -218,7 +222,8 @@ class Trainer:
             metrics |= {f"{metric_key_prefix}_{infix}{name}": value for name, value in found.items()}
             log.info(
                 f"Step {self.state.global_step}: held-out {infix}reward {found['reward']:.4g} "
-                f"(95% interval {found['reward_ci_low']:.4g} to {found['reward_ci_high']:.4g}, {found['prompts']} prompts)"
+                f"(95% interval {found['reward_ci_low']:.4g} to {found['reward_ci_high']:.4g}, "
+                f"{found['prompts']} prompts)"
             )
         self._session.record(metrics, "eval", records)
         self._session.fire("on_evaluate", metrics)
@@ -246,7 +251,10 @@ class Trainer:
         )
 
     def generate_completions(self, sampling: bool = True) -> list[dict[str, Any]]:
-        """Shows and returns a table of prompt, completion and score, for the first held-out or training prompts."""
+        """Shows and returns a table of prompt, completion and score, for the first held-out or training prompts.
+
+        sampling: taken because TRL's method has it. The table is always short, and sampled as training is.
+        """
         stream = next(iter(self._parts.eval_streams.values()), self._loop.stream)
         if stream is None:
             raise UsageError("generate_completions() needs an eval_dataset or a train_dataset.")
@@ -325,4 +333,4 @@ class PPOTrainer(Trainer):
     _config, _algorithm = PPOConfig, PPO
 
 
-_BY_CONFIG = {trainer._config: trainer for trainer in (GRPOTrainer, RLOOTrainer, PPOTrainer)}
+_BY_CONFIG: dict[type, type[Trainer]] = {trainer._config: trainer for trainer in (GRPOTrainer, RLOOTrainer, PPOTrainer)}
