@@ -9,8 +9,8 @@ per_device_train_batch_size: 32
 max_completion_length: 16
 learning_rate: 5e-5
 lr_scheduler_type: constant
-max_steps: 30
+max_steps: 20
 logging_steps: 1
 num_generations_eval: 1
-num_generations: 8
+num_generations: 4
 beta: 0.04

@@ -144,6 +144,7 @@ def test_ppo_against_trl_1_9(old_trl, case):
         rollout_func=lambda *_: found,
         num_generations=1,
         stop_token_id=11,
+        max_completion_length=5,
         **given,
         **SETTINGS,
         **CASES[case],

@@ -188,8 +188,11 @@ def test_push_to_hub_uploads_the_model_and_its_card_alone(tmp_path, monkeypatch)
             )
 
     monkeypatch.setattr(huggingface_hub, "HfApi", StandIn)
-    trainer = tiny.trainer("rloo", tmp_path, save_strategy="steps", hub_model_id="me/tiny", hub_token="t")
+    trainer = tiny.trainer(
+        "rloo", tmp_path, save_strategy="steps", hub_model_id="me/tiny", hub_token="t", push_to_hub=True
+    )
     trainer.train()
+    assert sent.pop("repo") == "me/tiny"
     trainer.push_to_hub(dataset_name="me/prompts")
     model = {
         "config.json",

@@ -47,6 +47,4 @@ def run(command: str, words: list[str]) -> None:
         trainer.save_model()
     if held_out is not None and args.eval_strategy == "no":
         trainer.evaluate()
-    if args.push_to_hub:
-        log.info(f"Uploaded: {trainer.push_to_hub(dataset_name=given.dataset_name)}")
     log.info(f"The model is in {args.output_dir}. To see how it went, open {Path(args.output_dir) / 'report.html'}")

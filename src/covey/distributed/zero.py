@@ -61,6 +61,11 @@ class Zero(FullyShard):
                 self.deepspeed.zero.register_external_parameter(network, p)
         zero = self.engine.optimizer
         flats = zero.fp32_partitioned_groups_flat if self.shards_weights else zero.single_partition_of_fp32_groups
+        for master, weights in zip(
+            flats, zero.fp16_partitioned_groups_flat if self.shards_weights else (), strict=False
+        ):
+            if weights is not None and (weights.dtype, weights.device) == (master.dtype, master.device):
+                master.data = weights.data  # fp32 weights need no fp32 copy
         self.masters = {f"partition{i}": flat for i, flat in enumerate(flats)}
 
     def forward(self, work: Callable[[], Any]) -> Any:

@@ -159,7 +159,9 @@ class Trainer:
         metrics = self._session.train(
             self.args.resume_from_checkpoint if resume_from_checkpoint is None else resume_from_checkpoint
         )
-        if self.args.save_strategy != "no":
+        if self.args.push_to_hub:
+            log.info(f"Uploaded: {self.push_to_hub()}")
+        elif self.args.save_strategy != "no":
             self.save_model()
         return TrainOutput(self.state.global_step, metrics.get("train_loss", 0.0), metrics)
 
