@@ -178,11 +178,20 @@ def test_damage_and_newer_formats_are_refused(finished, tmp_path, name, harm, me
         again(tmp_path / "run")
 
 
-def test_a_new_run_does_not_overwrite_another(finished, tmp_path):
+def test_an_unfinished_run_or_the_starting_model_is_not_moved_unasked(finished, tmp_path):
+    with pytest.raises(UsageError, match="starts from"):
+        again(tmp_path / "run", None, model=str(tmp_path / "run/checkpoint-2"))
+    again(tmp_path / "cut", None, callbacks=[StopAt(1)])
+    with pytest.raises(UsageError, match="an unfinished run"):
+        again(tmp_path / "cut", None)
+    again(tmp_path / "cut", None, overwrite_output_dir=True)
+    assert (tmp_path / "cut/previous-1/checkpoint-1").exists()
+
+
+def test_a_new_run_does_not_overwrite_another(finished, tmp_path, said):
     folder, before = tmp_path / "run", logs(tmp_path / "run")
-    with pytest.raises(UsageError, match="already holds a run"):
-        again(folder, None)
-    again(folder, None, overwrite_output_dir=True, seed=7)
+    again(folder, None, seed=7)
+    assert "was moved to" in said.text
     assert logs(folder / "previous-1") == before != logs(folder)
     assert (folder / "previous-1/model.safetensors").exists() and (folder / "previous-1/checkpoint-4").exists()
     with pytest.raises(UsageError, match="no checkpoint"):

@@ -281,3 +281,11 @@ def test_the_older_ppo_call(tmp_path):
     trainer.train()
     line = trainer.state.log_history[0]
     assert (line["episode"], line["objective/kl_coef"], line["completions/max_length"]) == (8, 0.03, 5)
+
+
+def test_an_evaluation_after_training_reaches_the_report(tmp_path):
+    trainer = tiny.trainer("grpo", tmp_path, eval_dataset=tiny.rows())
+    trainer.train()
+    assert "Held-out reward" not in (tmp_path / "report.html").read_text()
+    trainer.evaluate()
+    assert "Held-out reward" in (tmp_path / "report.html").read_text()

@@ -36,7 +36,7 @@ def run(command: str, words: list[str]) -> None:
     from covey.run.folder import RunFolder
 
     if not (args.resume_from_checkpoint or args.overwrite_output_dir):
-        RunFolder(Path(args.output_dir)).refuse_if_taken()
+        RunFolder(Path(args.output_dir)).refuse_if_taken(args.sft_model_path or model.model_name_or_path)
     trainer = getattr(covey, f"{name}Trainer")(**arguments, train_dataset=train, eval_dataset=held_out)
     if given.dry_run:
         from covey.cli.dry_run import dry_run

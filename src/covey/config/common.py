@@ -164,7 +164,7 @@ class Output(Options):
     """Logs, checkpoints and evaluation"""
 
     output_dir: str = option("trainer_output", "The run folder.", free=True)
-    overwrite_output_dir: bool = option(False, "Move an earlier run in it to previous-N/.", free=True)
+    overwrite_output_dir: bool = option(False, "Move even an unfinished run in it to previous-N/.", free=True)
     run_name: str | None = option(None, "For trackers and reports.", free=True)
     project: str = option("covey", "For trackers that take a project's name.", free=True)
     report_to: list[str] | str | None = option("none", "Trackers, such as tensorboard or wandb.", free=True)

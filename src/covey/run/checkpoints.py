@@ -121,6 +121,14 @@ def read_state(path: Path) -> dict[str, Any]:
     return json.loads((path / STATE).read_bytes())
 
 
+def is_final(path: Path) -> bool:
+    """Whether the run had done all its steps. One that cannot be read might not have."""
+    try:
+        return bool(step_of(path) >= read_state(path)["trainer_state"]["max_steps"])
+    except (OSError, ValueError, KeyError):
+        return False
+
+
 class SavedTensors(Mapping[str, Any]):
     """Read one at a time. Tensors that several processes hold rows of come back whole."""
 

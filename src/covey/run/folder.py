@@ -14,7 +14,7 @@ from filelock import FileLock, Timeout
 from covey.console import log
 from covey.errors import UsageError
 from covey.run import files
-from covey.run.checkpoints import checkpoints_in, step_of
+from covey.run.checkpoints import checkpoints_in, is_final, step_of
 
 _LOGS = ("run.json", "metrics.jsonl", "completions.jsonl", "report.html")
 _MODEL = ("*.safetensors", "*.safetensors.index.json", "config.json", "adapter_config.json", "generation_config.json")
@@ -35,11 +35,21 @@ class RunFolder:
         logged = any(step for _, step in _whole_lines(self.path / "metrics.jsonl"))
         return logged or bool(checkpoints_in(self.path)) or any(self.path.glob("*.safetensors"))
 
-    def refuse_if_taken(self) -> None:
-        if self.holds_a_run():
+    def refuse_if_taken(self, model: str) -> None:
+        """A finished run may be set aside unasked. One that could go on may not, nor a model that is no run's."""
+        if not self.holds_a_run():
+            return
+        held = None
+        if not (self.path / "run.json").exists():
+            held = "a model"
+        elif model and Path(model).resolve() in (self.path.resolve(), *checkpoints_in(self.path.resolve())):
+            held = "the model that this run starts from"
+        elif (saved := checkpoints_in(self.path)) and not is_final(saved[-1]):
+            held = "an unfinished run, which resume_from_checkpoint=True goes on with"
+        if held:
             raise UsageError(
-                f"{self.path} already holds a run or a model. Go on with resume_from_checkpoint=True, choose another "
-                "output_dir, or set overwrite_output_dir=True to move it to a subfolder."
+                f"{self.path} already holds {held}. Choose another output_dir, or set overwrite_output_dir=True to "
+                "move it to a subfolder."
             )
 
     @contextmanager

@@ -36,7 +36,7 @@ class Session:
         self.folder: RunFolder | None = None  # once this run has made it its own
         self.report: LiveReport | None = None
         self.window, self.losses, self.scheduled = Window(), Window(), False
-        self.bar = Bar(0, 0, enabled=False)
+        self.bar, self.training = Bar(0, 0, enabled=False), False
         self.elapsed = 0.0  # in steps: not in evaluation or saving
 
     def fire(self, event: str, *args: Any) -> None:
@@ -108,6 +108,7 @@ class Session:
             self._begin(folder, resume)
             stack.enter_context(signals.installed())
             first, self.bar = state.global_step, Bar(state.global_step, state.max_steps, self.parts.shows_bars)
+            self.training = True
             stack.callback(self._close)
             try:
                 self._run(signals, resumed=first > 0)
@@ -155,10 +156,10 @@ class Session:
             ours = (path and path.resolve().parent == folder.path.resolve()) or (
                 self.folder and self.folder.path == folder.path
             )
-            if not ours and (args.overwrite_output_dir or resume is True):
+            if not (ours or args.overwrite_output_dir):
+                folder.refuse_if_taken(self.parts.model_name)
+            if not ours:
                 folder.set_aside()
-            elif not ours:
-                folder.refuse_if_taken()
             folder.rewind(state.global_step if path or state.log_history else -1, state.log_history)
             folder.describe(loop.algorithm.name, self.parts.model_name, args.to_dict())
 
@@ -260,7 +261,7 @@ class Session:
         self.state.log_history.append(line := {"step": self.state.global_step} | metrics)
         if self.folder and self.report:
             self.folder.write(line, split, groups)
-            self.report.refresh()
+            self.report.refresh(force=not self.training)  # after train(), no later refresh will come
         self.fire("on_log", metrics)
         if self.args.log_completions:
             rows = completion_rows(groups)[: self.args.num_completions_to_print or 8]
@@ -313,6 +314,7 @@ class Session:
         return path
 
     def _close(self) -> None:
+        self.training = False
         self.bar.close()
         self.loop.source.sampler.release()
         if self.report:
