@@ -75,7 +75,7 @@ def run(
         args, model = module.GRPOConfig(folder, **settings | more), transformers.Qwen2ForCausalLM(config)
         trainer = module.GRPOTrainer(model, variety, args, rows, processing_class=words, callbacks=[clock])
         trainer.train()
-    return trainer, (clock.ends[-1] - clock.ends[0]) / steps
+    return trainer, (clock.ends[-1] - clock.ends[0]) / (len(clock.ends) - 1)
 
 
 def gpu(overrides: dict[str, Any]) -> None:
