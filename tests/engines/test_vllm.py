@@ -42,7 +42,7 @@ def vllm_trainer(folder, kind="grpo", family="llama", **options):
             "top_k": 3,
             "temperature": 0.7,
         },
-        {"kind": "ppo", "family": "gpt_neox", "environment": FourTurns, "max_completion_length": 30},
+        {"kind": "ppo", "environment": FourTurns, "max_completion_length": 30},
     ],
     ids=["grpo", "rloo with lora and a filter", "ppo with turns"],
 )
