@@ -14,6 +14,7 @@ from torch import nn
 from covey.console import log
 from covey.errors import UsageError
 from covey.models.network import unwrapped
+from covey.models.quantized import prepare_quantized_layers
 
 _HUB_OPTIONS = ("revision", "token", "cache_dir", "local_files_only")
 
@@ -87,9 +88,12 @@ class Loader:
             return transformers.AutoConfig.from_pretrained(_adapter_base(model) or str(model), **self._hub_options())
 
     def causal(self, model: Any) -> nn.Module:
-        if not is_name(model):
-            return model
-        name, base = str(model), _adapter_base(str(model))
+        model = self._load_causal(str(model)) if is_name(model) else model
+        prepare_quantized_layers(model)
+        return model
+
+    def _load_causal(self, name: str) -> nn.Module:
+        base = _adapter_base(name)
         with _explained("model", name):
             options = self.options | {"trust_remote_code": self.trust_remote_code}
             loaded = transformers.AutoModelForCausalLM.from_pretrained(base or name, **options)
@@ -101,9 +105,12 @@ class Loader:
 
     def classifier(self, model: Any, role: str) -> Any:
         """A model with one output per sequence. role: "reward model" or "value model"."""
-        if not is_name(model):
-            return model
-        name, options = str(model), {"trust_remote_code": self.trust_remote_code}
+        model = self._load_classifier(str(model), role) if is_name(model) else model
+        prepare_quantized_layers(model)
+        return model
+
+    def _load_classifier(self, name: str, role: str) -> Any:
+        options = {"trust_remote_code": self.trust_remote_code}
         with _explained(role, name):
             config = transformers.AutoConfig.from_pretrained(name, **options)
             if not any("Classification" in kind or "Reward" in kind for kind in config.architectures or ()):
@@ -137,4 +144,6 @@ def adapted(model: Any, peft_config: Any) -> nn.Module:
 def fingerprint(module: nn.Module) -> float:
     """A number that tells one set of frozen weights from another."""
     frozen = [p.detach().flatten() for p in module.parameters() if not p.requires_grad and p.is_floating_point()]
-    return sum(p[:: max(1, len(p) // 4096)].cpu().to(torch.float64).abs().sum().item() for p in frozen)
+    samples = [p[:: max(1, len(p) // 4096)].cpu().to(torch.float64) for p in frozen]
+    # 4-bit weights that are stored in a floating type can have any pattern of bits.
+    return sum(sample.nan_to_num(nan=0, posinf=0, neginf=0).abs().sum().item() for sample in samples)
