@@ -1,9 +1,11 @@
+import collections
 import copy
 import os
 import subprocess
 import sys
 
 import pytest
+import torch
 
 from tests import plain, tiny
 
@@ -19,11 +21,16 @@ def test_the_triton_kernels_are_right_in_the_interpreter_and_build_for_sm_90(job
     assert done.returncode == 0, done.stderr[-4000:]
 
 
-def test_torch_compile_gives_the_same_update():
+def test_torch_compile_compiles_and_gives_the_same_update():
     trainer = tiny.sgd_trainer(torch_compile=True, max_tokens_per_microbatch=40)
     start, rollouts = copy.deepcopy(trainer.model), trainer.sample()
-    trainer.update(rollouts)
-    assert len(trainer._loop.learner.compiled) == 6
-    plain.assert_same_update(
-        start, trainer.model, plain.grpo(start, rollouts, plain.grpo_advantages(trainer.score(rollouts), 4))
-    )
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        trainer.update(rollouts)
+
+    # A failure to compile is suppressed, so the proof is in what ran: each of 2 layers has an MLP and two norms.
+    calls = collections.Counter(event.name for event in profile.events())
+    microbatches = calls["aten::embedding"]
+    assert microbatches > 1
+    assert calls["CompiledFunctionBackward"] == 6 * microbatches
+    advantages = plain.grpo_advantages(trainer.score(rollouts), 4)
+    plain.assert_same_update(start, trainer.model, plain.grpo(start, rollouts, advantages))
