@@ -3,11 +3,15 @@
 import dataclasses
 import inspect
 import json
+import tempfile
 from pathlib import Path
 
 import covey
 from covey.cli import _COMMANDS, demo, evaluate, train
 from covey.config.spellings import ALIASES, NO_JOB
+from tests import tiny
+from tests.rollout.test_tool_updates import tool_trainer
+from tests.run.released import TURNS
 
 PINNED = Path(__file__).with_name("public-surface.json")
 
@@ -18,7 +22,7 @@ def arguments(name, function):
         yield f"{name}({where}: {p.name}{'' if p.default is p.empty else f'={p.default!r}'})"
 
 
-def surface():
+def names_and_arguments():
     yield from (f"command {name}" for name in _COMMANDS)
     yield from (f"spelling {old} = {new}" for old, new in ALIASES.items())
     yield from (f"accepted {name}" for name in NO_JOB)
@@ -38,12 +42,93 @@ def surface():
                         yield from arguments(f"{name}.{method}", function)
 
 
+def kind_of(value):
+    """Such as "list of int". Covey's own classes are all "record", as their names and places are not promised."""
+    if isinstance(value, list):
+        return f"list of {' or '.join(sorted({kind_of(item) for item in value}))}" if value else "list"
+    return "record" if type(value).__module__.startswith("covey") else type(value).__name__
+
+
+def attributes(name, record):
+    for attribute in dir(record):
+        if attribute.startswith("_") or attribute in ("add_turn", "add_reply"):  # those two are for samplers
+            continue
+        value = getattr(record, attribute)
+        if callable(value):
+            yield f"returned {name}.{attribute}(): {kind_of(value())}"
+        else:
+            yield f"returned {name}.{attribute}: {kind_of(value)}"
+
+
+def what_sample_returns():
+    for case, options in {"text": {}, "episode": TURNS | {"as_chat": True, "reward_funcs": tiny.count_a}}.items():
+        trainer = tiny.trainer(**options)
+        rollouts = trainer.sample([{"prompt": "ab", "answer": "c"}])
+        trainer.score(rollouts)
+        yield from attributes(f"{case} rollouts", rollouts)
+        yield from attributes(f"{case} group", rollouts.groups[0])
+        yield from attributes(f"{case} prompt", rollouts.prompts[0])
+        yield from attributes(f"{case} completion", max(rollouts.completions, key=lambda row: len(row.ids)))
+
+
+def outside_sampler(prompts, trainer):
+    rows = range(len(prompts))
+    return {
+        "prompt_ids": [trainer.processing_class.encode(prompt) for prompt in prompts],
+        "completion_ids": [[4 + row % 4, tiny.EOS] for row in rows],
+        "logprobs": [[-2.0, -2.0] for _ in rows],
+    }
+
+
+def logged(trainer):
+    trainer.train()
+    return {name for line in trainer.state.log_history for name in line}
+
+
+def metrics_of(kind, folder):
+    """By the feature that brings them. Those of every run are listed once."""
+
+    def make(**options):
+        return tiny.trainer(kind, tempfile.mkdtemp(dir=folder), max_steps=1, **{"beta": 0.1} | options)
+
+    trainer = make()
+    always = logged(trainer)
+    evaluation = trainer.evaluate(tiny.rows(["ab", "d"])).keys()
+    comparison = trainer.evaluate(tiny.rows(["ab", "d"]), compare_to=tiny.model(seed=1)).keys()
+    with_tools, _ = tool_trainer(kind, folder=tempfile.mkdtemp(dir=folder), max_steps=1)
+    corrected = make(rollout_func=outside_sampler, vllm_importance_sampling_correction=True)
+    by_hand = make()
+    return {
+        "logged": always,
+        "logged only with a reference": always - logged(make(beta=0.0)),
+        "logged with dynamic sampling": logged(make(dynamic_sampling=True)) - always,
+        "logged with tools": logged(with_tools) - always,
+        "logged with an environment": logged(make(**TURNS)) - always,
+        "logged with the sampler correction": logged(corrected) - always,
+        "from train()": make().train().metrics,
+        "from update()": by_hand.update(by_hand.sample()),
+        "from evaluate()": evaluation,
+        "from evaluate(compare_to)": comparison - evaluation,
+    }
+
+
+def metric_names():
+    for kind in ("grpo", "rloo", "ppo"):
+        with tempfile.TemporaryDirectory() as folder:
+            for source, names in metrics_of(kind, folder).items():
+                yield from (f"metric of {kind}, {source}: {name}" for name in names)
+
+
+def whole_surface():
+    return {*names_and_arguments(), *what_sample_returns(), *metric_names()}
+
+
 def test_the_public_surface_is_as_pinned():
-    pinned, present = set(json.loads(PINNED.read_text())), set(surface())
+    pinned, present = set(json.loads(PINNED.read_text())), whole_surface()
     assert pinned - present == set(), "these were released, and must stay"
     assert present - pinned == set(), "these would be promised for good; pin them if that is meant"
 
 
 if __name__ == "__main__":
     earlier = json.loads(PINNED.read_text()) if PINNED.exists() else []
-    PINNED.write_text(json.dumps(sorted({*earlier, *surface()}), indent=0) + "\n")
+    PINNED.write_text(json.dumps(sorted({*earlier, *whole_surface()}), indent=0) + "\n")
