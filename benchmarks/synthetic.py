@@ -114,10 +114,13 @@ def scaling(overrides: dict[str, Any]) -> None:
 
 def ranks(overrides: dict[str, Any]) -> None:
     trainer, seconds = run("covey", "30M", 2, 64, 8, 32, 3, **overrides)
-    engine = trainer._parts.engine
-    tensors = [getattr(p, "ds_tensor", p) for p in engine.network.parameters()] + list(engine.masters.values())
+    from covey.parallel.shards import local
+
+    engine = trainer._run.engine
+    tensors = [getattr(p, "ds_tensor", p) for p in engine.network.parameters()]
+    tensors += [p for group in engine.optimizer.param_groups for p in group["params"]]
     tensors += [x for state in engine.optimizer.state.values() for x in state.values()]
-    held = {x.untyped_storage().data_ptr(): x.untyped_storage().nbytes() for x in map(engine.local, tensors)}
+    held = {x.untyped_storage().data_ptr(): x.untyped_storage().nbytes() for x in map(local, tensors)}
     figures = {"tokens_per_second": round(2 * 8 * 32 * engine.world.size / seconds, 1)}
     if engine.world.is_main:
         print(json.dumps({"engine": engine.name, "weights_and_optimizer_mb": sum(held.values()) >> 20} | figures))

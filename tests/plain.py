@@ -20,6 +20,11 @@ def logprobs(model, prompt, completion, temperature=1.0):
     return distribution(model, prompt, completion, temperature)[range(len(completion)), completion]
 
 
+def distinct_prefixes(sequences):
+    """The tokens that must be computed, if each is computed once."""
+    return len({tuple(ids[:end]) for ids in sequences for end in range(1, len(ids) + 1)})
+
+
 def grpo_advantages(rewards, group):
     groups = [rewards[i : i + group] for i in range(0, len(rewards), group)]
     return [(r - statistics.mean(g)) / (statistics.stdev(g) + 1e-4) for g in groups for r in g]

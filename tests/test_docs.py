@@ -11,7 +11,7 @@ import yaml
 
 from covey.cli import main
 from tests import tiny
-from tests.sampling.test_turns import TOOL_TEMPLATE
+from tests.rollout.test_turns import TOOL_TEMPLATE
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

@@ -40,6 +40,9 @@ def names_and_arguments():
                 for method, function in inspect.getmembers(thing, inspect.isfunction):
                     if not method.startswith("_") or (method, short) == ("__init__", "GRPOTrainer"):
                         yield from arguments(f"{name}.{method}", function)
+    with tempfile.TemporaryDirectory() as folder, (trainer := tiny.trainer("grpo", folder)).open_run() as run:
+        for owner, thing in (("trainer", trainer), ("open run", run)):
+            yield from (f"{owner}.{name}" for name in dir(thing) if not name.startswith("_"))
 
 
 def kind_of(value):

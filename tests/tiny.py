@@ -3,6 +3,7 @@
 import copy
 import functools
 import string
+import types
 
 import torch
 import transformers
@@ -148,3 +149,14 @@ def weights(module):
 def timeless(history):
     clocks = ("time/", "step_time", "elapsed", "eps", "tokens_per_second")
     return [{name: value for name, value in line.items() if not name.startswith(clocks)} for line in history]
+
+
+def watched_update(trainer, rollouts):
+    """Updates on the rollouts. Returns the minibatches that the learner was given, and the metrics."""
+    learner, seen = trainer._run.learner, []
+    trainer._run.learner = types.SimpleNamespace(
+        passes=learner.passes, step=lambda minibatch: seen.append(minibatch) or learner.step(minibatch)
+    )
+    metrics = trainer.update(rollouts)
+    trainer._run.learner = learner
+    return seen, metrics

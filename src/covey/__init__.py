@@ -12,8 +12,8 @@ if TYPE_CHECKING:
     from covey.config.parser import ArgumentParser as TrlParser
     from covey.config.scripts import ModelConfig, ScriptArguments, get_peft_config, get_quantization_config
     from covey.errors import RewardError, TrainingError, UsageError
-    from covey.sampling.episodes import Environment
-    from covey.trainers.trainer import GRPOTrainer, PPOTrainer, RLOOTrainer
+    from covey.rollout.environments import Environment
+    from covey.trainer import GRPOTrainer, PPOTrainer, RLOOTrainer
 
 __version__ = "0.1.0"
 __all__ = [
@@ -36,7 +36,7 @@ __all__ = [
 ]
 
 # Lightest first: a name loads no more than it needs, so that configs and --help do without torch.
-_HOMES = ("errors", "config.algorithms", "config.scripts", "config.parser", "sampling.episodes", "trainers.trainer")
+_HOMES = ("errors", "config.algorithms", "config.scripts", "config.parser", "rollout.environments", "trainer")
 
 
 def __getattr__(name: str) -> Any:

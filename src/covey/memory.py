@@ -21,7 +21,8 @@ class Budget:
     """A size that halves, for the rest of the run, whenever work done at it does not fit."""
 
     def __init__(self, option: str, can_retry: bool = True) -> None:
-        self.option, self.can_retry = option, can_retry
+        self.option = option
+        self.can_retry = can_retry
         self.ceiling: int | None = None
 
     def run(self, work: Callable[[int], Result], size: int, floor: int = 1) -> Result:

@@ -8,15 +8,18 @@ import torch
 def interpret():
     from covey.functional._tile import check_tile
     from covey.functional._triton import TritonTile
-    from covey.sampling.graphs import Graphs
+    from covey.generate.paged_attention import check_kernel
+    from covey.generate.triton_decode import attend
     from tests import tiny
-    from tests.sampling.test_sampler import ids_of, sample
+    from tests.generate.test_generators import ids_of, paged, sample
 
     check_tile(TritonTile(), torch.device("cpu"))
+    check_kernel(attend, torch.device("cpu"), torch.float32, group=2, size=24)
     for family, options in (("gemma2", {}), ("llama", {"head_dim": 12})):
-        model, prompts, graphs = tiny.model(family, **options), [[4, 5] * 36, [6]], Graphs(lambda: lambda step: step)
-        fused, expected = (sample(model, prompts, 2, 6, graphs=x)[0] for x in (graphs, None))
-        assert len(graphs.rungs) == 2 and ids_of(fused) == ids_of(expected)
+        model, prompts = tiny.model(family, **options), [[4, 5] * 36, [6]]
+        fused, _ = sample(model, prompts, 2, 6, generator=paged(find_kernel=lambda *_: attend))
+        expected, _ = sample(model, prompts, 2, 6)
+        assert ids_of(fused) == ids_of(expected)
         torch.testing.assert_close(
             [row.logprobs for row in fused], [row.logprobs for row in expected], atol=1e-4, rtol=0
         )
@@ -28,15 +31,15 @@ def build():
     from triton.compiler import ASTSource
 
     from covey.functional._triton import backward_kernel, forward_kernel
-    from covey.sampling.triton_decode import decode_kernel
+    from covey.generate.triton_decode import decode_kernel
 
     for kind in ("*bf16", "*fp32"):
         head = [kind, "*i64", "*fp32", "*fp32", "i32", "fp32", "fp32"]
-        decode = [kind] * 6 + ["*i64"] * 3 + ["i32"] * 5 + ["fp32"] * 2
+        decode = [kind] * 4 + ["*i64"] * 2 + ["i32"] * 4 + ["fp32"] * 2
         for kernel, types, constants in (
             (forward_kernel, head, {"BLOCK": 4096}),
             (backward_kernel, head, {"BLOCK": 4096}),
-            (decode_kernel, decode, {"SIZE": 96, "WIDTH": 128, "BLOCK": 64}),
+            (decode_kernel, decode, {"SIZE": 96, "WIDTH": 128, "PAGE": 16, "BLOCK": 64}),
         ):
             constants["CAPPED"] = kind == "*bf16"
             signature = dict(zip(kernel.arg_names, types, strict=False)) | dict.fromkeys(constants, "constexpr")

@@ -9,8 +9,8 @@ from peft import LoraConfig
 
 from covey import TrainingError
 from tests import tiny
+from tests.rollout.test_turns import FourTurns
 from tests.run.test_resume import StopAt
-from tests.sampling.test_turns import FourTurns
 
 pytestmark = pytest.mark.vllm
 GAP = "sampling/sampling_logp_difference/max"
@@ -63,6 +63,6 @@ def test_it_follows_the_trainer_through_training_and_a_resume(tmp_path, options)
 def test_stale_weights_stop_the_run(tmp_path):
     trainer = vllm_trainer(tmp_path)
     assert trainer.update(trainer.sample())["sampling/importance_sampling_ratio/mean"] == pytest.approx(1, abs=1e-3)
-    trainer._loop.source.sampler.send_weights = lambda network: None
+    trainer._run.sampler.generator.send_weights = lambda network: None
     with pytest.raises(TrainingError, match="not sampling from the present weights"):
         trainer.update(trainer.sample())

@@ -10,6 +10,7 @@ import torch
 from peft import LoraConfig
 from safetensors.torch import save_file
 
+from covey.parallel.shards import full, local
 from tests import tiny
 from tests.run.test_resume import StopAt
 
@@ -48,15 +49,15 @@ CASES = {
 
 
 def whole_weights(trainer):
-    engine = trainer._parts.engine
-    return {name: engine.full(p).clone() for name, p in engine.trained.items()}
+    engine = trainer._run.engine
+    return {name: full(p).clone() for name, p in engine.trained.items()}
 
 
-def held(engine, module):
+def held(module):
     """The share of a module's weights that this process holds."""
     parameters = list(module.parameters())
-    local = sum(getattr(p, "ds_tensor", engine.local(p)).numel() for p in parameters)
-    return local / sum(getattr(p, "ds_numel", p.numel()) for p in parameters)
+    here = sum(getattr(p, "ds_tensor", local(p)).numel() for p in parameters)
+    return here / sum(getattr(p, "ds_numel", p.numel()) for p in parameters)
 
 
 def run_case(case, folder):
@@ -79,15 +80,15 @@ def updates(folder):
     shares = {}
     for case in CASES:
         trainer, _, end = run_case(case, folder / case)
-        engine, loop = trainer._parts.engine, trainer._loop
+        run = trainer._run
         if RANK == 0:
             save_file(end, folder / case / "trained.safetensors")
         if case == "grpo lora":
-            shares["reward"] = held(engine, loop.scorer.sources["reward_model"].model)
+            shares["reward"] = held(run.scorer.sources["reward_model"].model)
         if case == "ppo critic":
             shares |= {
-                "critic": held(engine, engine.network.critic),
-                "reference": held(engine, loop.preparer.reference.network),
+                "critic": held(run.engine.network.critic),
+                "reference": held(run.reference.network),
             }
 
     ends = []
@@ -96,9 +97,9 @@ def updates(folder):
         trainer.train(resume)
         ends.append(whole_weights(trainer))
     torch.testing.assert_close(ends[0], ends[2], atol=0, rtol=0)
-    engine = trainer._parts.engine
-    moments = sum(engine.local(state["exp_avg"]).numel() for state in engine.optimizer.state.values())
-    shares |= {"policy": held(engine, engine.network), "optimizer": moments / sum(x.numel() for x in ends[0].values())}
+    engine = trainer._run.engine
+    moments = sum(local(state["exp_avg"]).numel() for state in engine.optimizer.state.values())
+    shares |= {"policy": held(engine.network), "optimizer": moments / sum(x.numel() for x in ends[0].values())}
     if RANK == 0:
         save_file(ends[0], folder / "whole/trained.safetensors")
         (folder / "shares.json").write_text(json.dumps(shares | {"engine": engine.name}))

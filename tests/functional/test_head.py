@@ -55,12 +55,12 @@ SHAPING = {"temperature": [1.0, 0.6], "softcap": [None, 1.5], "logit_scale": [1.
     st.integers(1, 9),
     st.fixed_dictionaries({name: st.sampled_from(values) for name, values in SHAPING.items()}),
 )
-def test_logprobs_entropy_and_gradients_match_full_logits(shape, tile, shaping):
+def test_logprobs_entropy_and_gradients_match_full_logits(shape, tile, transform):
     leaves, tokens, mask = inputs(*shape)
     ours = token_logprobs(
-        *leaves[:2], tokens, bias=leaves[2], mask=mask, return_entropy=True, tile_tokens=tile, **shaping
+        *leaves[:2], tokens, bias=leaves[2], mask=mask, return_entropy=True, tile_tokens=tile, **transform
     )
-    theirs = [x * mask for x in full(*leaves, tokens, **shaping)]
+    theirs = [x * mask for x in full(*leaves, tokens, **transform)]
     upstream = [torch.randn_like(x) for x in ours]
     assert_close(list(ours), theirs)
     assert_close(torch.autograd.grad(ours, leaves, upstream), torch.autograd.grad(theirs, leaves, upstream))

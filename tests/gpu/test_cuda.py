@@ -6,10 +6,10 @@ import pytest
 import torch
 
 from covey.functional._tile import TorchTile, tile_maths
-from covey.models.packing import varlen_kernel
+from covey.models.forest_attention import varlen_kernel
 from tests import plain, tiny
+from tests.rollout.test_turns import turn_trainer
 from tests.run.test_resume import StopAt
-from tests.sampling.test_turns import turn_trainer
 
 pytestmark = pytest.mark.gpu
 
@@ -24,7 +24,6 @@ def test_the_fused_kernels_pass_their_checks():
 @pytest.mark.parametrize("family", tiny.FAST)
 def test_the_update_is_the_plain_one(family, bf16, said):
     trainer = tiny.sgd_trainer(model=tiny.model(family), use_cpu=False, bf16=bf16, beta=0.1)
-    trainer.sample()  # the next rollout replays this one's graphs
     start, rollouts = copy.deepcopy(trainer.model), trainer.sample()
     metrics = trainer.update(rollouts)
     expected = plain.grpo(start, rollouts, plain.grpo_advantages(trainer.score(rollouts), 4), beta=0.1)

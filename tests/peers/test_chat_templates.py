@@ -3,7 +3,7 @@
 import pytest
 
 from tests import tiny
-from tests.sampling.test_turns import answer_to, divide
+from tests.rollout.test_turns import answer_to, divide
 
 pytestmark = pytest.mark.slow
 

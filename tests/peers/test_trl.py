@@ -149,10 +149,8 @@ def test_ppo_against_trl_1_9(old_trl, case):
         **SETTINGS,
         **CASES[case],
     )
-    trainer.score(rollouts := trainer.sample(["a"] * 8))
-    metrics = trainer._loop.estimate(rollouts, rollouts)
-    torch.testing.assert_close(trainer._loop.batch.advantages, torch.tensor(theirs["advantages"]), atol=1e-4, rtol=0)
-    metrics |= trainer._loop.update()
+    (first, *_), metrics = tiny.watched_update(trainer, trainer.sample(["a"] * 8))
+    torch.testing.assert_close(first.experience.advantages, torch.tensor(theirs["advantages"]), atol=1e-4, rtol=0)
     for name in (
         "loss/policy_avg",
         "loss/value_avg",

@@ -83,7 +83,7 @@ def logs(folder):
 
 
 def assert_identical(a, b):
-    torch.testing.assert_close(*(tiny.weights(x._parts.engine.network) for x in (a, b)), atol=0, rtol=0)
+    torch.testing.assert_close(*(tiny.weights(x._run.engine.network) for x in (a, b)), atol=0, rtol=0)
     assert logs(Path(a.args.output_dir)) == logs(Path(b.args.output_dir))
     assert tiny.timeless(a.state.log_history) == tiny.timeless(b.state.log_history)
 
@@ -168,7 +168,7 @@ def test_a_changed_setting_is_named(finished, tmp_path, change, named):
         ("model.safetensors", lambda data: data[:-1], "model.safetensors is missing or has changed.*checkpoint-2"),
         ("covey_state-00000.safetensors", lambda data: data[:-1] + bytes([data[-1] ^ 1]), "damaged"),
         ("checkpoint.json", lambda data: data[:20], "cannot be read"),
-        ("checkpoint.json", lambda data: b'{"format_version": 2}', "newer Covey"),
+        ("checkpoint.json", lambda data: b'{"format_version": 3}', "newer Covey"),
     ],
 )
 def test_damage_and_newer_formats_are_refused(finished, tmp_path, name, harm, message):

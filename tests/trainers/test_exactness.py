@@ -8,6 +8,7 @@ import torch
 from peft import LoraConfig
 
 from covey.config.algorithms import LOSS_TYPES
+from covey.models.network import Capability
 from tests import plain, tiny
 
 GAP = "sampling/sampling_logp_difference/max"
@@ -27,7 +28,8 @@ def test_every_family_and_split(family, budget, checkpointing):
     ref = tiny.nudged(model)
     options = {"max_tokens_per_microbatch": budget, "gradient_checkpointing": checkpointing}
     trainer = tiny.sgd_trainer(model=model, ref_model=ref, beta=0.1, temperature=1.3, **options)
-    assert trainer._parts.engine.network.policy.fast == (family in tiny.FAST)
+    lacks = set() if family in tiny.FAST else {Capability.SHARED_PREFIXES, Capability.PAGED_DECODING}
+    assert set(trainer._run.engine.network.policy.lacks) == lacks
     start, rollouts, rewards, metrics = one_rollout(trainer)
     expected = plain.grpo(start, rollouts, plain.grpo_advantages(rewards, 4), ref, temperature=1.3, beta=0.1)
     plain.assert_same_update(start, model, expected)
@@ -45,9 +47,10 @@ def test_several_updates_per_rollout(loss_type, level):
         "max_tokens_per_microbatch": 30,
     }
     trainer = tiny.sgd_trainer(**options, **sizes)
-    updates, update = [], trainer._loop.learner.update
-    trainer._loop.learner.update = lambda batch, rows, *rest: updates.append(rows) or update(batch, rows, *rest)
-    start, rollouts, rewards, metrics = one_rollout(trainer)
+    start, rollouts = copy.deepcopy(trainer.model), trainer.sample()
+    rewards = trainer.score(rollouts)
+    minibatches, metrics = tiny.watched_update(trainer, rollouts)
+    updates = [minibatch.rows for minibatch in minibatches]
     assert sorted(updates[0] + updates[1]) == sorted(updates[2] + updates[3]) == list(range(12))
     same = {"loss_type": loss_type, "level": level, "low": 0.05, "delta": 1.1, "beta": 0.1}
     plain.assert_same_update(
@@ -58,7 +61,7 @@ def test_several_updates_per_rollout(loss_type, level):
 
 
 @pytest.mark.parametrize(
-    ("family", "adapter", "fast"),
+    ("family", "adapter", "tiled"),
     [
         ("llama", {"target_modules": "all-linear"}, True),
         ("gpt2", {"fan_in_fan_out": True}, True),
@@ -67,11 +70,11 @@ def test_several_updates_per_rollout(loss_type, level):
         ("llama", {"modules_to_save": ["lm_head"]}, False),
     ],
 )
-def test_adapters(family, adapter, fast):
+def test_adapters(family, adapter, tiled):
     config = LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False, lora_dropout=0.5, **adapter)
     trainer = tiny.sgd_trainer(model=tiny.model(family), peft_config=config, beta=0.1, gradient_checkpointing=True)
     trainer.model.eval()
-    assert trainer._parts.engine.network.policy.fast == fast
+    assert set(trainer._run.engine.network.policy.lacks) == (set() if tiled else {Capability.TILED_HEAD})
     start, rollouts, rewards, metrics = one_rollout(trainer)
     plain.assert_same_update(
         start, trainer.model, plain.grpo(start, rollouts, plain.grpo_advantages(rewards, 4), beta=0.1)
@@ -89,7 +92,7 @@ def test_rows_with_no_advantage_cost_nothing_and_still_count():
     trainer.model.get_input_embeddings().register_forward_hook(lambda _, ids, out: fed.append(ids[0].numel()))
     trainer.update(rollouts)
     last = rollouts.groups[2]
-    assert fed == [len(last.prompt.ids) + sum(len(row.ids) - 1 for row in last.completions)]
+    assert fed == [plain.distinct_prefixes(last.prompt.ids + row.ids[:-1] for row in last.completions)]
     plain.assert_same_update(
         start, trainer.model, plain.grpo(start, rollouts, plain.grpo_advantages(trainer.score(rollouts), 4))
     )
@@ -160,7 +163,7 @@ def test_ppo(family, separate, whiten, estimator):
     trainer = tiny.sgd_trainer(
         "ppo", model=model, ref_model=ref, value_model=critic, num_ppo_epochs=2, max_tokens_per_microbatch=30, **options
     )
-    critic = critic or trainer._parts.engine.network.value_head
+    critic = critic or trainer._run.engine.network.value_head
     if not separate:
         torch.nn.init.normal_(critic.weight, std=0.1)
     first_critic, value = copy.deepcopy(critic), copy.deepcopy(critic)
@@ -205,7 +208,7 @@ def test_the_adaptive_kl_follows_its_formula():
 
 def test_the_reference_syncs_by_its_formula():
     trainer = tiny.sgd_trainer(beta=0.1, sync_ref_model=True, ref_model_sync_steps=2, ref_model_mixup_alpha=0.25)
-    start, reference = tiny.weights(trainer.model), trainer._loop.preparer.reference.network.policy.model
+    start, reference = tiny.weights(trainer.model), trainer._run.reference.network.policy.model
     trainer.update(trainer.sample())
     torch.testing.assert_close(tiny.weights(reference), start, atol=0, rtol=0)
     trainer.update(trainer.sample())

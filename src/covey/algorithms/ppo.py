@@ -1,34 +1,47 @@
 """PPO (Schulman et al. 2017; Ziegler et al. 2019): each token is an action, a critic is the baseline."""
 
-from typing import Any
+from typing import Any, Protocol
 
-from torch import Tensor
-
-from covey.algorithms.base import KLInReward, Metrics
+from covey.algorithms.base import CommonOptions, Estimate
+from covey.algorithms.kl_in_reward import KLInReward
 from covey.functional._advantages import gae, whiten
-from covey.learning.experience import Experience
-from covey.scoring.rewards import Rewards
+from covey.learn.batch import Batch, Measurements
+from covey.rollout.rewards import Rewards
 
 
-class PPO(KLInReward):
+class PPOOptions(CommonOptions, Protocol):
+    kl_estimator: str
+    whiten_rewards: bool
+    gamma: float
+    lam: float
+    vf_coef: float
+    cliprange_value: float
+    adap_kl_ctrl: bool
+    target: float
+    horizon: float
+
+
+class PPO(KLInReward[PPOOptions]):
     name = "ppo"
-    has_critic = step_is_rollout = reward_models_read_ids = True
+    has_critic = True
+    step_is_rollout = True
+    reward_models_read_ids = True
 
     def objective_options(self) -> dict[str, Any]:
-        return {"loss_type": "bnpo", "vf_coef": self.args.vf_coef, "cliprange_value": self.args.cliprange_value}
+        return {"loss_type": "bnpo", "vf_coef": self.options.vf_coef, "cliprange_value": self.options.cliprange_value}
 
-    def advantages(self, batch: Experience, rewards: Rewards) -> tuple[Tensor, Metrics]:
-        args = self.args
-        assert batch.values is not None
-        penalty, metrics = self.kl_penalty(batch, rewards, args.kl_estimator)
-        batch.mask = batch.mask & ~rewards.totals.isnan().view(-1, 1)  # with no score there is no return to learn
-        per_token = rewards.per_token(batch.mask).float() - penalty
-        if args.whiten_rewards:
-            per_token = whiten(per_token, batch.mask, keep_mean=True)
-        advantages, batch.returns = gae(per_token, batch.values, batch.mask, args.gamma, args.lam)
+    def own_estimate(self, batch: Batch, measured: Measurements, rewards: Rewards) -> Estimate:
+        options = self.options
+        assert measured.values is not None
+        penalty, metrics = self.kl_penalty(batch, measured, rewards, options.kl_estimator)
+        mask = batch.mask & ~rewards.totals.isnan().view(-1, 1)  # with no score there is no return to learn
+        per_token = rewards.per_token(mask).float() - penalty
+        if options.whiten_rewards:
+            per_token = whiten(per_token, mask, keep_mean=True)
+        advantages, returns = gae(per_token, measured.values, mask, options.gamma, options.lam)
 
-        metrics["objective/kl_coef"] = self.beta
-        if args.adap_kl_ctrl:
-            error = min(max(metrics["objective/kl"] / args.target - 1, -0.2), 0.2)
-            self.beta *= 1 + error * len(batch.mask) / args.horizon
-        return batch.by_group(whiten(advantages, batch.mask)), metrics
+        metrics["objective/kl_coef"] = self.kl_coefficient
+        if options.adap_kl_ctrl:
+            error = min(max(metrics["objective/kl"] / options.target - 1, -0.2), 0.2)
+            self.kl_coefficient *= 1 + error * len(mask) / options.horizon
+        return Estimate(batch.by_group(whiten(advantages, mask)), returns, mask, metrics)

@@ -1,26 +1,33 @@
 """RLOO (Ahmadian et al. 2024): a completion is one action, its siblings are the baseline, the KL is in the reward."""
 
-from typing import Any
+import math
+from typing import Any, Protocol
 
-from torch import Tensor
-
-from covey.algorithms.base import KLInReward, Metrics
+from covey.algorithms.base import CommonOptions, Estimate
+from covey.algorithms.kl_in_reward import KLInReward
 from covey.functional._advantages import leave_one_out, standardise_over_batch
-from covey.learning.experience import Experience
-from covey.scoring.rewards import Rewards
+from covey.learn.batch import Batch, Measurements
+from covey.rollout.rewards import Rewards
 
 
-class RLOO(KLInReward):
+class RLOOOptions(CommonOptions, Protocol):
+    reward_clip_range: list[float] | None
+    normalize_advantages: bool
+
+
+class RLOO(KLInReward[RLOOOptions]):
     name = "rloo"
 
     def objective_options(self) -> dict[str, Any]:
         # Every token carries its row's ratio, so the mean over a row is that row's loss.
         return {"loss_type": "grpo", "importance_sampling_level": "sequence_sum"}
 
-    def advantages(self, batch: Experience, rewards: Rewards) -> tuple[Tensor, Metrics]:
-        penalty, metrics = self.kl_penalty(batch, rewards)
-        scores = rewards.to_go.clamp(*self.args.reward_clip_range) if self.args.reward_clip_range else rewards.to_go
+    def own_estimate(self, batch: Batch, measured: Measurements, rewards: Rewards) -> Estimate:
+        penalty, metrics = self.kl_penalty(batch, measured, rewards)
+        scores = rewards.to_go
+        if self.options.reward_clip_range:
+            scores = scores.clamp(*self.options.reward_clip_range)
         advantages = leave_one_out(scores - batch.by_group(penalty.sum(1, keepdim=True)))
-        if self.args.normalize_advantages:
-            advantages = standardise_over_batch(advantages.masked_fill(scores.isnan(), float("nan")))
-        return advantages, metrics
+        if self.options.normalize_advantages:
+            advantages = standardise_over_batch(advantages.masked_fill(scores.isnan(), math.nan))
+        return Estimate(advantages, metrics=metrics)

@@ -41,7 +41,7 @@ def run(command: str, words: list[str]) -> None:
     if given.dry_run:
         from covey.cli.dry_run import dry_run
 
-        return dry_run(trainer)
+        return dry_run(trainer._run)
     trainer.train()
     if args.save_strategy == "no":
         trainer.save_model()

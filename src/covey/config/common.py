@@ -40,6 +40,9 @@ class LengthAndBatch(Options):
     local_rollout_forward_batch_size: int | None = option(
         None, "The most rows decoded or scored at once. Decoding takes 64 by default, 256 on CUDA.", COUNT, free=True
     )
+    max_cache_tokens: int | None = option(
+        None, "The KV cache's budget. By default it follows the memory. It never changes the samples.", COUNT, free=True
+    )
     seed: int = option(42, "Seeds the samples, the prompts' order and new weights.", "[0, 4294967295]")
 
 

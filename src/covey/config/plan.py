@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from covey.config.common import TrainerConfig
+from covey.config.common import LengthAndBatch, TrainerConfig
 from covey.console import log
 from covey.errors import UsageError
 
@@ -17,15 +17,18 @@ BATCH_OPTIONS = (
 
 @dataclass(frozen=True)
 class Plan:
+    """The size of a rollout, and the optimizer steps that it feeds."""
+
     prompts: int  # in a rollout, over all processes
-    group: int
-    parts: int  # optimizer steps in one pass over a rollout
-    passes: int
+    group_size: int
+    minibatches: int  # optimizer steps in one epoch over a rollout
+    epochs: int
     step_is_rollout: bool
 
     @classmethod
     def of(cls, args: TrainerConfig, processes: int, step_is_rollout: bool) -> "Plan":
-        group, accumulation = args.num_generations, args.gradient_accumulation_steps
+        group = args.num_generations
+        accumulation = args.gradient_accumulation_steps
         step = (args.prompts_per_step or 0) * group or args.per_device_train_batch_size * accumulation * processes
         spans = getattr(args, "steps_per_generation", None) or accumulation
         asked = getattr(args, "generation_batch_size", None) or math.ceil(step * spans / accumulation)
@@ -36,38 +39,39 @@ class Plan:
                 f"A rollout of {asked} completions is rounded up to {prompts * group}: it is whole groups of {group}, "
                 "at least one per process, and whole optimizer steps."
             )
-        parts = steps * getattr(args, "num_mini_batches", 1)
-        if parts > prompts * group:
+        minibatches = steps * getattr(args, "num_mini_batches", 1)
+        if minibatches > prompts * group:
             raise UsageError(f"num_mini_batches is more than the {prompts * group} completions in a rollout. Lower it.")
-        return cls(prompts, group, parts, args.num_iterations, step_is_rollout)
+        return cls(prompts, group, minibatches, args.num_iterations, step_is_rollout)
 
     @property
     def updates(self) -> int:
-        return self.parts * self.passes
+        return self.minibatches * self.epochs
 
     @property
     def steps_per_rollout(self) -> int:
         return 1 if self.step_is_rollout else self.updates
 
-    def total_steps(self, args: TrainerConfig, dataset_size: int | None) -> int:
+    def total_steps(self, args: LengthAndBatch, dataset_size: int | None) -> int:
         if args.max_steps > 0:
             return args.max_steps
         if args.total_episodes is not None:
-            return math.ceil(args.total_episodes / (self.prompts * self.group)) * self.steps_per_rollout
+            return math.ceil(args.total_episodes / (self.prompts * self.group_size)) * self.steps_per_rollout
         if dataset_size is None:
             raise UsageError("The prompts have no known length, so set max_steps or total_episodes.")
         return math.ceil(args.num_train_epochs * dataset_size / self.prompts) * self.steps_per_rollout
 
-    def steps(self, groups: int, group: int, key: tuple[int, ...]) -> list[list[list[int]]]:
+    def steps(self, groups: int, group_size: int, key: tuple[int, ...]) -> list[list[list[int]]]:
         """A rollout's steps, each a list of updates, each a list of rows. Siblings stay together, to share a prompt."""
-        random, rows = np.random.default_rng(key), np.arange(groups * group).reshape(groups, group)
+        random = np.random.default_rng(key)
+        rows = np.arange(groups * group_size).reshape(groups, group_size)
         updates = [
             sorted(part.tolist())
-            for _ in range(self.passes)
-            for part in np.array_split(random.permutation(rows).flatten(), self.parts)
+            for _ in range(self.epochs)
+            for part in np.array_split(random.permutation(rows).flatten(), self.minibatches)
         ]
         return [updates] if self.step_is_rollout else [[update] for update in updates]
 
     def __str__(self) -> str:
-        shape = f"{self.prompts} prompts x {self.group} completions"
+        shape = f"{self.prompts} prompts x {self.group_size} completions"
         return f"{shape} per step" if self.updates == 1 else f"{shape} per rollout, which feeds {self.updates} updates"

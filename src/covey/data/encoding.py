@@ -2,14 +2,14 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from copy import deepcopy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 from covey.data.messages import checked_messages
 from covey.data.rows import Row
 from covey.errors import UsageError
-from covey.rollouts import Message, Prompt
+from covey.trace import Message, Prompt
 
 _BATCH_CHARACTERS = 200_000
 
@@ -123,8 +123,7 @@ class PromptEncoder:
 
     def _finish(self, batch: list[tuple[str, Prompt, str]]) -> Iterator[Encoded]:
         for (where, prompt, _), ids in zip(batch, self._tokenize([text for *_, text in batch]), strict=True):
-            prompt.ids = prompt.ids or ids
-            yield self._fit(prompt, where)
+            yield self._fit(replace(prompt, ids=prompt.ids or ids), where)
 
     def _fit(self, prompt: Prompt, where: str) -> Encoded:
         if not prompt.ids:
@@ -140,7 +139,7 @@ class PromptEncoder:
                     f"{where} cannot be cut to max_prompt_length={limit}: BOS and the chat template leave no room "
                     "for its text. Raise max_prompt_length."
                 )
-            prompt.ids = ids
+            prompt = replace(prompt, ids=ids)
         if self.context is not None and len(prompt.ids) >= self.context:
             if self.skip:
                 return Encoded(None)

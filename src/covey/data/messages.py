@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from covey.errors import UsageError
-from covey.rollouts import Message
+from covey.trace import Message
 
 _SHAPE = '{"role": "user", "content": "..."}'
 

@@ -11,7 +11,7 @@ from covey.console import log
 from covey.data.encoding import PromptEncoder
 from covey.data.rows import Row, Rows, progress_bar
 from covey.errors import UsageError
-from covey.rollouts import Prompt
+from covey.trace import Prompt
 
 SHUFFLE_BUFFER = 1000
 _GIVE_UP_AFTER = 10_000  # a stream may be endless, so "all were skipped" cannot wait for its end

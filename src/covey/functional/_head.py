@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from covey.functional._tile import Shaping, tile_maths
+from covey.functional._tile import LogitTransform, tile_maths
 
 # Logits per tile. Fewer tokens in a tile mean more passes over the head's weight, which a GPU feels first.
 _TILE_ELEMENTS = {"cpu": 28 << 20, "cuda": 256 << 20}
@@ -22,7 +22,7 @@ TileLoss = Callable[[slice, Tensor, Tensor], Tensor]
 class Head:
     weight: Tensor  # [V, H]
     bias: Tensor | None = None
-    shaping: Shaping = field(default_factory=Shaping)
+    transform: LogitTransform = field(default_factory=LogitTransform)
     tile_tokens: int | None = None
 
     def logprobs(self, hidden: Tensor, tokens: Tensor, entropy: bool = False) -> tuple[Tensor, Tensor]:
@@ -65,7 +65,7 @@ class _Sweep:
             yield tile, raw if self.head.bias is None else raw.add_(self.head.bias)
 
     def forward(self, tile: slice, raw: Tensor, entropy: bool) -> Tensor:
-        return torch.stack(self.maths.forward(raw, self.tokens[tile], self.head.shaping, entropy))
+        return torch.stack(self.maths.forward(raw, self.tokens[tile], self.head.transform, entropy))
 
     def backward(self, tile: slice, raw: Tensor, upstream: Tensor, entropy: bool) -> None:
         d_hidden, d_weight, d_bias = self.grads
@@ -73,7 +73,7 @@ class _Sweep:
         # Half precision would flush a small gradient to zero, so it travels at unit size.
         unit = upstream.abs().max().clamp(min=1e-30) if narrow else upstream.new_ones(())
         upstream = upstream / unit
-        self.maths.backward(raw, self.tokens[tile], self.head.shaping, upstream[0], upstream[1] if entropy else None)
+        self.maths.backward(raw, self.tokens[tile], self.head.transform, upstream[0], upstream[1] if entropy else None)
         if d_hidden is not None:
             d_hidden[tile] = (raw @ self.weight).to(self.exact) * unit
         if d_weight is not None and narrow:
@@ -179,7 +179,7 @@ def token_logprobs(
     Tokens outside the mask cost nothing and get 0.
     """
     mask = masked_in(hidden, weight, tokens, mask)
-    head = Head(weight, bias, Shaping(temperature, logit_scale, softcap), tile_tokens)
+    head = Head(weight, bias, LogitTransform(temperature, logit_scale, softcap), tile_tokens)
     flat = head.logprobs(hidden[mask], tokens[mask].long(), return_entropy)
     logprobs, entropy = (x.new_zeros(tokens.shape).masked_scatter(mask, x) for x in flat)
     return (logprobs, entropy) if return_entropy else logprobs

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from covey.functional._head import Head, TileLoss, masked_in
 from covey.functional._objective import Objective, Targets
-from covey.functional._tile import Shaping
+from covey.functional._tile import LogitTransform
 
 
 class AnyHead(Protocol):
@@ -66,7 +66,7 @@ def chunked_grpo_loss(
         raise ValueError(f"tokens must be [N, T] and advantages [N] or [N, T]; got {mask.shape}, {advantages.shape}.")
     length = max_completion_length or mask.shape[1]
     objective = Objective(loss_type, beta=beta, max_completion_length=length, **options)  # type: ignore[arg-type]
-    head = Head(weight, bias, Shaping(temperature, logit_scale, softcap), tile_tokens)
+    head = Head(weight, bias, LogitTransform(temperature, logit_scale, softcap), tile_tokens)
     hidden, tokens = hidden[mask], tokens[mask].long()
 
     exact = torch.promote_types(hidden.dtype, torch.float32)

@@ -12,7 +12,7 @@ _CPU_BLOCK = 1 << 20  # elements; temporaries of this size stay in the cache
 
 
 @dataclass(frozen=True)
-class Shaping:
+class LogitTransform:
     """What stands between a head's product and the softmax: softcap(scale x) / temperature."""
 
     temperature: float = 1.0
@@ -39,23 +39,23 @@ class TorchTile:
         rows = max(torch.get_num_threads(), _CPU_BLOCK // raw.shape[1]) if raw.is_cpu else len(raw)
         return [slice(start, start + rows) for start in range(0, len(raw), rows)]
 
-    def forward(self, raw: Tensor, tokens: Tensor, shaping: Shaping, entropy: bool) -> tuple[Tensor, Tensor]:
+    def forward(self, raw: Tensor, tokens: Tensor, transform: LogitTransform, entropy: bool) -> tuple[Tensor, Tensor]:
         """Each token's log-prob, and the entropy (zeros unless asked for)."""
         out = raw.new_zeros(2, len(raw), dtype=torch.promote_types(raw.dtype, torch.float32))
         for block in self._blocks(raw):
-            logprobs = shaping(raw[block]).log_softmax(-1)
+            logprobs = transform(raw[block]).log_softmax(-1)
             out[0, block] = logprobs.gather(1, tokens[block, None])[:, 0]
             if entropy:
                 out[1, block] = entropy_of(logprobs)
         return out[0], out[1]
 
     def backward(
-        self, raw: Tensor, tokens: Tensor, shaping: Shaping, d_logprobs: Tensor, d_entropy: Tensor | None
+        self, raw: Tensor, tokens: Tensor, transform: LogitTransform, d_logprobs: Tensor, d_entropy: Tensor | None
     ) -> None:
         """Overwrites `raw` with the gradient with respect to it."""
-        slope = shaping.scale / shaping.temperature
+        slope = transform.scale / transform.temperature
         for block in self._blocks(raw):
-            logits, d_chosen = shaping(raw[block]), d_logprobs[block, None] * slope
+            logits, d_chosen = transform(raw[block]), d_logprobs[block, None] * slope
             if d_entropy is None:
                 grad = logits.softmax(-1).mul_(-d_chosen)
             else:
@@ -63,8 +63,8 @@ class TorchTile:
                 surprise = logprobs.clamp(min=-1e4) + entropy_of(logprobs)[:, None]
                 grad = -logprobs.exp() * (d_chosen + d_entropy[block, None] * slope * surprise)
             grad.scatter_add_(1, tokens[block, None], d_chosen.to(grad.dtype))
-            if shaping.softcap is not None:
-                grad *= 1 - (logits * (shaping.temperature / shaping.softcap)).square()
+            if transform.softcap is not None:
+                grad *= 1 - (logits * (transform.temperature / transform.softcap)).square()
             raw[block] = grad
 
 
@@ -74,12 +74,12 @@ def check_tile(candidate: Any, device: torch.device) -> None:
     raw = (3 * torch.randn(3, 5000, generator=generator)).to(device)
     tokens = torch.tensor([0, 2500, 4999], device=device)
     d_logprobs, d_entropy = torch.randn(2, 3, generator=generator).to(device)
-    for shaping, d_extra in ((Shaping(), None), (Shaping(0.7, 0.5, 4.0), d_entropy)):
+    for transform, d_extra in ((LogitTransform(), None), (LogitTransform(0.7, 0.5, 4.0), d_entropy)):
         results = []
         for tile in (candidate, TorchTile()):
             grad = raw.clone()
-            values = tile.forward(grad, tokens, shaping, True)
-            tile.backward(grad, tokens, shaping, d_logprobs, d_extra)
+            values = tile.forward(grad, tokens, transform, True)
+            tile.backward(grad, tokens, transform, d_logprobs, d_extra)
             results.append((*values, grad))
         torch.testing.assert_close(results[0], results[1], atol=1e-4, rtol=1e-4)
 

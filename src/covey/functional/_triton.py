@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from covey.functional._tile import Shaping
+from covey.functional._tile import LogitTransform
 
 BLOCK = 4096
 
@@ -91,20 +91,20 @@ def backward_kernel(
 class TritonTile:
     @staticmethod
     def _launch(
-        kernel: triton.JITFunction, raw: Tensor, tokens: Tensor, a: Tensor, b: Tensor, shaping: Shaping
+        kernel: triton.JITFunction, raw: Tensor, tokens: Tensor, a: Tensor, b: Tensor, transform: LogitTransform
     ) -> None:
-        slope, cap = shaping.scale / shaping.temperature, (shaping.softcap or 1.0) / shaping.temperature
-        arguments = (raw, tokens.contiguous(), a, b, raw.shape[1], slope, cap, shaping.softcap is not None, BLOCK)
+        slope, cap = transform.scale / transform.temperature, (transform.softcap or 1.0) / transform.temperature
+        arguments = (raw, tokens.contiguous(), a, b, raw.shape[1], slope, cap, transform.softcap is not None, BLOCK)
         with torch.cuda.device_of(raw):
             kernel[(len(raw),)](*arguments, num_warps=16)
 
-    def forward(self, raw: Tensor, tokens: Tensor, shaping: Shaping, entropy: bool) -> tuple[Tensor, Tensor]:
+    def forward(self, raw: Tensor, tokens: Tensor, transform: LogitTransform, entropy: bool) -> tuple[Tensor, Tensor]:
         logprobs, entropies = raw.new_empty(2, len(raw), dtype=torch.float32)
-        self._launch(forward_kernel, raw, tokens, logprobs, entropies, shaping)
+        self._launch(forward_kernel, raw, tokens, logprobs, entropies, transform)
         return logprobs, entropies
 
     def backward(
-        self, raw: Tensor, tokens: Tensor, shaping: Shaping, d_logprobs: Tensor, d_entropy: Tensor | None
+        self, raw: Tensor, tokens: Tensor, transform: LogitTransform, d_logprobs: Tensor, d_entropy: Tensor | None
     ) -> None:
         d_entropy = torch.zeros_like(d_logprobs) if d_entropy is None else d_entropy
-        self._launch(backward_kernel, raw, tokens, d_logprobs.contiguous(), d_entropy.contiguous(), shaping)
+        self._launch(backward_kernel, raw, tokens, d_logprobs.contiguous(), d_entropy.contiguous(), transform)

@@ -3,8 +3,6 @@
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
@@ -21,33 +19,26 @@ class Layer:
     softcap: float | None = None
     dropout: float = 0.0
 
+    def scores(self, products: Tensor) -> Tensor:
+        """From query-key products to what the softmax takes."""
+        if self.softcap is None:
+            return products * self.scale
+        return (products * (self.scale / self.softcap)).tanh() * self.softcap
+
 
 class Layout(Protocol):
+    """How the tokens of one forward pass relate to each other, and to any cache."""
+
     def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         """Each is [tokens, heads, head size], and so is the result."""
 
 
-def visible(query_positions: Tensor, key_positions: Tensor, window: int | None) -> Tensor:
-    """[queries, keys]: causal, and within the window."""
-    distance = query_positions[:, None] - key_positions
-    return (distance >= 0) if window is None else (distance >= 0) & (distance < window)
-
-
-def dense(layer: Layer, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
-    """Attention over one block of tokens. With no mask it is causal."""
-    query, key, value = (x.transpose(0, 1)[None] for x in (query, key, value))
-    repeats = query.shape[1] // key.shape[1]
-    if repeats > 1 and (layer.softcap is not None or not query.is_cpu):  # fused GPU kernels want equal head counts
-        key, value = key.repeat_interleave(repeats, 1), value.repeat_interleave(repeats, 1)
-    if layer.softcap is None:
-        options: dict[str, Any] = {"scale": layer.scale, "enable_gqa": query.shape[1] != key.shape[1]}
-        out = F.scaled_dot_product_attention(query, key, value, mask, layer.dropout, mask is None, **options)
-    else:
-        scores = (query @ key.mT * (layer.scale / layer.softcap)).tanh() * layer.softcap
-        mask = torch.ones(scores.shape[-2:], dtype=torch.bool, device=scores.device).tril() if mask is None else mask
-        weights = scores.masked_fill(~mask, -torch.inf).softmax(-1, dtype=torch.float32).to(value.dtype)
-        out = F.dropout(weights, layer.dropout) @ value
-    return out[0].transpose(0, 1)
+def windows_of(config: Any) -> list[int | None]:
+    """Each layer's sliding window, as the model's config states it."""
+    window = getattr(config, "sliding_window", None) or None
+    if kinds := getattr(config, "layer_types", None):
+        return [window if kind == "sliding_attention" else None for kind in kinds]
+    return [window] * config.num_hidden_layers
 
 
 def _attention(

@@ -1,12 +1,15 @@
-"""A policy, a reference or a policy with its critic, as one module that runs on the fast path or the plain one."""
+"""A policy, a reference or a policy with its critic, as one module that uses whichever capabilities it has."""
 
 import copy
+import enum
 import functools
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
@@ -14,13 +17,24 @@ from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from covey.functional._head import Head
-from covey.functional._tile import Shaping, entropy_of
+from covey.functional._tile import LogitTransform, entropy_of
 from covey.models import attention
 from covey.models.attention import Layout
+from covey.models.forest import Forest, Reading
+from covey.models.forest_attention import ForestAttention
 from covey.models.overrides import overridden
-from covey.models.packing import Packed, Piece
 
 Result = TypeVar("Result")
+
+IDLE = (Reading((0, 0), (0, 1)),)  # what a process with no work runs, to keep a sharded pass in step
+
+
+class Capability(enum.Enum):
+    """The fast paths. Each is probed at start-up, and given up alone."""
+
+    SHARED_PREFIXES = "shared prefixes"  # or else padded rows
+    PAGED_DECODING = "paged decoding"  # or else transformers' `generate`
+    TILED_HEAD = "tiled head"  # or else the model's own logits
 
 
 def unwrapped(model: Any) -> Any:
@@ -35,30 +49,67 @@ def layers_of(model: nn.Module) -> list[nn.Module]:
     return [block for block in blocks if isinstance(block, GradientCheckpointingLayer) or type(block).__name__ in names]
 
 
+def dropout_mode(module: nn.Module, dropout: bool) -> AbstractContextManager[None]:
+    """Evaluation mode is what turns off every kind of dropout."""
+    return overridden("training", ((part, dropout) for part in module.modules()))
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """One forward pass: the model's keyword arguments, and the places to read in its flattened output."""
+
+    arguments: dict[str, Any]
+    reads: Tensor
+
+    @classmethod
+    def laid_out(cls, ids: Tensor, positions: Tensor, layout: Layout, reads: Tensor) -> "Inputs":
+        """One row of tokens, which the layout relates. The model must run under `swapped_attention`."""
+        return cls({"input_ids": ids[None], "position_ids": positions[None], "covey_layout": layout}, reads)
+
+    @classmethod
+    def as_forest(cls, readings: Sequence[Reading], device: torch.device) -> "Inputs":
+        forest = Forest([reading.ids for reading in readings])
+        reads = [path[list(reading.positions)] for path, reading in zip(forest.paths, readings, strict=True)]
+        ids, positions, places = (
+            torch.as_tensor(x, device=device) for x in (forest.ids, forest.positions, np.concatenate(reads))
+        )
+        return cls.laid_out(ids, positions, ForestAttention(forest, device), places)
+
+    @classmethod
+    def padded(cls, readings: Sequence[Reading], device: torch.device) -> "Inputs":
+        rows = [torch.tensor(reading.ids) for reading in readings]
+        ids = pad_sequence(rows, batch_first=True).to(device)
+        mask = pad_sequence([torch.ones_like(row) for row in rows], batch_first=True).to(device)
+        reads = [row * ids.shape[1] + at for row, reading in enumerate(readings) for at in reading.positions]
+        return cls({"input_ids": ids, "attention_mask": mask}, torch.tensor(reads, device=device))
+
+    def read(self, output: Tensor) -> Tensor:
+        return output.flatten(0, 1).index_select(0, self.reads)
+
+
 @dataclass(frozen=True)
 class LogitsHead:
-    """The plain path's head: the model has already made the logits."""
+    """What stands in for the tiled head when the model has already made the logits."""
 
-    shaping: Shaping
+    transform: LogitTransform
 
     def logprobs(self, hidden: Tensor, tokens: Tensor, entropy: bool = False) -> tuple[Tensor, Tensor]:
-        logprobs = self.shaping(hidden).log_softmax(-1)
+        logprobs = self.transform(hidden).log_softmax(-1)
         chosen = logprobs.gather(1, tokens[:, None])[:, 0]
         return chosen, entropy_of(logprobs) if entropy else torch.zeros_like(chosen)
 
 
 class Backbone(nn.Module):
-    """One transformers model, with the way to its hidden states."""
+    """One transformers model, what it lacks, and the ways to its hidden states and logits."""
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
         self.model = model
-        self.plain_reason: str | None = None  # why it is not on the fast path
+        self.lacks: dict[Capability, str] = {}  # with the reason, as the probes found it
         self.rows_alone = False  # its output depends on the longest row of a batch
 
-    @property
-    def fast(self) -> bool:
-        return self.plain_reason is None
+    def has(self, capability: Capability) -> bool:
+        return capability not in self.lacks
 
     @property
     def device(self) -> torch.device:
@@ -68,50 +119,51 @@ class Backbone(nn.Module):
     def config(self) -> Any:
         return unwrapped(self.model).config.get_text_config()
 
-    @contextmanager
-    def swapped_attention(self) -> Iterator[None]:
+    def swapped_attention(self) -> AbstractContextManager[None]:
         """It has to span the backward pass too, where checkpointed layers run again."""
-        with overridden("_attn_implementation_internal", [(self.config, attention.NAME)] if self.fast else []):
-            yield
+        return overridden("_attn_implementation_internal", [(self.config, attention.NAME)])
 
-    def run(self, ids: Tensor, positions: Tensor, layout: Layout) -> Tensor:
-        """[tokens] to [tokens, H], under `swapped_attention`."""
-        trunk = unwrapped(self.model).base_model
-        out = trunk(input_ids=ids[None], position_ids=positions[None], use_cache=False, covey_layout=layout)
-        return out[0].squeeze(0)
+    def inputs(self, readings: Sequence[Reading]) -> Inputs:
+        arrange = Inputs.as_forest if self.has(Capability.SHARED_PREFIXES) else Inputs.padded
+        return arrange(readings, self.device)
 
-    def padded(self, pieces: list[Piece]) -> tuple[dict[str, Any], Tensor]:
-        """Right-padded inputs, and the mask of the positions that predict a completion token."""
-        rows = [(piece.prompt + ids[:-1], len(piece.prompt) - 1) for piece in pieces for ids in piece.completions]
-        ids = pad_sequence([torch.tensor(row) for row, _ in rows], batch_first=True).to(self.device)
-        ends, starts = torch.tensor([(len(row), start) for row, start in rows], device=self.device).T[..., None]
-        at = torch.arange(ids.shape[1], device=self.device)
-        return {"input_ids": ids, "attention_mask": (at < ends).long(), "use_cache": False}, (at >= starts) & (
-            at < ends
-        )
+    def hidden(self, inputs: Inputs) -> Tensor:
+        """[reads, H]."""
+        return inputs.read(unwrapped(self.model).base_model(**inputs.arguments, use_cache=False)[0])
 
-    def hidden(self, pieces: list[Piece]) -> Tensor:
-        """The state that predicts each completion token, [tokens, H]."""
-        if self.fast:
-            packed = Packed(pieces, self.device)
-            return self.run(packed.ids, packed.positions, packed)[packed.reads]
-        inputs, reads = self.padded(pieces)
-        return unwrapped(self.model).base_model(**inputs)[0][reads]
+    def logits(self, inputs: Inputs, with_hidden: bool = False) -> tuple[Tensor, Tensor | None]:
+        """The model's own, [reads, V]; and the hidden states if asked for."""
+        is_one_row = len(inputs.arguments["input_ids"]) == 1
+        can_select = is_one_row and "logits_to_keep" in inspect.signature(unwrapped(self.model).forward).parameters
+        selection = {"logits_to_keep": inputs.reads} if can_select else {}
+        out = self.model(**inputs.arguments, **selection, use_cache=False, output_hidden_states=with_hidden)
+        logits = out.logits.squeeze(0) if can_select else inputs.read(out.logits)
+        return logits, inputs.read(out.hidden_states[-1]) if with_hidden else None
 
 
 class Network(nn.Module):
-    """All use of the weights goes through `forward`, so that a sharding engine sees it."""
+    """The policy and any critic, which train together. The learner and the generators run it.
+
+    All use of the weights goes through `forward`, so that a sharding engine sees it. Checkpoints name weights by the
+    attributes `policy`, `critic` and `value_head`. "Features" are what the head takes: hidden states for the tiled
+    head, and otherwise the model's own logits.
+    """
 
     def __init__(self, model: nn.Module, temperature: float = 1.0, autocast: torch.dtype | None = None) -> None:
         super().__init__()
         self.policy = Backbone(model)
         self.critic: Backbone | None = None  # None when the value head sits on the policy
         self.value_head: nn.Module | None = None
-        self.temperature, self.autocast = temperature, autocast
+        self.temperature = temperature
+        self.autocast = autocast
 
     def forward(self, work: Callable[[], Result]) -> Result:
         with torch.autocast(self.policy.device.type, self.autocast, self.autocast is not None, cache_enabled=False):
             return work()
+
+    @property
+    def backbones(self) -> list[Backbone]:
+        return [self.policy] if self.critic is None else [self.policy, self.critic]
 
     @property
     def is_fp32(self) -> bool:
@@ -122,43 +174,54 @@ class Network(nn.Module):
         return unwrapped(self.policy.model).get_output_embeddings()
 
     @property
-    def shaping(self) -> Shaping:
-        if not self.policy.fast:
-            return Shaping(self.temperature)
+    def logit_transform(self) -> LogitTransform:
+        if not self.policy.has(Capability.TILED_HEAD):
+            return LogitTransform(self.temperature)
         config = self.policy.config
         scale = (getattr(config, "logit_scale", None) or 1.0) / (getattr(config, "logits_scaling", None) or 1.0)
-        return Shaping(self.temperature, scale, getattr(config, "final_logit_softcapping", None))
+        return LogitTransform(self.temperature, scale, getattr(config, "final_logit_softcapping", None))
 
     def head(self) -> Head | LogitsHead:
-        if self.policy.fast:
-            return Head(self.output_layer.weight, self.output_layer.bias, self.shaping)
-        return LogitsHead(self.shaping)
+        if self.policy.has(Capability.TILED_HEAD):
+            return Head(self.output_layer.weight, self.output_layer.bias, self.logit_transform)
+        return LogitsHead(self.logit_transform)
 
-    def read(self, pieces: list[Piece], policy: bool = True, values: bool = False) -> tuple[Any, Any]:
-        """Per completion token: what `head` takes, and the critic's value. Each is None unless asked for."""
+    def logits(self, inputs: Inputs) -> Tensor:
+        """[reads, V] in fp32, over the temperature, to draw from. Unlike `head`, it calls the output layer."""
+        if self.policy.has(Capability.TILED_HEAD):
+            raw = self(lambda: self.output_layer(self.policy.hidden(inputs)))
+        else:
+            raw, _ = self(lambda: self.policy.logits(inputs))
+        return self.logit_transform(raw).float()
+
+    def read(self, readings: Sequence[Reading], policy: bool = True, values: bool = False) -> tuple[Any, Any]:
+        """At each position that is read: the policy's features, and the critic's value. Each only if asked for."""
         features = hidden = None
-        shared = values and self.critic is None
-        if self.policy.fast and (policy or shared):
-            features = hidden = self.policy.hidden(pieces)
-        elif policy or shared:
-            inputs, reads = self.policy.padded(pieces)
-            out = self.policy.model(**inputs, output_hidden_states=shared)
-            features, hidden = out.logits[reads], out.hidden_states[-1][reads] if shared else None
+        values_from_policy = values and self.critic is None
+        if policy or values_from_policy:
+            inputs = self.policy.inputs(readings)
+            if self.policy.has(Capability.TILED_HEAD):
+                features = hidden = self.policy.hidden(inputs)
+            else:
+                features, hidden = self.policy.logits(inputs, with_hidden=values_from_policy)
         if not values:
             return features, None
-        head: Any = self.value_head if self.critic is None else unwrapped(self.critic.model).score
-        hidden = hidden if self.critic is None else self.critic.hidden(pieces)
+        head: Any = self.value_head
+        if self.critic is not None:
+            head = unwrapped(self.critic.model).score
+            hidden = self.critic.hidden(self.critic.inputs(readings))
         assert hidden is not None
         with torch.autocast(hidden.device.type, enabled=False):  # bf16 is too coarse for a value
             return features, head(hidden.to(next(head.parameters()).dtype))[:, 0].float()
 
     @contextmanager
     def running(self, *, dropout: bool = False, checkpointing: dict[str, Any] | None = None) -> Iterator[None]:
-        """Evaluation mode turns off every kind of dropout, so checkpointing here does not depend on the mode."""
+        """Sets the models up for `read`. Checkpointing is Covey's own, as that of transformers needs dropout on."""
         with ExitStack() as stack:
-            stack.enter_context(overridden("training", ((module, dropout) for module in self.modules())))
-            for backbone in filter(None, (self.policy, self.critic)):
-                stack.enter_context(backbone.swapped_attention())
+            stack.enter_context(dropout_mode(self, dropout))
+            for backbone in self.backbones:
+                if backbone.has(Capability.SHARED_PREFIXES):
+                    stack.enter_context(backbone.swapped_attention())
             if checkpointing is not None:
                 options: dict[str, Any] = checkpointing | {"use_reentrant": False, "determinism_check": "none"}
                 layers = layers_of(self)
@@ -172,7 +235,8 @@ class Network(nn.Module):
         stand_ins = stand_ins or {p: p for p in self.policy.parameters() if not p.requires_grad}
         model = copy.deepcopy(self.policy.model, {id(p): other for p, other in stand_ins.items()})
         twin = Network(model, self.temperature, self.autocast)
-        twin.policy.plain_reason, twin.policy.rows_alone = self.policy.plain_reason, self.policy.rows_alone
+        twin.policy.lacks = dict(self.policy.lacks)
+        twin.policy.rows_alone = self.policy.rows_alone
         return twin.requires_grad_(False)
 
     def compiled_parts(self) -> list[tuple[nn.Module, Callable[..., Any]]]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from covey.rollouts import Message
+from covey.trace import Message
 
 Text = str | list[Message]  # a prompt or a completion
 Reward = Callable[..., Sequence[float | None]]

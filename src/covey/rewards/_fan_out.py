@@ -2,12 +2,11 @@
 
 import asyncio
 import inspect
-import threading
 from collections.abc import Callable, Coroutine
-from concurrent.futures import Future
 from functools import partial
 from typing import Any
 
+from covey.concurrency import in_thread, result_of
 from covey.errors import UsageError
 from covey.rewards._contract import Text
 
@@ -79,17 +78,5 @@ def per_completion(
 async def _call(function: Callable[..., Any], arguments: dict[str, Any]) -> Any:
     if inspect.iscoroutinefunction(function):
         return await function(**arguments)
-    outcome: Future[tuple[Any, BaseException | None]] = Future()
-    outcome.set_running_or_notify_cancel()
-
-    def run() -> None:
-        try:
-            outcome.set_result((function(**arguments), None))
-        except BaseException as error:  # as a value, because a future cannot carry StopIteration
-            outcome.set_result((None, error))
-
-    threading.Thread(target=run, daemon=True).start()  # an executor would join a stuck thread at exit
-    result, error = await asyncio.wrap_future(outcome)
-    if error is not None:
-        raise error
+    result = await result_of(in_thread(lambda: function(**arguments)))
     return await result if inspect.isawaitable(result) else result

@@ -1,1 +1,1 @@
-"""What surrounds the loop: metrics, the run folder, checkpoints, evaluation and the terminal."""
+"""A run: the object that owns its parts, and all that happens between its steps."""

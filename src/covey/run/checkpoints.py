@@ -12,11 +12,13 @@ import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
-from covey.distributed.world import World
 from covey.errors import TrainingError, UsageError
+from covey.parallel.world import World
 from covey.run import files
 
-MANIFEST, STATE = "checkpoint.json", "covey_state.json"
+FORMAT_VERSION = 2  # schema.py has what each version holds
+MANIFEST = "checkpoint.json"
+STATE = "covey_state.json"
 
 
 def step_of(path: Path) -> int:
@@ -39,7 +41,8 @@ def _discard(path: Path) -> None:
 
 
 def _write_tensors(path: Path, state: dict[str, Any]) -> None:
-    tensors, places = {}, set()
+    tensors = {}
+    places = set()
     for name, value in state.items():
         if isinstance(value, torch.Tensor):
             value = value.detach().cpu().contiguous()
@@ -69,7 +72,7 @@ def save(
         (draft / STATE).write_text(json.dumps(state, default=str), encoding="utf-8")
         found = sorted(file for file in draft.rglob("*") if file.is_file())
         digests = {file.relative_to(draft).as_posix(): _digest(file) for file in found}
-        manifest = {"format_version": files.FORMAT_VERSION, "sha256": digests}
+        manifest = {"format_version": FORMAT_VERSION, "sha256": digests}
         (draft / MANIFEST).write_text(json.dumps(manifest, indent=2), encoding="utf-8")
         for file in (*found, draft / MANIFEST, draft):
             files.sync(file)
@@ -96,25 +99,26 @@ def verify(path: Path) -> None:
     """Raises unless the checkpoint is whole and of a format that this release reads."""
     if not path.is_dir():
         raise UsageError(f"There is no checkpoint at {path}.")
-    older = [
-        p for p in checkpoints_in(path.parent) if path not in checkpoints_in(path.parent) or step_of(p) < step_of(path)
-    ]
+    siblings = checkpoints_in(path.parent)
+    older = siblings[: siblings.index(path)] if path in siblings else siblings
     advice = f" An earlier one is {older[-1]}." if older else ""
     if not (path / MANIFEST).is_file():
         raise UsageError(f"{path} has no {MANIFEST}, so it is damaged or is not a Covey checkpoint.{advice}")
     try:
         manifest = json.loads((path / MANIFEST).read_bytes())
         version = int(manifest["format_version"])
-        digests = dict(manifest["sha256"]) if version <= files.FORMAT_VERSION else {}
+        digests = dict(manifest["sha256"]) if version <= FORMAT_VERSION else {}
     except (ValueError, KeyError, TypeError) as error:
         raise UsageError(f"{path} is damaged: {MANIFEST} cannot be read.{advice}") from error
-    if version > files.FORMAT_VERSION:
-        raise UsageError(
-            f"{path} has format {version}, from a newer Covey; this one reads {files.FORMAT_VERSION}. Upgrade."
-        )
+    if version > FORMAT_VERSION:
+        raise UsageError(f"{path} has format {version}, from a newer Covey; this one reads {FORMAT_VERSION}. Upgrade.")
     for name in {STATE, *digests}:
         if not (path / name).is_file() or _digest(path / name) != digests.get(name):
             raise UsageError(f"{path} is damaged: {name} is missing or has changed.{advice}")
+
+
+def version_of(path: Path) -> int:
+    return int(json.loads((path / MANIFEST).read_bytes())["format_version"])
 
 
 def read_state(path: Path) -> dict[str, Any]:
@@ -137,7 +141,8 @@ class SavedTensors(Mapping[str, Any]):
         paths = sorted(path.glob("covey_state-*.safetensors"))
         self.parts = [safe_open(part, "pt") for part in (paths if rank is None else (paths[rank], paths[0]))]
         self.names = [set(part.keys()) for part in self.parts]
-        self.plain, self.joins = json.loads(self.parts[0].metadata()["plain"]), rank is None
+        self.plain = json.loads(self.parts[0].metadata()["plain"])
+        self.joins = rank is None
 
     def __getitem__(self, name: str) -> Any:
         found = [part.get_tensor(name) for part, names in zip(self.parts, self.names, strict=True) if name in names]

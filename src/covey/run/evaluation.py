@@ -2,25 +2,27 @@
 
 import itertools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from tqdm import tqdm
 
+from covey.console import log
 from covey.data.stream import PromptStream
-from covey.loop import EVALUATING, Loop
-from covey.metrics import Window, describe, group_records
-from covey.rollouts import Rollouts
-from covey.run.snapshots import random_state_kept
-from covey.scoring.rewards import Rewards
+from covey.errors import UsageError
+from covey.rollout.rewards import Rewards
+from covey.run.metrics import Metrics, Window, describe, group_records
+from covey.run.randomness import EVALUATING, random_state_kept
+from covey.run.run import Run
+from covey.trace import Prompt, ScoredGroup, Segment, Trace
 
 _ROWS_PER_PROCESS = 256  # sampled and scored in one go
 
 
-@dataclass
+@dataclass(frozen=True)
 class Evaluation:
-    metrics: dict[str, float]
+    metrics: Metrics
     rewards: np.ndarray  # [P, G]
     records: list[dict[str, Any]]
 
@@ -32,7 +34,8 @@ def prompt_means(rewards: np.ndarray) -> np.ndarray:
 
 def interval(values: np.ndarray) -> tuple[float, float]:
     """The 95% percentile bootstrap interval of the mean. The values are per prompt, as siblings are not independent."""
-    values, random = values[~np.isnan(values)], np.random.default_rng(0)
+    values = values[~np.isnan(values)]
+    random = np.random.default_rng(0)
     if len(values) < 2:
         return math.nan, math.nan
     low, high = np.quantile([random.choice(values, len(values)).mean() for _ in range(2000)], [0.025, 0.975])
@@ -46,36 +49,70 @@ def pass_at(k: int, passes: np.ndarray) -> float:
 
 
 def sample_and_score(
-    loop: Loop, prompts: list[Any], group: int, first: int = 0, rows: int | None = None
-) -> tuple[Rollouts, dict[str, float]]:
-    with random_state_kept(loop.learner.world.device):
-        rollouts = loop.source.sample(prompts, group, (loop.seed, EVALUATING, 0), first, rows)
-        return rollouts, loop.scorer.score(rollouts, loop.trainer_state)
+    run: Run, prompts: list[Prompt], group_size: int, first_place: int = 0, rows: int | None = None
+) -> tuple[list[ScoredGroup], Metrics]:
+    """With the same random numbers every time."""
+    with random_state_kept(run.world.device):
+        groups, _ = run.sampler.sample(prompts, group_size, (run.seed, EVALUATING, 0), first_place, rows)
+        return run.scorer.score(groups, run.state)
 
 
-def evaluate(
-    loop: Loop, prompts: PromptStream, group: int, rows: int | None, threshold: float, bar: bool
-) -> Evaluation:
-    everything, logged, remaining = Rollouts([]), Window(), prompts.each()
-    size = max(1, _ROWS_PER_PROCESS // group) * loop.learner.world.size
-    with tqdm(total=prompts.size, desc="Evaluating", unit="prompt", leave=False, disable=not bar) as progress:
-        while chunk := list(itertools.islice(remaining, size)):
-            rollouts, extra = sample_and_score(loop, chunk, group, len(everything.groups), rows)
-            for row in rollouts.completions:
-                row.logprobs, row.entropy = [], []
-            everything.groups += rollouts.groups
+def evaluate(run: Run, prompts: PromptStream) -> Evaluation:
+    output = run.output
+    group_size = output.num_generations_eval or run.plan.group_size
+    chunk_size = max(1, _ROWS_PER_PROCESS // group_size) * run.world.size
+    groups: list[ScoredGroup] = []
+    logged = Window()
+    remaining = prompts.each()
+    bar = tqdm(total=prompts.size, desc="Evaluating", unit="prompt", leave=False, disable=not run.logbook.shows_bars)
+    with bar:
+        while chunk := list(itertools.islice(remaining, chunk_size)):
+            scored, extra = sample_and_score(run, chunk, group_size, len(groups), output.per_device_eval_batch_size)
+            groups += map(_without_logprobs, scored)
             logged.add(extra)
-            progress.update(len(chunk))
-    rewards = Rewards(everything, loop.rule)
-    totals, metrics = rewards.totals.numpy(), logged.means() | describe(everything, rewards)
+            bar.update(len(chunk))
+
+    rewards = Rewards(groups, run.reward_rule)
+    totals = rewards.totals.numpy()
+    metrics = logged.means() | describe(groups, rewards)
     metrics["reward_ci_low"], metrics["reward_ci_high"] = interval(prompt_means(totals))
-    for k in sorted({1 << power for power in range(group.bit_length())} | {group}):
-        metrics[f"pass@{k}"] = pass_at(k, totals >= threshold)
-    return Evaluation(metrics | {"prompts": len(totals)}, totals, group_records(everything, rewards))
+    for k in sorted({1 << power for power in range(group_size.bit_length())} | {group_size}):
+        metrics[f"pass@{k}"] = pass_at(k, totals >= output.pass_threshold)
+    return Evaluation(metrics | {"prompts": len(totals)}, totals, group_records(groups, rewards))
 
 
-def compare(ours: Evaluation, baseline: Evaluation) -> dict[str, float]:
+def _without_logprobs(group: ScoredGroup) -> ScoredGroup:
+    """They are most of a trace's memory, and every trace is kept to the end."""
+
+    def bare(trace: Trace) -> Trace:
+        return replace(trace, segments=tuple(Segment(each.ids, by_policy=each.by_policy) for each in trace.segments))
+
+    return replace(group, traces=tuple(map(bare, group.traces)))
+
+
+def evaluate_and_log(run: Run, streams: dict[str, PromptStream], prefix: str, baseline: Run | None) -> Metrics:
+    metrics: Metrics = {}
+    records: list[dict[str, Any]] = []
+    for infix, stream in streams.items():
+        result = evaluate(run, stream)
+        found = result.metrics
+        if baseline is not None:
+            found = found | compare(result, evaluate(baseline, baseline.open_held_out(stream.rows)[""]))
+        metrics |= {f"{prefix}_{infix}{name}": value for name, value in found.items()}
+        records += result.records
+        log.info(
+            f"Step {run.step}: held-out {infix}reward {found['reward']:.4g} "
+            f"(95% interval {found['reward_ci_low']:.4g} to {found['reward_ci_high']:.4g}, {found['prompts']} prompts)"
+        )
+    run.logbook.record(metrics, "eval", records)
+    run.callbacks.fire("on_evaluate", metrics)
+    return metrics
+
+
+def compare(ours: Evaluation, baseline: Evaluation) -> Metrics:
     """Paired by prompt, which is far sharper than two intervals side by side."""
+    if ours.rewards.shape != baseline.rewards.shape:
+        raise UsageError("The two models skip different prompts as too long. Cut them, or remove them.")
     gains = prompt_means(ours.rewards) - prompt_means(baseline.rewards)
     low, high = interval(gains)
     metrics = {f"baseline_{name}": value for name, value in baseline.metrics.items()}

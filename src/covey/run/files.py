@@ -7,8 +7,6 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-FORMAT_VERSION = 1  # of the run folder and of checkpoints
-
 
 def _strict(value: Any) -> Any:
     if isinstance(value, dict):

@@ -13,6 +13,7 @@ from filelock import FileLock, Timeout
 
 from covey.console import log
 from covey.errors import UsageError
+from covey.report.folder import FORMAT_VERSION
 from covey.run import files
 from covey.run.checkpoints import checkpoints_in, is_final, step_of
 
@@ -27,6 +28,8 @@ def versions() -> dict[str, str]:
 
 
 class RunFolder:
+    """output_dir: its lock, its logs, and the subfolders to which earlier work is moved."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
 
@@ -83,7 +86,8 @@ class RunFolder:
 
     def rewind(self, step: int, history: list[dict[str, Any]]) -> None:
         """Makes the logs end where a checkpoint does. If the run had got further, that part goes to previous-N/."""
-        metrics, completions = self.path / "metrics.jsonl", self.path / "completions.jsonl"
+        metrics = self.path / "metrics.jsonl"
+        completions = self.path / "completions.jsonl"
         later = [path for path in checkpoints_in(self.path) if step_of(path) > step]
         if later or sum(1 for _ in _whole_lines(metrics)) > len(history):
             folder = self._new_previous()
@@ -97,7 +101,7 @@ class RunFolder:
         files.replace(metrics, (files.to_json(line) + "\n" for line in history))
 
     def describe(self, algorithm: str, model: str, config: dict[str, Any]) -> None:
-        run = {"format_version": files.FORMAT_VERSION, "algorithm": algorithm, "model": model, "config": config}
+        run = {"format_version": FORMAT_VERSION, "algorithm": algorithm, "model": model, "config": config}
         files.replace(self.path / "run.json", [files.to_json(run | {"versions": versions()}, indent=2), "\n"])
         for name in ("metrics.jsonl", "completions.jsonl"):
             (self.path / name).touch()

@@ -9,14 +9,20 @@ from typing import Any
 from covey.console import log
 
 
-class Stop(BaseException):
-    """Not an Exception, so that a reward function's `except Exception` does not swallow it."""
+class Stop(KeyboardInterrupt):
+    """An interrupt, so that neither a reward's `except Exception` nor the event loop swallows it."""
 
 
 class Signals:
+    """Notes a signal, for the hooks to act on.
+
+    alone: there is one process. With several, all stop together at the end of a step.
+    """
+
     def __init__(self, alone: bool) -> None:
-        """alone: there is one process. With several, all stop together at the end of a step."""
-        self.received, self.alone, self._at_once = 0, alone, False
+        self.alone = alone
+        self.received = 0  # the signal's number
+        self._at_once = False
 
     def _handle(self, number: int, frame: Any) -> None:
         if self.received == number == signal.SIGINT and self.alone:

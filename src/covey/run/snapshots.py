@@ -1,136 +1,78 @@
-"""What a checkpoint holds of a run, and when a run may go on from it."""
+"""From a run to a checkpoint, and back. Every process must make these calls."""
 
-import dataclasses
-import math
-import random
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
-import numpy as np
-import torch
-
-from covey.config.common import TrainerConfig
-from covey.config.fields import fixed_options
-from covey.config.plan import BATCH_OPTIONS, Plan
 from covey.console import log
-from covey.errors import UsageError
-from covey.learning.experience import Experience
-from covey.loop import Loop, Progress
+from covey.run import checkpoints, schema
 from covey.run.checkpoints import SavedTensors
+from covey.run.identity import check_continues, identity_of
+from covey.run.metrics import Window
+from covey.run.randomness import random_state, set_random_state
+from covey.run.run import Counters, Run
 
 
-def random_state(device: torch.device) -> dict[str, Any]:
-    """The global generators, which dropout and users' functions draw from. Sampling does not."""
-    numpy: Any = np.random.get_state(legacy=True)
-    state = {"python": random.getstate(), "numpy": [numpy[0], numpy[1].tolist(), *numpy[2:]]}
-    state["cpu"] = torch.get_rng_state().numpy().tobytes().hex()
-    if device.type != "cpu":
-        state[device.type] = torch.get_device_module(device).get_rng_state().numpy().tobytes().hex()
-    return state
+def path_of(run: Run) -> Path:
+    return Path(run.output.output_dir) / f"checkpoint-{run.step}"
 
 
-def set_random_state(state: dict[str, Any], device: torch.device) -> None:
-    version, words, gauss = state["python"]
-    random.setstate((version, tuple(words), gauss))
-    np.random.set_state(tuple(state["numpy"]))
-    for kind in {"cpu", device.type} & set(state):
-        module = torch if kind == "cpu" else torch.get_device_module(device)
-        module.set_rng_state(torch.frombuffer(bytearray.fromhex(state[kind]), dtype=torch.uint8))
-
-
-@contextmanager
-def random_state_kept(device: torch.device) -> Iterator[None]:
-    before = random_state(device)
-    try:
-        yield
-    finally:
-        set_random_state(before, device)
-
-
-def identity(loop: Loop, args: TrainerConfig, frozen: float) -> dict[str, Any]:
-    """All that must be the same for a run to be the continuation of another."""
-    engine = loop.learner.engine
-    return {
-        "algorithm": loop.algorithm.name,
-        "options": fixed_options(args),
-        "batch_options": {name: getattr(args, name, None) for name in BATCH_OPTIONS},
-        "plan": dataclasses.asdict(loop.plan),
-        "rewards": list(loop.scorer.sources),
-        "prompts": loop.stream and loop.stream.fingerprint,
-        "trained": {name: list(getattr(p, "ds_shape", p.shape)) for name, p in engine.trained.items()},
-        "adapters": _adapters(engine.network.policy.model),
-        "frozen": frozen,
-        "layout": engine.layout,
-        "processes": engine.world.size,
-    }
-
-
-def _adapters(model: Any) -> dict[str, Any]:
-    names = ("r", "lora_alpha", "use_rslora")
-    return {
-        name: getattr(config, name, None) for config in getattr(model, "peft_config", {}).values() for name in names
-    }
-
-
-def check_continues(then: dict[str, Any], now: dict[str, Any], path: Path) -> None:
-    def differences(part: str) -> list[str]:
-        # An option that a later release added is not in the checkpoint, and is not compared.
-        return [f"{k} was {v!r} and is {now[part][k]!r}" for k, v in then[part].items() if now[part].get(k, v) != v]
-
-    changed = differences("options") + differences("adapters")
-    if then["plan"] != now["plan"]:
-        changed += differences("batch_options")
-    changed += [f"the {k} was {then[k]!r} and is {now[k]!r}" for k in ("algorithm",) if then[k] != now[k]]
-    if then["rewards"] != now["rewards"]:
-        log.warning(f"The rewards were {', '.join(then['rewards'])}, and are now {', '.join(now['rewards'])}.")
-    if then["prompts"] != now["prompts"]:
-        changed.append("train_dataset gives other prompts")
-    if then["trained"] != now["trained"]:
-        changed.append("other weights are trained (the model, peft_config or value_model)")
-    elif not math.isclose(then["frozen"], now["frozen"], rel_tol=1e-6):
-        changed.append("the reference or the frozen base differs (model must be the run's first, not the checkpoint)")
-    own_partitions = any(side["layout"].startswith("ZeRO") for side in (then, now))
-    if own_partitions and (then["layout"], then["processes"]) != (now["layout"], now["processes"]):
-        changed.append(f"ZeRO resumes only as it was saved, {then['layout']} on {then['processes']} processes")
-    if changed:
-        raise UsageError(
-            f"This run is not a continuation of {path}: {'; '.join(changed)}. Restore that, or start anew."
-        )
-
-
-def capture(loop: Loop) -> tuple[dict[str, Any], dict[str, Any] | None]:
-    """(the JSON part, this process's tensors). Every process must call it."""
-    engine, world, reference = loop.learner.engine, loop.learner.world, loop.preparer.reference
-    tensors = engine.state() | (reference.state() if reference else {})
-    if world.is_main and loop.batch is not None:
-        tensors |= {f"rollout/{name}": value for name, value in loop.batch.as_dict().items()}
+def save(run: Run) -> Path:
+    world, path = run.world, path_of(run)
+    if world.on_main(path.exists):  # this run has saved or resumed this very step
+        return path
+    tensors = run.engine.state() | (run.reference.state() if run.reference else {})
+    if world.is_main and run.experience is not None:
+        tensors |= schema.stored_experience(run.experience)
     state = {
-        "progress": dataclasses.asdict(loop.progress),
-        "stream": loop.stream and loop.stream.state_dict(),
-        "beta": loop.algorithm.beta,
+        "identity": identity_of(run),
+        "trainer_state": schema.stored(schema.TRAINER_STATE, run.state),
+        "progress": schema.stored(schema.COUNTERS, run.counters) | schema.stored(schema.IN_HAND, run),
+        "stream": run.prompts and run.prompts.state_dict(),
+        "beta": run.algorithm.kl_coefficient,
         "random": world.gather(random_state(world.device)),
+        "window": run.logbook.window.sums,
+        "losses": run.logbook.losses.sums,
+        "elapsed": run.logbook.elapsed,
     }
-    return state, tensors if world.is_main or engine.layout != "whole" else None
+    has_own_part = world.is_main or run.engine.layout != "whole"
+    checkpoints.save(world, path, run.write_model, state, tensors if has_own_part else None)
+    world.on_main(lambda: checkpoints.prune(path.parent, run.output.save_total_limit, run.state.best_model_checkpoint))
+    run.callbacks.fire("on_save")
+    return path
 
 
-def tensors_of(loop: Loop, path: Path) -> SavedTensors:
-    engine = loop.learner.engine
-    return SavedTensors(path, engine.world.rank if engine.layout.startswith("ZeRO") else None)
-
-
-def restore(loop: Loop, state: dict[str, Any], path: Path) -> None:
-    world, tensors, plan = loop.learner.world, tensors_of(loop, path), Plan(**state["identity"]["plan"])
-    if plan != loop.plan:
+def restore(run: Run, path: Path) -> int:
+    """Returns the length that the run had then."""
+    saved = checkpoints.read_state(path)
+    check_continues(saved["identity"], identity_of(run), path)
+    if (plan := schema.read_plan(saved["identity"]["plan"])) != run.plan:
         log.info(f"The number of processes has changed; the run keeps its {plan}.")
-    loop.plan, loop.progress, loop.algorithm.beta = plan, Progress(**state["progress"]), state["beta"]
-    loop.learner.engine.load_state(tensors)
-    if loop.preparer.reference:
-        loop.preparer.reference.load_state(tensors)
-    if loop.stream:
-        loop.stream.load_state_dict(state["stream"])
-    first = SavedTensors(path, 0)
-    saved = {name.removeprefix("rollout/"): first[name] for name in first if name.startswith("rollout/")}
-    loop.batch = Experience(**saved) if saved else None
-    set_random_state(state["random"][world.rank % len(state["random"])], world.device)
+        run.plan = plan
+
+    tensors = _tensors(run, path)
+    run.engine.load_state(tensors)
+    if run.reference:
+        run.reference.load_state(tensors)
+    run.algorithm.kl_coefficient = saved["beta"]
+
+    run.counters = Counters(**schema.attributes(schema.COUNTERS, saved["progress"]))
+    vars(run).update(schema.attributes(schema.IN_HAND, saved["progress"]))
+    run.experience = schema.read_experience(SavedTensors(path, rank=0), checkpoints.version_of(path))
+    if run.prompts:
+        run.prompts.load_state_dict(saved["stream"])
+    set_random_state(saved["random"][run.world.rank % len(saved["random"])], run.world.device)
+
+    vars(run.state).update(schema.attributes(schema.TRAINER_STATE, saved["trainer_state"]))
+    if best := run.state.best_model_checkpoint:  # the folder may have moved
+        run.state.best_model_checkpoint = str(path.with_name(Path(best).name))
+    run.logbook.window = Window(saved["window"])
+    run.logbook.losses = Window(saved["losses"])
+    run.logbook.elapsed = saved["elapsed"]
+    return int(run.state.max_steps)
+
+
+def load_weights(run: Run, path: Path) -> None:
+    run.engine.load_state(_tensors(run, path), weights_only=True)
+
+
+def _tensors(run: Run, path: Path) -> SavedTensors:
+    return SavedTensors(path, run.world.rank if run.engine.layout.startswith("ZeRO") else None)

@@ -43,13 +43,13 @@ def show_completions(title: str, rows: list[dict[str, Any]]) -> None:
     show_table(title, ("prompt", "completion", "score"), cells, lines=True)
 
 
-class Bar:
+class ProgressBar:
     """Without a bar, each log is a line."""
 
-    def __init__(self, done: int, total: int, enabled: bool) -> None:
+    def __init__(self, start: int, total: int, enabled: bool) -> None:
         self.enabled = enabled
         self.bar = tqdm(
-            initial=done, total=total, desc="Training", unit="step", disable=not enabled, dynamic_ncols=True
+            initial=start, total=total, desc="Training", unit="step", disable=not enabled, dynamic_ncols=True
         )
 
     def step(self, metrics: dict[str, float]) -> None:

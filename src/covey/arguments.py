@@ -1,0 +1,36 @@
+"""What a trainer is given beside its config."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+
+def listed(value: Any) -> list[Any]:
+    """Where users may give none, one or several."""
+    if value is None:
+        return []
+    return list(value) if isinstance(value, list | tuple) else [value]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Arguments:
+    """As the user gave them. A model may be a name or a loaded one."""
+
+    model: Any
+    rewards: list[Any]
+    reward_tokenizers: list[Any] = field(default_factory=list)
+    train_dataset: Any = None
+    eval_dataset: Any = None
+    tokenizer: Any = None
+    callbacks: list[Any] = field(default_factory=list)
+    optimizer: Any = None
+    scheduler: Any = None
+    ref_model: Any = None
+    value_model: Any = None
+    peft_config: Any = None
+    quantization_config: Any = None
+    tools: list[Callable[..., Any]] | None = None
+    environment: Any = None
+    rollout_func: Callable[[list[Any], int], dict[str, Any]] | None = None
+    advantage_estimator: Callable[..., Any] | None = None
+    objective: Callable[..., Any] | None = None

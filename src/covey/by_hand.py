@@ -1,0 +1,188 @@
+"""What a loop by hand is given: a handle on the open run, and rollouts that are its own to read and to edit.
+
+The loop's own records do not change, so those rollouts are copies, and `score()` and `update()` read them afresh.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from covey import trace
+from covey.errors import UsageError
+from covey.rollout.rewards import RewardRule
+from covey.rollout.scorer import checked_scores
+from covey.run import snapshots
+from covey.run.hooks import Hooks
+from covey.run.run import Rollout, Run
+from covey.trace import Message, Score, ScoredGroup, Scores, Trace, Turn, segments_of, traces_of
+
+_GIVEN = "given"  # the name of rewards that are passed to update()
+
+
+class OpenRun:
+    """What `with trainer.open_run() as run` gives."""
+
+    def __init__(self, run: Run, hooks: Hooks, is_open: Callable[[], bool]) -> None:
+        self._run = run
+        self._hooks = hooks
+        self._is_open = is_open
+
+    @property
+    def should_stop(self) -> bool:
+        """Whether the run has reached its length, or a callback has ended it."""
+        return self._hooks.should_stop
+
+    def save_checkpoint(self) -> Path:
+        """Saves one now, between two updates, and returns its folder. Call it on every process."""
+        if not self._is_open():
+            raise UsageError("This run is closed. Save a checkpoint inside its `with trainer.open_run()` block.")
+        return snapshots.save(self._run)
+
+
+@dataclass
+class Prompt:
+    ids: list[int]
+    content: str | list[Message]  # what reward functions get as `prompts`
+    columns: dict[str, Any] = field(default_factory=dict)  # the row's other columns
+
+
+@dataclass
+class Completion:
+    """What followed a prompt. The first four lists have one entry per token."""
+
+    ids: list[int] = field(default_factory=list)
+    written: list[bool] = field(default_factory=list)  # by the policy, not by a tool or an environment
+    logprobs: list[float] = field(default_factory=list)  # the generator's; empty if it gave none
+    entropy: list[float] = field(default_factory=list)  # likewise
+    finished: bool = False  # it ended by itself, not at a length limit
+    text: str = ""
+    messages: list[Message] = field(default_factory=list)  # the turns of a multi-turn chat
+    columns: dict[str, Any] = field(default_factory=dict)  # passed on to reward functions
+    counts: dict[str, float] = field(default_factory=dict)  # logged as means over completions
+    environment_reward: float | None = None
+    rewards: dict[str, Score] = field(default_factory=dict)  # by function, once it is scored
+    extra: dict[str, Any] = field(default_factory=dict)  # what reward functions logged about it
+
+    def as_messages(self) -> list[Message]:
+        return self.messages or [{"role": "assistant", "content": self.text}]
+
+    def add_turn(self, ids: list[int], logprobs: Sequence[float] = (), entropy: Sequence[float] = ()) -> None:
+        self.ids += ids
+        self.written += [True] * len(ids)
+        self.logprobs += logprobs
+        self.entropy += entropy
+
+    def add_reply(self, ids: list[int]) -> None:
+        self.ids += ids
+        self.written += [False] * len(ids)
+        for known in (self.logprobs, self.entropy):
+            known += [0.0] * len(ids) if known else []
+
+
+@dataclass
+class Group:
+    prompt: Prompt
+    completions: list[Completion]
+
+
+@dataclass
+class Rollouts:
+    """Groups of one size. A row is one completion, counted through the groups in order."""
+
+    groups: list[Group]
+    _penalty_is_in: bool = field(default=False, repr=False, compare=False)  # of rewards that were passed to update()
+
+    @property
+    def group_size(self) -> int:
+        return len(self.groups[0].completions)
+
+    @property
+    def completions(self) -> list[Completion]:
+        return [completion for group in self.groups for completion in group.completions]
+
+    @property
+    def prompts(self) -> list[Prompt]:
+        """One per row."""
+        return [group.prompt for group in self.groups for _ in group.completions]
+
+
+def handed_out(groups: Sequence[trace.Group]) -> Rollouts:
+    def completion(episode: Trace, is_chat: bool) -> Completion:
+        return Completion(
+            episode.ids,
+            episode.by_policy,
+            episode.logprobs or [],
+            episode.entropy or [],
+            episode.finished,
+            episode.text,
+            messages=[turn.message for turn in episode.turns] if is_chat else [],
+            columns=dict(episode.columns),
+            counts=dict(episode.counts),
+            environment_reward=episode.environment_reward,
+        )
+
+    return Rollouts(
+        [
+            Group(Prompt(**vars(group.prompt)), [completion(each, group.prompt.is_chat) for each in group.traces])
+            for group in groups
+        ]
+    )
+
+
+def taken_back(rollouts: Rollouts) -> list[ScoredGroup]:
+    """With whatever scores the completions hold."""
+
+    def episode(prompt: Prompt, row: Completion) -> Trace:
+        *earlier, last = row.as_messages()
+        turns = (*map(Turn, earlier), Turn(last, row.environment_reward))
+        segments = segments_of(prompt.ids, row.ids, row.written, row.logprobs, row.entropy)
+        return Trace(segments, row.text, row.finished, turns, row.columns, row.counts)
+
+    if len({len(group.completions) for group in rollouts.groups}) != 1:
+        raise UsageError("The rollouts need at least one group, and the same number of completions in each.")
+    if any(not row.ids or len(row.written) != len(row.ids) for row in rollouts.completions):
+        raise UsageError("Each completion needs ids, and one entry of `written` for each of them.")
+    return [
+        ScoredGroup(
+            trace.Prompt(group.prompt.ids, group.prompt.content, group.prompt.columns),
+            tuple(episode(group.prompt, row) for row in group.completions),
+            tuple(Scores(row.rewards, row.extra) for row in group.completions),
+        )
+        for group in rollouts.groups
+    ]
+
+
+def write_scores(rollouts: Rollouts, scored: Sequence[ScoredGroup]) -> None:
+    rollouts._penalty_is_in = False
+    for group, found in zip(rollouts.groups, scored, strict=True):
+        for row, scores in zip(group.completions, found.scores, strict=True):
+            row.rewards = dict(scores.rewards)
+            row.extra = row.extra | dict(scores.extra)
+
+
+def is_scored(rollouts: Rollouts) -> bool:
+    return all(row.rewards for row in rollouts.completions)
+
+
+def rollout_of(rollouts: Rollouts, rule: RewardRule) -> Rollout:
+    return Rollout.of(taken_back(rollouts), RewardRule(weights={}) if rollouts._penalty_is_in else rule)
+
+
+def write_rewards(rollouts: Rollouts, rewards: Sequence[Any], rule: RewardRule) -> None:
+    """After `score()` they are taken to come from its result, which has the penalty for not finishing in it."""
+    given = checked_scores("passed to update()", rewards, traces_of(taken_back(rollouts)))
+    if is_scored(rollouts) and not any(_GIVEN in row.rewards for row in rollouts.completions):
+        if all(map(_is_same, given, rollout_of(rollouts, rule).rewards.totals.flatten().tolist())):
+            return  # each function's own scores stay, for the metrics and per token
+        rollouts._penalty_is_in = True
+    for row, score in zip(rollouts.completions, given, strict=True):
+        row.rewards = {_GIVEN: score}
+
+
+def _is_same(given: Score, total: float) -> bool:
+    """To the rounding of an fp32 tensor."""
+    if given is None:
+        return math.isnan(total)
+    return not isinstance(given, list) and math.isclose(given, total, rel_tol=1e-6)

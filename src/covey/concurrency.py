@@ -1,0 +1,105 @@
+"""How Covey waits: coroutines share one event loop, and a user's blocking call gets a daemon thread."""
+
+import asyncio
+import atexit
+import os
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Coroutine, Iterable
+from concurrent.futures import Future, wait
+from contextlib import suppress
+from typing import Any, TypeVar
+
+Result = TypeVar("Result")
+
+_CANCEL_SECONDS = 2  # for cancelled coroutines to clean up
+# The loop lasts as long as the process, because users' clients bind to theirs. A forked child makes its own, and so
+# does a call from inside the loop or beside it.
+_idle_loops: defaultdict[int, list[asyncio.AbstractEventLoop]] = defaultdict(list)
+
+
+def in_thread(work: Callable[[], Result]) -> Future[Result]:
+    """Starts the work in a daemon thread. A pool's thread that never returned would hold up the exit."""
+    future: Future[Result] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(work())
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return future
+
+
+async def result_of(future: Future[Result], timeout: float | None = None) -> Result:
+    """Raises TimeoutError only if the thread is still at work: the loop itself may be late, busy with the model."""
+    loop = asyncio.get_running_loop()
+    done = asyncio.Event()
+
+    def wake(_: Future[Result]) -> None:
+        with suppress(RuntimeError):  # the loop has closed
+            loop.call_soon_threadsafe(done.set)
+
+    future.add_done_callback(wake)
+    with suppress(TimeoutError):
+        async with asyncio.timeout(timeout):
+            await done.wait()
+    return future.result(timeout=0)
+
+
+def run_all(coroutines: Iterable[Coroutine[Any, Any, Result]]) -> list[Result]:
+    """Runs them side by side, and returns their results in order. The first error, or a signal, cancels the rest."""
+    idle = _idle_loops[os.getpid()]
+    loop = idle.pop() if idle else asyncio.new_event_loop()
+    tasks = [loop.create_task(coroutine) for coroutine in coroutines]
+    try:
+        if tasks:
+            _run_until(loop, asyncio.wait(tasks, return_when=asyncio.FIRST_EXCEPTION))
+        for task in tasks:
+            if task.done():
+                task.result()  # raises the first error, and not the cancellations that it is about to cause
+        return [task.result() for task in tasks]
+    finally:
+        if unfinished := [task for task in tasks if task.cancel()]:
+            _run_until(loop, asyncio.wait(unfinished, timeout=_CANCEL_SECONDS))
+        for task in tasks:
+            mark_retrieved(task)
+        idle.append(loop)
+
+
+def mark_retrieved(task: asyncio.Future[Any]) -> None:
+    """Keeps asyncio from printing an error that has already reached the caller another way."""
+    if task.done() and not task.cancelled():
+        task.exception()
+
+
+def _run_until(loop: asyncio.AbstractEventLoop, coroutine: Coroutine[Any, Any, Any]) -> None:
+    task = loop.create_task(coroutine)
+    if not _has_running_loop():
+        try:
+            loop.run_until_complete(task)
+        finally:
+            task.cancel()
+        return
+    # A notebook's own loop has this thread.
+    running = in_thread(lambda: loop.run_until_complete(task))
+    try:
+        running.result()
+    finally:
+        loop.call_soon_threadsafe(task.cancel)
+        wait([running])
+
+
+def _has_running_loop() -> bool:
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        return False
+    return True
+
+
+@atexit.register
+def _close_loops() -> None:
+    for loop in _idle_loops[os.getpid()]:
+        loop.close()

@@ -1,0 +1,137 @@
+"""The device's side of the paged generator: the model calls that add tokens to sequences.
+
+A decode step reads and writes tensors only, in fixed shapes, so it can be a CUDA graph. The host holds the truth about
+every sequence, so a step that is repeated, or that runs on a finished row, harms nothing.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from covey.generate.cache import PagedCache, Placement, Tables, Window
+from covey.generate.draws import Draws, Filters, draw
+from covey.generate.layouts import Decode, Prefill
+from covey.generate.paged_attention import KernelFinder
+from covey.generate.protocol import Job
+from covey.models.network import Inputs, Network
+
+
+@dataclass(eq=False)
+class Row:
+    """A request under way. The cache has the keys of all its tokens but the last."""
+
+    job: Job
+    ids: list[int]  # the context, and what has been drawn
+    uniforms: np.ndarray
+    logprobs: list[float] = field(default_factory=list)
+    entropy: list[float] = field(default_factory=list)
+    tables: Tables = field(default_factory=dict)
+    next_logits: Tensor | None = None  # if a sibling has computed them already
+
+    @property
+    def drawn(self) -> int:
+        return len(self.logprobs)
+
+    @property
+    def room(self) -> int:
+        return self.job.request.max_tokens - self.drawn
+
+
+@dataclass(frozen=True)
+class DecodeState:
+    """All that some decode steps read and write, on the device."""
+
+    ids: Tensor  # [rows]: the token to feed
+    positions: Tensor  # [rows]
+    room: Tensor  # [rows]: the tokens still to draw; 0 once it is finished, and in a spare row
+    step: Tensor  # [1]
+    uniforms: Tensor  # [rows, steps]
+    tables: dict[Window, Tensor]  # [rows, pages]
+    seen: Tensor | None  # [rows, V]
+    draws: Draws  # [rows, steps]
+
+    def tensors(self) -> list[Tensor]:
+        inputs = [self.ids, self.positions, self.room, self.step, self.uniforms, *self.tables.values()]
+        return inputs if self.seen is None else [*inputs, self.seen]
+
+
+@dataclass(frozen=True)
+class Decoder:
+    """Runs the policy against the cache, for the scheduler. It must be called under `swapped_attention`."""
+
+    network: Network
+    filters: Filters
+    stop_ids: Tensor  # on the device
+    find_kernel: KernelFinder
+
+    @property
+    def device(self) -> torch.device:
+        return self.stop_ids.device
+
+    def prefill(self, cache: PagedCache, placed: Sequence[tuple[Row, Placement]]) -> tuple[Tensor, int]:
+        """The logits that follow each row, and how many tokens that took."""
+        cache.begin_prefill()
+        logits = {row: row.next_logits for row, placement in placed if placement.cached == len(row.ids)}
+        computed = 0
+        if rest := [(row, placement) for row, placement in placed if row not in logits]:
+            prefill = Prefill(cache, [(tuple(row.ids), placement) for row, placement in rest], self.device)
+            reads, which = np.unique(prefill.last_places, return_inverse=True)
+            distinct = self.network.logits(prefill.inputs(reads))
+            logits |= {row: distinct[index] for (row, _), index in zip(rest, which.tolist(), strict=True)}
+            computed = prefill.length
+        return torch.stack([logits[row] for row, _ in placed]), computed  # type: ignore[misc]
+
+    def draw_first(self, rows: Sequence[Row], logits: Tensor) -> Draws:
+        """[rows, 1]."""
+        uniforms = torch.as_tensor(np.array([row.uniforms[row.drawn] for row in rows]), device=self.device)
+        seen = self.filters.seen([row.ids for row in rows], logits.shape[1], self.device)
+        return Draws(*(x[:, None] for x in draw(logits, self.filters(logits, seen), uniforms)))
+
+    def state(self, rows: Sequence[Row], steps: int, count: int, width: int) -> DecodeState:
+        """For `count` rows, of which those past the given ones are spare, and tables of `width` pages."""
+        numbers = np.zeros((3, count), dtype=np.int64)
+        uniforms = np.zeros((count, steps), dtype=np.float32)
+        tables = {window: np.zeros((count, width), dtype=np.int64) for window in rows[0].tables}
+        for place, row in enumerate(rows):
+            numbers[:, place] = row.ids[-1], len(row.ids) - 1, row.room
+            uniforms[place, : row.room] = row.uniforms[row.drawn : row.drawn + steps]
+            for window, table in row.tables.items():
+                tables[window][place, : len(table)] = table
+
+        def tensor(values: np.ndarray) -> Tensor:
+            return torch.tensor(values, device=self.device)
+
+        ids, positions, room = tensor(numbers)
+        held = [row.ids for row in rows] + [[]] * (count - len(rows))
+        return DecodeState(
+            ids,
+            positions,
+            room,
+            step=ids.new_zeros(1),
+            uniforms=tensor(uniforms),
+            tables={window: tensor(table) for window, table in tables.items()},
+            seen=self.filters.seen(held, self.network.policy.config.vocab_size, self.device),
+            draws=Draws(ids.new_zeros(count, steps), tensor(uniforms), tensor(uniforms)),
+        )
+
+    def step(self, cache: PagedCache, state: DecodeState) -> Tensor:
+        """Draws one more token for each row, and returns the logits. A finished row stays where it is."""
+        layout = Decode(cache, state.tables, state.positions, self.find_kernel)
+        every_row = torch.arange(len(state.ids), device=self.device)
+        logits = self.network.logits(Inputs.laid_out(state.ids, state.positions, layout, every_row))
+        uniforms = state.uniforms.index_select(1, state.step)[:, 0]
+        draws = draw(logits, self.filters(logits, state.seen), uniforms)
+        for kept, new in zip(state.draws, draws, strict=True):
+            kept.index_copy_(1, state.step, new[:, None])
+        if state.seen is not None:
+            state.seen.scatter_(1, draws.tokens[:, None], True)
+
+        goes_on = (state.room > 1) & (draws.tokens[:, None] != self.stop_ids).all(1)
+        state.room.sub_(1).mul_(goes_on)
+        state.ids.copy_(torch.where(goes_on, draws.tokens, state.ids))
+        state.positions.add_(goes_on)
+        state.step.add_(1)
+        return logits

@@ -1,0 +1,63 @@
+"""From logits to a token."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Filters:
+    """They shape the draw alone. Log-probs and entropy are those of the whole vocabulary."""
+
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float | None = None
+    repetition_penalty: float = 1.0
+
+    def __call__(self, logits: Tensor, seen: Tensor | None = None) -> Tensor:
+        """[rows, V], already divided by the temperature. seen: which tokens each row holds so far."""
+        if seen is not None and self.repetition_penalty != 1:
+            penalised = torch.where(logits < 0, logits * self.repetition_penalty, logits / self.repetition_penalty)
+            logits = penalised.where(seen, logits)
+        if 0 < self.top_k < logits.shape[1]:
+            logits = logits.masked_fill(logits < logits.topk(self.top_k).values[:, -1:], -torch.inf)
+        if self.top_p < 1:
+            ranked = logits.sort(descending=True).values
+            last_kept = (ranked.softmax(-1).cumsum(-1)[:, :-1] < self.top_p).sum(-1, keepdim=True)
+            logits = logits.masked_fill(logits < ranked.gather(1, last_kept), -torch.inf)
+        if self.min_p:
+            logits = logits.masked_fill((logits - logits.amax(-1, keepdim=True)).exp() < self.min_p, -torch.inf)
+        return logits
+
+    def seen(self, rows: Sequence[Sequence[int]], vocabulary: int, device: torch.device) -> Tensor | None:
+        """[rows, V]: the tokens that each row holds, if a filter needs them."""
+        if self.repetition_penalty == 1:
+            return None
+        seen = torch.zeros(len(rows), vocabulary, dtype=torch.bool, device=device)
+        owners = [row for row, ids in enumerate(rows) for _ in ids]
+        seen[owners, [token for ids in rows for token in ids]] = True
+        return seen
+
+
+class Draws(NamedTuple):
+    """Each is [rows], or [rows, steps]."""
+
+    tokens: Tensor
+    logprobs: Tensor
+    entropy: Tensor
+
+
+def draw(logits: Tensor, filtered: Tensor, uniforms: Tensor) -> Draws:
+    """One token per row, by inverting the filtered distribution at the row's uniform."""
+    logprobs = logits.log_softmax(-1)
+    probabilities = logits.softmax(-1)
+    weights = probabilities if filtered is logits else filtered.softmax(-1)
+    cumulative = weights.cumsum(-1, dtype=torch.float64 if logits.is_cuda else None)  # a CPU sums in fp64 anyway
+    tokens = torch.searchsorted(cumulative, uniforms[:, None] * cumulative[:, -1:], right=True)
+    tokens = tokens.clamp(max=logits.shape[1] - 1)  # only if the logits are not finite, which the loop reports
+    chosen = logprobs.gather(1, tokens)[:, 0]
+    entropy = -logprobs.clamp_(min=-1e4).mul_(probabilities).sum(-1)
+    return Draws(tokens[:, 0], chosen, entropy)

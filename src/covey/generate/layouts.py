@@ -1,0 +1,108 @@
+"""Attention against the paged cache: for new contexts, and for one token per live row."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from covey.generate.cache import PagedCache, Placement, Window
+from covey.generate.paged_attention import KernelFinder
+from covey.generate.pages import PAGE
+from covey.models.attention import Layer
+from covey.models.forest import Forest
+from covey.models.forest_attention import ForestAttention
+from covey.models.network import Inputs
+from covey.trace import Ids
+
+
+@dataclass(frozen=True)
+class _Trees:
+    """The new tokens of all sequences that go on from one cached prefix."""
+
+    attention: ForestAttention
+    past: dict[Window, Tensor]  # [2, tokens]: the page and the offset of what they see of that prefix
+
+
+class Prefill:
+    """The tokens that the cache lacks of some sequences, each computed once and written to every page that needs it."""
+
+    def __init__(self, cache: PagedCache, sequences: Sequence[tuple[Ids, Placement]], device: torch.device) -> None:
+        self.cache = cache
+        self.device = device
+        self.trees: list[_Trees] = []
+        by_prefix: dict[Ids, list[int]] = {}
+        for number, (ids, placement) in enumerate(sequences):
+            by_prefix.setdefault(ids[: placement.cached], []).append(number)
+
+        self.last_places = np.zeros(len(sequences), dtype=np.int64)  # of each sequence's last token in the pass
+        self.length = 0
+        tokens = []
+        writes: dict[Window, list[np.ndarray]] = {window: [] for window in cache.pools}
+        for prefix, members in by_prefix.items():
+            forest = Forest([sequences[number][0][len(prefix) :] for number in members])
+            tokens.append(np.stack([forest.ids, len(prefix) + forest.positions]))
+            for number, path in zip(members, forest.paths, strict=True):
+                self.last_places[number] = self.length + path[-1]
+                for window in cache.pools:
+                    writes[window].append(_writes(sequences[number][1], window, self.length + path))
+            self.trees.append(_Trees(ForestAttention(forest, device), self._past(sequences[members[0]][1])))
+            self.length += len(forest)
+        self.ids, self.positions = self._tensor(np.concatenate(tokens, 1))
+        self.writes = {window: self._tensor(np.concatenate(parts, 1)) for window, parts in writes.items()}
+
+    def _tensor(self, values: np.ndarray) -> Tensor:
+        return torch.as_tensor(values, device=self.device)
+
+    def _past(self, placement: Placement) -> dict[Window, Tensor]:
+        past = {}
+        for window, pool in self.cache.pools.items():
+            positions = np.arange(pool.first_page(placement.cached) * PAGE, placement.cached)
+            past[window] = self._tensor(_slots(placement.tables[window], positions))
+        return past
+
+    def inputs(self, reads: np.ndarray) -> Inputs:
+        return Inputs.laid_out(self.ids, self.positions, self, self._tensor(reads))
+
+    def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        store = self.cache.pools[layer.window].layer(layer.module, key, value)
+        pages, offsets, places = self.writes[layer.window]
+        store.write(pages, offsets, key[places], value[places])
+        sizes = [len(trees.attention.forest) for trees in self.trees]
+        outputs = []
+        for trees, queries, keys, values in zip(
+            self.trees, *(x.split(sizes) for x in (query, key, value)), strict=True
+        ):
+            if (past := trees.past[layer.window]).numel():
+                past_keys, past_values = store.read(*past)
+                keys = torch.cat([past_keys, keys])
+                values = torch.cat([past_values, values])
+            outputs.append(trees.attention.attend(layer, queries, keys, values))
+        return torch.cat(outputs)
+
+
+def _slots(table: Sequence[int], positions: np.ndarray) -> np.ndarray:
+    """[2, tokens]: their pages and offsets."""
+    return np.stack([np.array(table)[positions // PAGE], positions % PAGE])
+
+
+def _writes(placement: Placement, window: Window, places: np.ndarray) -> np.ndarray:
+    """[3, tokens]: the page, the offset and the place in the pass, of the new tokens in a sequence's own pages."""
+    positions = np.arange(placement.writes_from[window], placement.cached + len(places))
+    return np.vstack([_slots(placement.tables[window], positions), places[positions - placement.cached]])
+
+
+@dataclass(frozen=True)
+class Decode:
+    """One new token per row."""
+
+    cache: PagedCache
+    tables: dict[Window, Tensor]  # [rows, pages]
+    positions: Tensor  # [rows]
+    find_kernel: KernelFinder
+
+    def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        store = self.cache.pools[layer.window].layer(layer.module, key, value)
+        kernel = self.find_kernel(query, key, value)
+        return kernel(layer, query, key, value, store, self.tables[layer.window], self.positions)

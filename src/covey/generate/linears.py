@@ -1,0 +1,65 @@
+"""The model's linear layers as sampling runs them. The model's own weights are only read.
+
+In fp32 LoRA is folded into a copy, and a CPU uses its kernel for few rows. Under autocast a copy is cast once.
+"""
+
+from contextlib import AbstractContextManager
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from covey.generate.cpu import kernels
+from covey.models.network import Network
+from covey.models.overrides import overridden
+
+
+def _is_plain(module: Any) -> bool:
+    hooked = module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module)
+    return type(module) in (nn.Linear, Conv1D) and not hooked and type(module.weight) is nn.Parameter
+
+
+def _is_plain_lora(module: Any) -> bool:
+    kind = type(module)
+    if (kind.__module__, kind.__name__) != ("peft.tuners.lora.layer", "Linear"):
+        return False
+    unusual = module.merged or module.disable_adapters or module.lora_variant or any(module.lora_bias.values())
+    return _is_plain(module.base_layer) and not unusual
+
+
+def _weights(module: Any) -> tuple[Tensor, Tensor | None]:
+    """([out, in], bias), with any LoRA update added."""
+    if hasattr(module, "base_layer"):
+        weight, bias = _weights(module.base_layer)
+        for name in set(module.active_adapters) & set(module.lora_A):
+            weight = weight.addmm(module.lora_B[name].weight, module.lora_A[name].weight, alpha=module.scaling[name])
+        return weight, bias
+    return module.weight.T if isinstance(module, Conv1D) else module.weight, module.bias
+
+
+def decoding_linears(network: Network, use_cpu_kernel: bool) -> AbstractContextManager[None]:
+    """Takes the present weights, and has the model use them this way for the length of the block."""
+    is_fp32 = network.is_fp32
+    by_kernel = use_cpu_kernel and is_fp32 and network.policy.device.type == "cpu"
+    linear = kernels.linear if by_kernel else lambda weight, bias, x: F.linear(x, weight, bias)
+    forwards = []
+
+    def cast(x: Tensor) -> Tensor:
+        return x.to(network.autocast or torch.float32).contiguous()
+
+    def visit(module: nn.Module) -> None:
+        # A small update would be rounded away in half precision, so there LoRA stays a product of its own.
+        folds = is_fp32 and _is_plain_lora(module)
+        if not (folds or _is_plain(module)):
+            for child in module.children():
+                visit(child)
+        elif (folds or by_kernel or network.autocast) and module.weight.dtype == torch.float32:
+            weight, bias = _weights(module)
+            forwards.append((module, partial(linear, cast(weight), None if bias is None else cast(bias))))
+
+    with torch.no_grad():
+        visit(network.policy.model)
+    return overridden("forward", forwards)

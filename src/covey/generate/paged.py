@@ -1,0 +1,105 @@
+"""Covey's own generator: continuous batching over a paged cache."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
+
+import torch
+
+from covey.errors import UsageError
+from covey.generate.cache import PagedCache, default_budget
+from covey.generate.decoder import Decoder
+from covey.generate.draws import Filters
+from covey.generate.graphs import Graphs
+from covey.generate.linears import decoding_linears
+from covey.generate.paged_attention import KernelFinder, fastest_kernel
+from covey.generate.protocol import Job, Key, Request, RequestQueue
+from covey.generate.scheduler import Scheduler
+from covey.memory import Budget
+from covey.models.attention import windows_of
+from covey.models.network import Network, dropout_mode
+from covey.trace import Segment
+
+
+class PagedGenerator:
+    """Computes each distinct token of the contexts once, and no padding. It holds nothing between rollouts.
+
+    max_cache_tokens: the cache's budget; by default it follows the device's memory.
+    from_shards: the weights are sharded, so they cannot be copied, and a pass that fails cannot be tried again.
+    """
+
+    def __init__(
+        self,
+        filters: Filters,
+        stop_ids: Sequence[int],
+        temperature: float = 1.0,
+        *,
+        max_cache_tokens: int | None = None,
+        graphs: Graphs | None = None,
+        from_shards: bool = False,
+        find_kernel: KernelFinder = fastest_kernel,
+    ) -> None:
+        self.filters = filters
+        self.stop_ids = stop_ids
+        self.logprob_temperature = temperature
+        self.max_cache_tokens = max_cache_tokens
+        self.graphs = graphs
+        self.from_shards = from_shards
+        self.find_kernel = find_kernel
+        self.tokens_computed = 0
+        self.scheduler: Scheduler | None = None
+        self._row_budget = Budget("local_rollout_forward_batch_size", can_retry=not from_shards)
+        self._queue = RequestQueue(self._step)
+
+    @contextmanager
+    def serving(self, network: Network, rows: int) -> Iterator[None]:
+        policy = network.policy
+        with ExitStack() as stack:
+            stack.callback(self._release)
+            stack.enter_context(dropout_mode(network, False))
+            stack.enter_context(policy.swapped_attention())
+            if not self.from_shards:
+                stack.enter_context(decoding_linears(network, use_cpu_kernel=self.graphs is None))
+            max_bytes = default_budget(policy.device)
+            growth = 4 if self.graphs else 1.5  # graphs are captured again after each
+
+            def new_cache() -> PagedCache:
+                return PagedCache(windows_of(policy.config), self.max_cache_tokens, max_bytes, growth)
+
+            stop_ids = torch.tensor(self.stop_ids, dtype=torch.long, device=policy.device)
+            decoder = Decoder(network, self.filters, stop_ids, self.find_kernel)
+            self.scheduler = Scheduler(decoder, new_cache, rows, self.graphs)
+            self.tokens_computed = 0
+            yield
+
+    def _release(self) -> None:
+        self.scheduler = None
+        if self.graphs:
+            self.graphs.clear()
+
+    async def generate(self, request: Request) -> Segment:
+        if self.max_cache_tokens:
+            check_cache_budget(self.max_cache_tokens, len(request.context.path()) + request.max_tokens)
+        return await self._queue.submit(request)
+
+    def forget(self, key: Key) -> None:
+        if self.scheduler:
+            self.scheduler.forget(key)
+
+    @torch.no_grad()
+    def _step(self, arrived: list[Job]) -> bool:
+        scheduler = self.scheduler
+        assert scheduler is not None, "a generator takes requests only while it is serving"
+        for job in arrived:
+            scheduler.add(job)
+        device = scheduler.decoder.device
+        with torch.cuda.device(device) if device.type == "cuda" else nullcontext():  # a notebook steps in a thread
+            self._row_budget.run(scheduler.step, scheduler.most_rows)
+        self.tokens_computed = scheduler.tokens_computed
+        return scheduler.unfinished > 0
+
+
+def check_cache_budget(max_cache_tokens: int, longest: int) -> None:
+    if longest > max_cache_tokens:
+        raise UsageError(
+            f"max_cache_tokens is {max_cache_tokens}, but one prompt with its completion can have {longest}. Raise it."
+        )

@@ -1,0 +1,83 @@
+"""A decode step's attention to the pages: the plain way, and the choice of a kernel that is held to it."""
+
+import functools
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from covey.console import log
+from covey.generate.cpu import kernels
+from covey.generate.pages import PAGE, LayerPages
+from covey.models.attention import Layer
+from covey.models.attention_tiles import wide
+
+Kernel = Callable[[Layer, Tensor, Tensor, Tensor, LayerPages, Tensor, Tensor], Tensor]
+"""(layer, query, key, value, store, table, positions): stores each row's new key and value, then attends."""
+KernelFinder = Callable[[Tensor, Tensor, Tensor], Kernel]
+"""From a layer's query, key and value."""
+
+
+def by_gathering(
+    layer: Layer, query: Tensor, key: Tensor, value: Tensor, store: LayerPages, table: Tensor, positions: Tensor
+) -> Tensor:
+    """Plain torch, with scores in fp32. It copies each row's pages, for one layer at a time."""
+    store.write_newest(table, positions, key, value)
+    distance = positions[:, None] - torch.arange(table.shape[1] * PAGE, device=table.device)
+    hidden = distance < 0 if layer.window is None else (distance < 0) | (distance >= layer.window)
+    with torch.autocast(query.device.type, enabled=False):
+        grouped = wide(query).unflatten(1, (key.shape[1], -1))  # [rows, key heads, group, head size]
+        products = grouped[:, None] @ wide(store.keys[table])  # [rows, pages, key heads, group, PAGE]
+        scores = layer.scores(products.permute(0, 2, 3, 1, 4).flatten(3))
+        weights = scores.masked_fill(hidden[:, None, None], -torch.inf).softmax(-1)
+        by_page = weights.unflatten(3, (-1, PAGE)).permute(0, 3, 1, 2, 4)
+        return (by_page @ wide(store.values[table])).sum(1).flatten(1, 2).to(query.dtype)
+
+
+def plain_kernel(query: Tensor, key: Tensor, value: Tensor) -> Kernel:
+    return by_gathering
+
+
+def fastest_kernel(query: Tensor, key: Tensor, value: Tensor) -> Kernel:
+    if value.shape[2] != key.shape[2]:
+        return by_gathering
+    return _fastest(query.device, query.dtype, query.shape[1] // key.shape[1], query.shape[2])
+
+
+@functools.cache
+def _fastest(device: torch.device, dtype: torch.dtype, group: int, size: int) -> Kernel:
+    try:
+        kernel = None
+        if device.type == "cpu":
+            kernel = kernels.attention_kernel(dtype, group, size)
+        elif device.type == "cuda":
+            from covey.generate.triton_decode import attend as kernel
+        if kernel is not None:
+            check_kernel(kernel, device, dtype, group, size)
+            return kernel
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:
+        log.warning(f"Fused decode attention failed its check, so a slower way is used: {error}")
+    return by_gathering
+
+
+def check_kernel(kernel: Kernel, device: torch.device, dtype: torch.dtype, group: int, size: int) -> None:
+    """Raises unless the kernel's output, and what it stores, are those of `by_gathering`."""
+    generator = torch.Generator().manual_seed(0)
+
+    def random(*shape: int) -> Tensor:
+        return torch.randn(shape, generator=generator).to(device, dtype)
+
+    new = random(3, 2 * group, size), random(3, 2, size), random(3, 2, size)
+    keys, values = random(9, 2, size, PAGE), random(9, 2, PAGE, size)
+    table = torch.tensor([[3, 1, 7, 2, 8], [3, 4, 0, 0, 0], [5, 0, 0, 0, 0]], device=device)
+    positions = torch.tensor([4 * PAGE + 5, PAGE, 0], device=device)
+    tolerance = 1e-4 if dtype == torch.float32 else 2e-2
+    for window, softcap in ((None, None), (PAGE + 3, 2.0)):
+        layer = Layer(torch.nn.Identity(), size**-0.5, window, softcap)
+        results = []
+        for candidate in (kernel, by_gathering):
+            store = LayerPages(keys.clone(), values.clone())
+            results.append((candidate(layer, *new, store, table, positions), store.keys, store.values))
+        torch.testing.assert_close(results[0], results[1], atol=tolerance, rtol=tolerance)

@@ -1,0 +1,117 @@
+"""The plain generator: transformers' `generate` on padded rows, with Covey's own draws."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from covey.generate.draws import Draws, Filters, draw
+from covey.generate.protocol import LINGER, Job, Key, Request, RequestQueue
+from covey.memory import Budget
+from covey.models.loading import context_of
+from covey.models.network import Network, dropout_mode, unwrapped
+from covey.models.overrides import overridden
+from covey.trace import Segment
+
+# `generate` would apply these after a token is already chosen, so they are applied here.
+_WARPERS = {
+    "typical_p": "TypicalLogitsWarper",
+    "epsilon_cutoff": "EpsilonLogitsWarper",
+    "eta_cutoff": "EtaLogitsWarper",
+    "top_h": "TopHLogitsWarper",
+}
+
+
+class PlainGenerator:
+    """For a model that cannot decode on pages, and for options that only `generate` has. Each turn starts afresh."""
+
+    network: Network  # while it is serving
+    rows: int
+
+    def __init__(self, filters: Filters, stop_ids: Sequence[int], temperature: float, options: dict[str, Any]) -> None:
+        self.filters = filters
+        self.stop_ids = list(stop_ids)
+        self.logprob_temperature = temperature
+        self.options = {key: value for key, value in options.items() if key not in _WARPERS}
+        self.warpers = [getattr(transformers, _WARPERS[key])(options[key]) for key in _WARPERS if key in options]
+        self.tokens_computed = 0
+        self._waiting: list[Job] = []
+        self._row_budget = Budget("local_rollout_forward_batch_size")
+        self._queue = RequestQueue(self._step, LINGER)
+
+    @contextmanager
+    def serving(self, network: Network, rows: int) -> Iterator[None]:
+        self.network = network
+        self.rows = 1 if network.policy.rows_alone else rows
+        self.tokens_computed = 0
+        # The checkpoint's own generation config would change what is sampled, but not what is trained on.
+        blank = overridden("generation_config", [(unwrapped(network.policy.model), transformers.GenerationConfig())])
+        with blank, dropout_mode(network, False):
+            yield
+
+    async def generate(self, request: Request) -> Segment:
+        return await self._queue.submit(request)
+
+    def forget(self, key: Key) -> None:
+        """It keeps nothing."""
+
+    @torch.no_grad()
+    def _step(self, arrived: list[Job]) -> bool:
+        waiting = self._waiting = [job for job in (*self._waiting, *arrived) if not job.withdrawn]
+        if waiting:
+            self._row_budget.run(lambda rows: self._write(waiting[:rows]), min(self.rows, len(waiting)))
+        return any(not job.withdrawn for job in waiting)
+
+    def _write(self, jobs: list[Job]) -> None:
+        network = self.network
+        contexts = [torch.tensor(job.request.context.path()) for job in jobs]
+        limits = [job.request.max_tokens for job in jobs]
+        # A row that is over still advances in `generate`, and must not run past the context.
+        context = context_of(network.policy.config)
+        if len(jobs) > 1 and context and max(map(len, contexts)) + max(limits) > context:
+            for job in jobs:
+                self._write([job])
+            return
+
+        def padded(rows: list[Tensor], side: str) -> Tensor:
+            return pad_sequence(rows, batch_first=True, padding_side=side).to(network.policy.device)
+
+        ids = padded(contexts, "left")
+        mask = padded([torch.ones_like(row) for row in contexts], "left")
+        uniforms = padded([torch.from_numpy(job.request.uniforms()) for job in jobs], "right")
+        lengths = ids.new_tensor(limits)
+        stop_ids = ids.new_tensor(self.stop_ids)
+        raw_logits: list[Tensor] = []
+        steps: list[Draws] = []
+
+        def choose(so_far: Tensor, scores: Tensor) -> Tensor:
+            real = torch.nn.functional.pad(mask, (0, len(steps)), value=1)
+            seen = torch.zeros_like(scores, dtype=torch.long).scatter_add_(1, so_far, real) > 0
+            filtered = self.filters(scores / network.temperature, seen)
+            for warper in self.warpers:
+                filtered = warper(so_far, filtered)
+            steps.append(draw(raw_logits.pop().float() / network.temperature, filtered, uniforms[:, len(steps)]))
+            return torch.full_like(scores, -torch.inf).scatter_(1, steps[-1].tokens[:, None], 0.0)
+
+        def is_over(so_far: Tensor, *_: Any, **__: Any) -> Tensor:
+            stopped = torch.isin(steps[-1].tokens, stop_ids)
+            lengths.copy_(torch.where(stopped, lengths.clamp(max=len(steps)), lengths))
+            return lengths <= len(steps)
+
+        config = transformers.GenerationConfig(
+            **self.options, max_new_tokens=max(limits), eos_token_id=self.stop_ids or None, pad_token_id=0
+        )
+        config.disable_compile = True
+        model: Any = network.policy.model
+        hooks = {"logits_processor": [choose], "stopping_criteria": [is_over], "generation_config": config}
+        with unwrapped(model).register_forward_hook(lambda _, __, out: raw_logits.append(out.logits[:, -1].clone())):
+            network(lambda: model.generate(input_ids=ids, attention_mask=mask, **hooks))
+
+        self.tokens_computed += ids.numel() + len(ids) * (len(steps) - 1)
+        columns = [torch.stack(column, 1).tolist() for column in zip(*steps, strict=True)]
+        for job, length, tokens, logprobs, entropy in zip(jobs, lengths.tolist(), *columns, strict=True):
+            job.answer(tokens[:length], logprobs[:length], entropy[:length])

@@ -1,0 +1,43 @@
+"""Whether a model can decode in the paged generator: it samples a little, and is held to the model's plain pass."""
+
+import torch
+
+from covey.concurrency import run_all
+from covey.generate.draws import Filters
+from covey.generate.paged import PagedGenerator
+from covey.generate.paged_attention import plain_kernel
+from covey.generate.protocol import Request
+from covey.models.forest import Reading
+from covey.models.network import Capability, Inputs, Network
+from covey.models.overrides import overridden
+from covey.models.probe import layout_fault, logprobs_of, mismatch, probe, sample_ids
+from covey.trace import Segment
+
+_TOKENS = 3
+
+
+def probe_decoding(network: Network) -> None:
+    """Call it after `probe_training`, which decides the head that decoding uses."""
+    probe(network.policy, Capability.PAGED_DECODING, lambda: layout_fault(network.policy) or _trial_fault(network))
+
+
+def _trial_fault(network: Network) -> str | None:
+    policy = network.policy
+    ids = sample_ids(policy, 9)
+    contexts = [ids[:5], ids[:3] + ids[5:7], ids[7:]]
+    requests = [Request(Segment(context), _TOKENS, key=(place,)) for place, context in enumerate(contexts)]
+    generator = PagedGenerator(Filters(), stop_ids=[], from_shards=True, find_kernel=plain_kernel)  # nothing to build
+    with (
+        overridden("temperature", [(network, 1.0)]),
+        overridden("autocast", [(network, None)]),
+        generator.serving(network, rows=len(requests)),
+    ):
+        segments = run_all(map(generator.generate, requests))
+
+    readings = [
+        Reading(segment.path()[:-1], range(len(context) - 1, len(context) - 1 + _TOKENS))
+        for context, segment in zip(contexts, segments, strict=True)
+    ]
+    tokens = torch.tensor([segment.ids for segment in segments]).view(-1, 1)
+    plain = logprobs_of(network, Inputs.padded(readings, policy.device)).cpu().gather(1, tokens)
+    return mismatch(policy, torch.tensor([segment.logprobs for segment in segments]).view(-1, 1), plain)

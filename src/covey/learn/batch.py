@@ -1,0 +1,75 @@
+"""A rollout as the learner sees it. Every process holds the whole of it.
+
+Tensors are on the CPU, and 0 outside the mask. They are [N, T]: a row for each episode, and a column for each token of
+its trace. Rows come group by group, so N = P x G.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from covey.trace import Branch, Group, traces_of
+
+
+@dataclass(frozen=True)
+class Batch:
+    """The tokens."""
+
+    rows: Sequence[Sequence[Branch]]
+    group_size: int
+    mask: Tensor  # the tokens that enter the loss
+
+    @classmethod
+    def of(cls, groups: Sequence[Group], mask_truncated: bool) -> "Batch":
+        traces = traces_of(groups)
+        masks = [torch.tensor(trace.by_policy) & (trace.finished or not mask_truncated) for trace in traces]
+        rows = [trace.branches() for trace in traces]
+        return cls(rows, len(groups[0].traces), pad_sequence(masks, batch_first=True))
+
+    @property
+    def longest_prompt(self) -> int:
+        return max(branches[0].start for branches in self.rows)
+
+    @property
+    def padded_width(self) -> int:
+        """Of a batch with prompts and completions each padded, whose last token is not computed."""
+        return self.longest_prompt + self.mask.shape[1] - 1
+
+    def per_token(self, values: Sequence[list[float] | None]) -> Tensor | None:
+        """None unless every row has its values."""
+        if any(row is None for row in values):
+            return None
+        return pad_sequence([torch.tensor(row) for row in values], batch_first=True).where(self.mask, 0)
+
+    def by_group(self, x: Tensor) -> Tensor:
+        """[N, ...] to [P, G, ...]."""
+        return x.unflatten(0, (-1, self.group_size))
+
+    def mean(self, x: Tensor) -> float:
+        """Over the tokens in the mask."""
+        return float(x[self.mask].sum() / self.mask.sum().clamp(min=1))
+
+
+@dataclass(frozen=True)
+class Measurements:
+    """What the models made of the tokens before any update. Each but the entropy is None unless the run needs it."""
+
+    entropy: Tensor
+    sampled: Tensor | None = None  # the generator's log-probs, if they have not been held to the policy's yet
+    old: Tensor | None = None  # the policy's log-probs
+    ref: Tensor | None = None  # the reference's
+    values: Tensor | None = None
+    correction: Tensor | None = None  # the importance weight for an outside generator
+
+
+@dataclass(frozen=True)
+class Experience:
+    """All that an update needs: the tokens, their measurements, and the algorithm's estimates."""
+
+    batch: Batch
+    measured: Measurements
+    advantages: Tensor
+    returns: Tensor | None = None  # the critic's targets

@@ -1,0 +1,148 @@
+"""The update: from experience to a gradient, and from the gradient to new weights."""
+
+import functools
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from covey.functional._loss import head_loss
+from covey.functional._objective import Objective, Targets
+from covey.learn.batch import Experience
+from covey.learn.measurer import GAP, Measurer
+from covey.learn.microbatches import Microbatch
+from covey.learn.passes import Passes
+from covey.models.network import IDLE
+from covey.models.overrides import overridden
+from covey.parallel.engine import Engine
+
+Sums = dict[str, float]  # over the tokens of one micro-batch
+
+
+@dataclass(frozen=True)
+class Minibatch:
+    """The rows of one optimizer step."""
+
+    experience: Experience
+    rows: list[int]
+    per_epoch: int  # such steps in one pass over the rollout
+    on_policy: bool  # the weights are still those that sampled it
+
+
+@dataclass(frozen=True)
+class Learner:
+    """Takes optimizer steps, for the loop. However a step is cut into passes and processes, it is the same step."""
+
+    engine: Engine
+    passes: Passes
+    measurer: Measurer
+    objective: Objective
+    announce: Callable[[str], None]  # tells the callbacks of an event
+    dropout: bool = False
+    checkpointing: dict[str, Any] | None = None
+    compiled: list[tuple[Any, Any]] = field(default_factory=list)  # modules, with their compiled `forward`
+
+    def step(self, minibatch: Minibatch) -> dict[str, float]:
+        experience = minibatch.experience
+        batch = experience.batch
+        network = self.engine.network
+        targets = self._targets(minibatch)
+        sampled = experience.measured.sampled if minibatch.on_policy else None
+        place_of_row = torch.zeros(len(batch.rows), dtype=torch.long)
+        place_of_row[minibatch.rows] = torch.arange(len(minibatch.rows))
+
+        def loss_of(part: Microbatch | None, sums: dict[str, Tensor]) -> Tensor:
+            if part is None:
+                return self._idle_loss(with_values=targets.returns is not None)
+            rows, columns, _ = part.selection
+            own_targets = targets.map(lambda x: x[place_of_row[rows], columns].to(self.engine.world.device))
+            return self._loss(part, own_targets, None if sampled is None else sampled[rows, columns], sums)
+
+        def accumulate(part: Microbatch | None) -> Sums:
+            sums: dict[str, Tensor] = {}
+            self.engine.backward(self.engine.forward(functools.partial(loss_of, part, sums)))
+            return {name: float(value) for name, value in sums.items()}
+
+        def work(parts: list[Microbatch | None]) -> list[Sums]:
+            self.engine.discard_gradient()
+            with (
+                network.running(dropout=self.dropout, checkpointing=self.checkpointing),
+                overridden("forward", self.compiled),
+            ):
+                return [accumulate(part) for part in parts]
+
+        has_gradient = batch.mask & (experience.advantages != 0) if self.objective.needs_only_advantage else batch.mask
+        needed = has_gradient.any(1).tolist()
+        sums = self.passes.run(network, batch, minibatch.rows, needed, work, in_lockstep=self.engine.in_lockstep)
+        self.announce("on_pre_optimizer_step")
+        norm = self.engine.step()
+        self.announce("on_optimizer_step")
+        return _metrics(sums, step_tokens=int(batch.mask[minibatch.rows].sum())) | {"grad_norm": norm}
+
+    def _targets(self, minibatch: Minibatch) -> Targets:
+        experience, rows = minibatch.experience, minibatch.rows
+        batch, measured = experience.batch, experience.measured
+        entropy = measured.entropy
+        if self.objective.top_entropy_quantile < 1 and not minibatch.on_policy:
+            entropy = self.measurer.forward(self.engine.network, batch, rows).entropy
+        optional = {
+            "old": measured.old,
+            "ref": measured.ref,
+            "correction": measured.correction,
+            "values": measured.values,
+            "returns": experience.returns,
+        }
+        return self.objective.targets(
+            batch.mask[rows],
+            experience.advantages[rows],
+            entropy[rows],
+            rollout_tokens=int(batch.mask.sum()) / minibatch.per_epoch,
+            **{name: x[rows] for name, x in optional.items() if x is not None},
+        )
+
+    def _loss(self, part: Microbatch, targets: Targets, sampled: Tensor | None, sums: dict[str, Tensor]) -> Tensor:
+        """One micro-batch's share of the step's loss. It adds what the metrics need to `sums`."""
+        network, objective = self.engine.network, self.objective
+        features, values = network.read(part.readings, values=targets.returns is not None)
+        ids = part.selection.ids.to(features.device)
+        loss, logprobs = head_loss(network.head(), features, ids, targets, objective)
+        sums.update(objective.sums(logprobs, targets), tokens=torch.tensor(len(ids)), policy_loss=loss.detach())
+        if sampled is not None:
+            gap = (logprobs - sampled.to(logprobs.device)).abs()
+            sums.update(gap=gap.sum(), largest_gap=gap.max())
+        if values is not None:
+            value_loss, clipped = objective.value_loss(values, targets)
+            sums.update(value_loss=value_loss.detach(), value_clipped=clipped)
+            loss = loss + objective.vf_coef * value_loss
+        sums["loss"] = loss.detach()
+        # A loss that is not finite poisons the gradient, so that every engine skips the step.
+        return loss * torch.where(loss.isfinite(), 1.0, math.nan)
+
+    def _idle_loss(self, with_values: bool) -> Tensor:
+        """0, by way of every weight that a real pass reaches."""
+        network = self.engine.network
+        features, values = network.read(IDLE, values=with_values)
+        logprobs, _ = network.head().logprobs(features, features.new_zeros(len(features), dtype=torch.long))
+        return 0 * (logprobs.sum() + (0 if values is None else values.sum()))
+
+
+def _metrics(found: list[Sums], step_tokens: int) -> dict[str, float]:
+    """Skipped rows count in the clip ratios, where they are known to be 0, but the ratio was not computed for them."""
+    totals: dict[str, float] = {"loss": 0.0, "policy_loss": 0.0}
+    totals |= {f"clip_ratio/{side}_mean": 0.0 for side in ("low", "high", "region")}
+    for sums in found:
+        for name, value in sums.items():
+            totals[name] = max(totals.get(name, 0), value) if name == "largest_gap" else totals.get(name, 0) + value
+    trained_tokens = totals.pop("tokens", 0)
+    for name in totals:
+        if name.startswith("clip_ratio/") or name in ("kl", "value_clipped"):
+            totals[name] /= max(step_tokens, 1)
+        elif name.startswith("ratio/") or name == "gap":
+            totals[name] /= trained_tokens
+    if "gap" in totals:
+        totals[f"{GAP}/mean"] = totals.pop("gap")
+        totals[f"{GAP}/max"] = totals.pop("largest_gap")
+    return totals

@@ -1,0 +1,136 @@
+"""The passes without gradient that a rollout needs before its advantages are estimated, and no others."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from covey.errors import TrainingError
+from covey.learn.batch import Batch, Measurements
+from covey.learn.correction import Correction
+from covey.learn.microbatches import Microbatch, Selection
+from covey.learn.passes import Passes
+from covey.models.network import IDLE, Network
+from covey.models.overrides import overridden
+from covey.parallel.engine import Engine
+from covey.trace import Group, traces_of
+
+GAP = "sampling/sampling_logp_difference"
+
+
+class Outputs(NamedTuple):
+    """Each is [N, T], and all 0 unless it was asked for."""
+
+    logprobs: Tensor
+    entropy: Tensor
+    values: Tensor
+
+
+@dataclass(frozen=True)
+class GeneratorTrust:
+    """What the generator's log-probs are good for."""
+
+    is_exact: bool  # they are the policy's to fp32 rounding, so they can be the old ones
+    temperature: float  # at which it reports them
+    correction: Correction | None = None
+    largest_gap: float | None = None  # a larger mean gap to the policy's stops the run
+
+
+@dataclass(frozen=True)
+class Measurer:
+    """Runs the reference, the critic, and the policy where the generator's own figures will not do."""
+
+    engine: Engine
+    passes: Passes
+    reference: Network | None
+    generator: GeneratorTrust
+    mask_truncated: bool
+
+    def measure(self, groups: Sequence[Group], needs_old: bool) -> tuple[Batch, Measurements, dict[str, float]]:
+        """needs_old: the algorithm reads the old log-probs, or the rollout feeds more than one update."""
+        batch = Batch.of(groups, self.mask_truncated)
+        traces = traces_of(groups)
+        old = sampled = batch.per_token([trace.logprobs for trace in traces])
+        entropy = batch.per_token([trace.entropy for trace in traces])
+        values = correction = None
+        metrics: dict[str, float] = {}
+
+        network = self.engine.network
+        needs_policy = entropy is None or (needs_old and not self.generator.is_exact)
+        needs_values = network.critic is not None or network.value_head is not None
+        if needs_policy or needs_values:
+            outputs = self.forward(network, batch, policy=needs_policy, values=needs_values)
+            values = outputs.values if needs_values else None
+        if needs_policy:
+            old, entropy = outputs.logprobs, outputs.entropy
+            if sampled is not None:
+                correction, metrics = self._compare(batch, old, sampled)
+            sampled = None
+
+        assert entropy is not None
+        ref = None if self.reference is None else self.forward(self.reference, batch).logprobs
+        measured = Measurements(entropy, sampled, old if needs_old else None, ref, values, correction)
+        return batch, measured, metrics | {"entropy": batch.mean(entropy)}
+
+    @torch.no_grad()
+    def forward(
+        self, network: Network, batch: Batch, rows: list[int] | None = None, policy: bool = True, values: bool = False
+    ) -> Outputs:
+        """Log-probs if `policy`, with the entropy unless it is the reference, and the critic's values if `values`."""
+        wants_entropy = network is self.engine.network
+
+        def measure(part: Microbatch | None) -> tuple[Selection, Tensor] | None:
+            features, critic_values = network.read(part.readings if part else IDLE, policy, values)
+            if part is None:
+                return None
+            out = torch.zeros(3, len(part.selection.ids))
+            if policy:
+                ids = part.selection.ids.to(features.device)
+                out[:2] = torch.stack(network.head().logprobs(features, ids, wants_entropy))
+            if values:
+                out[2] = critic_values
+            return part.selection, out
+
+        def work(parts: list[Microbatch | None]) -> list[tuple[Selection, Tensor] | None]:
+            with network.running():
+                return [network(functools.partial(measure, part)) for part in parts]
+
+        results = self.passes.run(
+            network,
+            batch,
+            range(len(batch.rows)) if rows is None else rows,
+            needed=batch.mask.any(1).tolist(),
+            work=work,
+            in_lockstep=self.engine.shards_weights,
+            most_rows=self.passes.limits.measured_rows,
+        )
+        outputs = torch.zeros(3, *batch.mask.shape)
+        for selection, out in filter(None, results):
+            outputs[:, selection.rows, selection.columns] = out
+        return Outputs(*outputs)
+
+    def _compare(self, batch: Batch, old: Tensor, sampled: Tensor) -> tuple[Tensor | None, dict[str, float]]:
+        """Holds the generator's log-probs to the policy's. Returns the importance weight, if any, and the metrics."""
+        generator = self.generator
+        network = self.engine.network
+        is_comparable = generator.temperature == network.temperature
+        if not is_comparable:
+            with overridden("temperature", [(network, generator.temperature)]):
+                old = self.forward(network, batch).logprobs
+        gap = (old - sampled).abs()
+        metrics = {f"{GAP}/mean": batch.mean(gap), f"{GAP}/max": float(gap.max())}
+        if generator.largest_gap is not None and not batch.mean(gap) <= generator.largest_gap:
+            raise TrainingError(
+                f"The sampler's log-probs are {batch.mean(gap):.3g} from the trainer's on average, over the limit of "
+                f"{generator.largest_gap:g}: it is not sampling from the present weights. If the gap is known to be "
+                "rounding, raise vllm_max_logprob_gap."
+            )
+        if generator.correction is None or not is_comparable:
+            return None, metrics
+        correction, outside = generator.correction(old, sampled, batch.mask)
+        metrics["sampling/importance_sampling_ratio/mean"] = batch.mean(correction)
+        metrics["sampling/frac_modified_importance_sampling_ratio"] = batch.mean(outside.float())
+        return correction, metrics

@@ -1,0 +1,93 @@
+"""Spreading one pass over a rollout's rows across the processes and their micro-batches."""
+
+import itertools
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+from covey.learn.batch import Batch
+from covey.learn.microbatches import Microbatch, cut, distinct_tokens, sequences_of, siblings_in
+from covey.memory import Budget
+from covey.models.forest import shared_length
+from covey.models.network import Capability, Network
+from covey.parallel.world import World
+
+Result = TypeVar("Result")
+
+_AMPLE_TOKENS = {"cpu": 1024, "cuda": 16384}  # past this a forward pass takes more memory and is no faster
+
+
+@dataclass(frozen=True)
+class Limits:
+    """On one micro-batch."""
+
+    padded_rows: int  # the default budget is no more than this many padded rows
+    tokens: int | None = None
+    measured_rows: int | None = None  # in a pass with no gradient
+
+
+class Passes:
+    """Deals whole groups to the processes, and cuts each share to fit. The measurer and the learner share one."""
+
+    def __init__(self, world: World, limits: Limits, can_retry: bool) -> None:
+        self.world = world
+        self.limits = limits
+        self.budget = Budget("max_tokens_per_microbatch", can_retry)
+        self._tokens: Counter[str] = Counter()
+
+    def take_token_counts(self) -> Counter[str]:
+        """Since the last call, over all processes."""
+        counts, self._tokens = self._tokens, Counter()
+        return counts
+
+    def run(
+        self,
+        network: Network,
+        batch: Batch,
+        rows: Sequence[int],
+        needed: Sequence[bool],
+        work: Callable[[list[Microbatch | None]], list[Result]],
+        *,
+        in_lockstep: bool,
+        most_rows: int | None = None,
+    ) -> list[Result]:
+        """All processes' results of `work(their micro-batches)`, which must start afresh if it is called again.
+
+        needed: for each row of the batch, whether it must be computed at all.
+        in_lockstep: every process must run as many passes as the others. None then stands for an idle one.
+        """
+        shares_prefixes = all(backbone.has(Capability.SHARED_PREFIXES) for backbone in network.backbones)
+        if any(backbone.rows_alone for backbone in network.backbones):
+            most_rows = 1
+        groups = siblings_in(batch, [row for row in rows if needed[row]])
+        count_tokens = distinct_tokens if shares_prefixes else lambda sequences: sum(map(len, sequences))
+        costs = [count_tokens(sequences_of(batch, group)) for group in groups]
+        mine = [groups[place] for place in self.world.mine(costs)]
+
+        def attempt(budget: int) -> tuple[list[Result], int]:
+            parts = cut(batch, mine, budget, most_rows, shares_prefixes)
+            microbatches = [Microbatch.of(batch, part, shares_prefixes) for part in parts]
+            idle = max(1, self.world.max(len(parts))) - len(parts) if in_lockstep else 0
+            return work([*microbatches, *[None] * idle]), sum(part.tokens for part in microbatches)
+
+        size = self.limits.tokens or self._default_budget(batch, groups, costs, shares_prefixes)
+        size = min(size, len(rows) * batch.padded_width)  # so that halving it has an effect
+        shortest_prompt = min(branches[0].start for branches in batch.rows)
+        shares = self.world.together(lambda: self.budget.run(attempt, size, floor=max(shortest_prompt, 1)))
+        self._tokens["tokens/computed"] += sum(tokens for _, tokens in shares)
+        self._tokens["tokens/padded"] += len(rows) * batch.padded_width
+        return [result for results, _ in shares for result in results]
+
+    def _default_budget(self, batch: Batch, groups: list[list[int]], costs: list[int], shares_prefixes: bool) -> int:
+        """Each micro-batch repeats the start that it shares with the next, so that is kept a small part of it."""
+        budget = max(
+            _AMPLE_TOKENS.get(self.world.device.type, 4096),
+            min(max(costs, default=0), 8 * batch.longest_prompt),
+        )
+        if shares_prefixes:
+            first_branches = (batch.rows[group[0]][0] for group in groups)
+            prompts = sorted({branch.ids[: branch.start] for branch in first_branches})
+            between_groups = max(itertools.starmap(shared_length, itertools.pairwise(prompts)), default=0)
+            budget = max(budget, 3 * between_groups)
+        return min(budget, self.limits.padded_rows * batch.padded_width)

@@ -1,0 +1,223 @@
+"""Attention over a forest, in which each token sees the path that leads to it.
+
+A node's keys are seen by its own queries, causally, and by all its descendants, in full. Those are two tiles that
+need no mask and no copy of a key, so memory is linear in the tokens.
+"""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from covey.console import log
+from covey.models.attention import Layer
+from covey.models.attention_tiles import ProductKernel, TileInputs, outside_the_pass, tile_kernel, wide
+from covey.models.forest import Forest
+
+_MERGED_TOKENS = 160  # small subtrees share one masked tile up to this size, as a call has a fixed cost
+_TILE_SIDE = {"cpu": 256, "cuda": 2048}  # of a tile whose scores or mask must be held
+
+
+@dataclass(frozen=True)
+class Tile:
+    """Ranges of the layout. Keys from before the forest, which a cache holds, have places below 0."""
+
+    queries: range
+    keys: range
+    forks: bool = False  # it spans several nodes, so some of its keys are not on some queries' paths
+
+
+class ForestAttention:
+    """The layout of a forest. There may be more keys than queries: the first are then a prefix of every tree."""
+
+    def __init__(self, forest: Forest, device: torch.device) -> None:
+        self.forest = forest
+        self.device = device
+        self._plans: dict[tuple[int, int | None, bool], list[Tile]] = {}
+        self._varlen_plans: dict[int, tuple[Any, ...]] = {}
+
+    def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        fits_flash = query.is_cuda and query.dtype != torch.float32 and layer.softcap is None and not layer.dropout
+        if fits_flash and (kernel := varlen_kernel(query.device, query.dtype, query.shape[-1])):
+            return self.attend_at_once(kernel, layer, query, key, value)
+        return self.attend_by_tiles(layer, query, key, value)
+
+    def attend_by_tiles(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        return _TiledAttention.apply(query, key, value, self, layer)
+
+    def tiles(
+        self, layer: Layer, query: Tensor, key: Tensor, value: Tensor, small: bool, dropout_seed: int
+    ) -> Iterator[tuple[slice, slice, TileInputs]]:
+        """Each tile's place among the queries, its place among the keys, and its tensors."""
+        past = len(key) - len(query)
+        plan = (past, layer.window, small)
+        if plan not in self._plans:
+            self._plans[plan] = [part for tile in self._whole_tiles(past) for part in self._cut(tile, *plan[1:])]
+        for number, tile in enumerate(self._plans[plan]):
+            queries = slice(tile.queries.start, tile.queries.stop)
+            keys = slice(past + tile.keys.start, past + tile.keys.stop)
+            masked = tile.forks or self._leaves_window(tile, layer.window)
+            inputs = TileInputs(
+                query[queries],
+                key[keys],
+                value[keys],
+                visible=self._visible(tile, layer.window) if masked else None,
+                causal=not masked and tile.queries == tile.keys,
+                dropout_seed=dropout_seed + number,
+            )
+            yield queries, keys, inputs
+
+    def _whole_tiles(self, past: int) -> list[Tile]:
+        tiles = [Tile(range(len(self.forest)), range(-past, 0))] if past else []
+        merged: list[range] = []  # runs of whole subtrees
+        for node in self.forest.nodes():
+            if merged and node.start < merged[-1].stop:
+                continue
+            if node.subtree_end - node.start > _MERGED_TOKENS:
+                own = range(node.start, node.end)
+                tiles.append(Tile(own, own))
+                if descendants := range(node.end, node.subtree_end):
+                    tiles.append(Tile(descendants, own))
+            elif merged and merged[-1].stop == node.start and node.subtree_end - merged[-1].start <= _MERGED_TOKENS:
+                merged[-1] = range(merged[-1].start, node.subtree_end)
+            else:
+                merged.append(range(node.start, node.subtree_end))
+        return tiles + [Tile(run, run, forks=True) for run in merged]
+
+    def _cut(self, tile: Tile, window: int | None, small: bool) -> list[Tile]:
+        """The tile in parts of bounded size if need be, less those in which no query sees a key."""
+        if not (small or self._leaves_window(tile, window)):
+            return [tile]
+        side = _TILE_SIDE.get(self.device.type, 1024)
+        parts = [
+            Tile(tile.queries[row : row + side], tile.keys[column : column + side], tile.forks)
+            for row in range(0, len(tile.queries), side)
+            for column in range(0, len(tile.keys), side)
+        ]
+        return [
+            part
+            for part in parts
+            if part.keys.start < part.queries.stop
+            and (window is None or self._positions(part.queries).min() - self._positions(part.keys).max() < window)
+        ]
+
+    def _positions(self, places: range) -> np.ndarray:
+        if places.start < 0:
+            return np.arange(places.start, places.stop)
+        return self.forest.positions[places.start : places.stop]
+
+    def _leaves_window(self, tile: Tile, window: int | None) -> bool:
+        return window is not None and self._positions(tile.queries).max() - self._positions(tile.keys).min() >= window
+
+    def _visible(self, tile: Tile, window: int | None) -> Tensor:
+        def tensor(values: np.ndarray) -> Tensor:
+            return torch.as_tensor(values, device=self.device)
+
+        queries = torch.arange(tile.queries.start, tile.queries.stop, device=self.device)[:, None]
+        visible = queries >= torch.arange(tile.keys.start, tile.keys.stop, device=self.device)
+        if tile.forks:
+            visible &= queries < tensor(self.forest.subtree_ends[tile.keys.start : tile.keys.stop])
+        if window is not None:
+            visible &= tensor(self._positions(tile.queries))[:, None] - tensor(self._positions(tile.keys)) < window
+        return visible
+
+    def attend_at_once(
+        self, kernel: Callable[..., Tensor], layer: Layer, query: Tensor, key: Tensor, value: Tensor
+    ) -> Tensor:
+        """One variable-length flash-attention call, whose causal mask lines the last query up with the last key."""
+        past = len(key) - len(query)
+        if past not in self._varlen_plans:
+            self._varlen_plans[past] = self._nodes_as_sequences(past)
+        index, *extents = self._varlen_plans[past]
+        window = (-1 if layer.window is None else layer.window - 1, 0)
+        key, value = key.index_select(0, index), value.index_select(0, index)
+        return kernel(query.contiguous(), key, value, *extents, scale=layer.scale, window_size=window, enable_gqa=True)
+
+    def _nodes_as_sequences(self, past: int) -> tuple[Tensor, Tensor, Tensor, int, int]:
+        """Each node as a sequence whose keys are its whole path: the keys' places, then the kernel's extents."""
+
+        def edges(counts: list[int]) -> Tensor:
+            return torch.tensor([0, *itertools.accumulate(counts)], dtype=torch.int32, device=self.device)
+
+        nodes = self.forest.nodes()
+        path = np.arange(past)
+        paths = []
+        for node in nodes:
+            ancestors = path[: past + self.forest.positions[node.start]]
+            path = np.concatenate([ancestors, past + np.arange(node.start, node.end)])
+            paths.append(path)
+        query_counts = [node.end - node.start for node in nodes]
+        key_counts = [len(path) for path in paths]
+        index = torch.as_tensor(np.concatenate(paths), device=self.device)
+        return index, edges(query_counts), edges(key_counts), max(query_counts), max(key_counts)
+
+
+class _TiledAttention(torch.autograd.Function):
+    """It keeps the output and its log-sum-exp, and the backward pass computes each tile's weights again."""
+
+    @staticmethod
+    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, layout: ForestAttention, layer: Layer) -> Tensor:
+        ctx.layer = layer
+        ctx.kernel = tile_kernel(layer, query, value)
+        dropout_seed = int(torch.randint(1 << 62, ())) if layer.dropout else 0
+        ctx.tiles = functools.partial(
+            layout.tiles, layer, small=isinstance(ctx.kernel, ProductKernel), dropout_seed=dropout_seed
+        )
+        out = wide(query.new_zeros(*query.shape[:2], value.shape[-1]))
+        log_sum = out.new_full(query.shape[:2], -torch.inf)
+        with torch.autocast(query.device.type, enabled=False):
+            for queries, _, tile in ctx.tiles(query, key, value):
+                tile_out, tile_log_sum = ctx.kernel.forward(layer, tile)
+                log_sum[queries] = torch.logaddexp(log_sum[queries], tile_log_sum)
+                share = (tile_log_sum - log_sum[queries]).exp()
+                out[queries].lerp_(wide(tile_out), share[..., None])
+        out = out.to(query.dtype)
+        ctx.save_for_backward(query, key, value, out, log_sum)
+        return out
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
+        query, key, value, out, log_sum = ctx.saved_tensors
+        d_query, d_key, d_value = (log_sum.new_zeros(x.shape) for x in (query, key, value))
+        with torch.autocast(query.device.type, enabled=False):
+            for queries, keys, tile in ctx.tiles(query, key, value):
+                grads = ctx.kernel.backward(ctx.layer, tile, out[queries], log_sum[queries], d_out[queries])
+                for total, grad in zip((d_query[queries], d_key[keys], d_value[keys]), grads, strict=True):
+                    total += grad
+        return d_query, d_key, d_value, None, None
+
+
+def check_varlen(kernel: Callable[..., Tensor], device: torch.device, dtype: torch.dtype, head_size: int) -> None:
+    """Raises unless the kernel's output and gradients are those of the tiles."""
+    trunk = (0,) * 7
+    forest = Forest([(*trunk, 1, 1, 1, 1), (*trunk, 1, 2), (*trunk, *(3,) * 8), (4,) * 6])
+    layout = ForestAttention(forest, device)
+    generator = torch.Generator().manual_seed(0)
+    for past, window in ((0, None), (3, 4)):
+        layer = Layer(torch.nn.Identity(), head_size**-0.5, window)
+        shapes = [(len(forest), 4, head_size), *[(past + len(forest), 2, head_size)] * 2]
+        with torch.enable_grad(), outside_the_pass():
+            inputs = [torch.randn(shape, generator=generator).to(device, dtype).requires_grad_() for shape in shapes]
+            outputs = layout.attend_at_once(kernel, layer, *inputs), layout.attend_by_tiles(layer, *inputs)
+            fast, plain = ((out, *torch.autograd.grad(out, inputs, inputs[0].detach())) for out in outputs)
+        torch.testing.assert_close(fast, plain, atol=0.1, rtol=0.05)
+
+
+@functools.cache
+def varlen_kernel(device: torch.device, dtype: torch.dtype, head_size: int) -> Callable[..., Tensor] | None:
+    try:
+        from torch.nn.attention.varlen import varlen_attn
+
+        kernel: Callable[..., Tensor] = varlen_attn  # type: ignore[assignment]
+        check_varlen(kernel, device, dtype, head_size)
+    except Exception as error:
+        log.warning(f"Fused attention failed its check, so it runs tile by tile, which is slower: {error}")
+        return None
+    return kernel

@@ -1,0 +1,49 @@
+"""The models that stand beside the policy: its critic and its reference."""
+
+import copy
+from typing import Any
+
+from torch import nn
+
+from covey.errors import UsageError
+from covey.models.loading import Loader, is_name
+from covey.models.network import Backbone, Network, unwrapped
+from covey.models.probe import probe_training
+
+
+def value_head_for(policy: Backbone) -> nn.Module:
+    """It starts at 0."""
+    width = getattr(policy.config, "word_embed_proj_dim", policy.config.hidden_size)
+    head = nn.Linear(width, 1, device=policy.device)
+    for weight in head.parameters():
+        nn.init.zeros_(weight)
+    return head
+
+
+def load_critic(value_model: Any, loader: Loader, tokenizer: Any, reward_models: list[Any]) -> Backbone:
+    critic = loader.classifier(value_model, "value model")
+    if any(critic is other for other in reward_models):  # which must not be trained
+        critic = copy.deepcopy(critic).requires_grad_(True)
+    head = getattr(unwrapped(critic), "score", None)
+    if head is None or getattr(head, "out_features", 1) != 1:
+        raise UsageError("value_model must be a causal sequence classifier with one label, as a reward model is.")
+    is_too_small = unwrapped(critic).config.get_text_config().vocab_size < len(tokenizer)
+    own_tokenizer = loader.tokenizer(value_model, "value_model") if is_name(value_model) else tokenizer
+    if is_too_small or own_tokenizer.get_vocab() != tokenizer.get_vocab():
+        raise UsageError("value_model must have the policy's vocabulary, as it values each token. Leave it out.")
+    return Backbone(critic)
+
+
+def load_reference(network: Network, ref_model: Any, loader: Loader, longest: int | None) -> Network:
+    """By default, the policy as it is now."""
+    if ref_model is None:
+        return network.frozen_copy()
+    model = loader.causal(ref_model)
+    trained = {id(weight) for weight in network.parameters() if weight.requires_grad}
+    if trained & {id(weight) for weight in model.parameters()}:
+        raise UsageError("ref_model shares weights with the model, so it would move with it. Leave it out.")
+    reference = Network(model, network.temperature, network.autocast).requires_grad_(False)
+    if reference.policy.config.vocab_size != network.policy.config.vocab_size:
+        raise UsageError("ref_model must have the policy's vocabulary.")
+    probe_training(reference, longest)
+    return reference

@@ -1,0 +1,64 @@
+"""The engine of one process, and of DDP."""
+
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+from torch import Tensor, nn
+
+from covey.models.network import Network
+from covey.parallel.engine import MakeOptimizer, State, trained_weights
+from covey.parallel.masters import Masters
+from covey.parallel.shards import replicate
+from covey.parallel.world import World
+
+
+class DDP:
+    """Whole weights everywhere, and one all-reduce of the gradient per step.
+
+    A process may run any number of micro-batches, none included, since nothing is exchanged until the step.
+    """
+
+    shards_weights = False
+    in_lockstep = False
+    layout = "whole"
+
+    def __init__(self, world: World, max_norm: float) -> None:
+        self.name = "DDP" if world.size > 1 else "one process"
+        self.world = world
+        self.max_norm = max_norm
+
+    def place(self, network: Network, make_optimizer: MakeOptimizer) -> None:
+        replicate(network, self.world)
+        self.network = network
+        self.trained = trained_weights(network)
+        self.optimizer = make_optimizer(list(self.trained.values()))
+        self.masters = Masters(self.trained, self.optimizer, network.autocast)
+
+    def place_frozen(self, module: nn.Module) -> None:
+        replicate(module, self.world)
+
+    def forward(self, work: Callable[[], Tensor]) -> Tensor:
+        return self.network(work)
+
+    def backward(self, loss: Tensor) -> None:
+        self.masters.backward(loss)
+
+    def discard_gradient(self) -> None:
+        self.masters.discard_gradient()
+
+    def step(self) -> float:
+        self.world.sum_(self.masters.gradients())
+        return self.masters.step(self.max_norm)
+
+    def can_gather(self) -> bool:
+        return True
+
+    def whole(self, for_saving: bool = False) -> AbstractContextManager[Network]:
+        return nullcontext(self.network)
+
+    def state(self) -> State:
+        return self.masters.state()
+
+    def load_state(self, saved: Mapping[str, Any], weights_only: bool = False) -> None:
+        self.masters.load_state(saved, weights_only)

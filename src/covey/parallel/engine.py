@@ -1,0 +1,63 @@
+"""What the rest of Covey asks of DDP, FSDP2 and ZeRO."""
+
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+
+from covey.models.network import Network
+from covey.parallel.world import World
+
+MakeOptimizer = Callable[[list[nn.Parameter]], torch.optim.Optimizer]
+State = dict[str, Any]  # tensors and plain numbers, by their names in a checkpoint
+
+
+class Engine(Protocol):
+    """Places the weights on the processes, and turns the sum of all processes' losses into one optimizer step."""
+
+    name: str
+    world: World
+    shards_weights: bool  # a forward pass needs every process
+    in_lockstep: bool  # and so does a backward pass
+    layout: str  # of its state in a checkpoint
+
+    # These three exist once `place` has been called.
+    network: Network
+    trained: dict[str, nn.Parameter]
+    optimizer: torch.optim.Optimizer
+
+    def place(self, network: Network, make_optimizer: MakeOptimizer) -> None:
+        """The network that trains."""
+
+    def place_frozen(self, module: nn.Module) -> None:
+        """A reference or a reward model."""
+
+    def forward(self, work: Callable[[], Tensor]) -> Tensor:
+        """Runs work that uses the network and will be differentiated."""
+
+    def backward(self, loss: Tensor) -> None:
+        """Adds this loss's gradient to the step's."""
+
+    def discard_gradient(self) -> None:
+        """So that a step's passes can start again, where the engine allows that."""
+
+    def step(self) -> float:
+        """Reduces, clips and applies the gradient, unless it is not finite. Returns its norm before clipping."""
+
+    def can_gather(self) -> bool:
+        """Whether `whole` fits on the device."""
+
+    def whole(self, for_saving: bool = False) -> AbstractContextManager[Network]:
+        """The policy with all its weights at hand. For saving, on the main process alone."""
+
+    def state(self) -> State:
+        """This process's part of the weights that train, and of the optimizer."""
+
+    def load_state(self, saved: Mapping[str, Any], weights_only: bool = False) -> None:
+        """saved: a mapping like `state`'s, whose tensors are whole unless the layout is one process's own."""
+
+
+def trained_weights(network: Network) -> dict[str, nn.Parameter]:
+    return {name: weight for name, weight in network.named_parameters() if weight.requires_grad}

@@ -1,0 +1,61 @@
+"""The FSDP2 engine."""
+
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
+from typing import Any
+
+from torch import Tensor, nn
+
+from covey.models.network import Network
+from covey.parallel.engine import MakeOptimizer, State, trained_weights
+from covey.parallel.masters import Masters
+from covey.parallel.shards import Gatherer, shard
+from covey.parallel.world import World
+
+
+class FSDP2:
+    """Every model, gradient and optimizer state is cut along its first axis. A layer is gathered while it runs."""
+
+    name = "FSDP2"
+    shards_weights = True
+    in_lockstep = True
+    layout = "rows"
+
+    def __init__(self, world: World, max_norm: float) -> None:
+        self.world = world
+        self.max_norm = max_norm
+
+    def place(self, network: Network, make_optimizer: MakeOptimizer) -> None:
+        self.gatherer = Gatherer(network, self.world)
+        shard(network, self.world, self.name)
+        self.network = network
+        self.trained = trained_weights(network)
+        self.optimizer = make_optimizer(list(self.trained.values()))
+        self.masters = Masters(self.trained, self.optimizer, network.autocast)
+
+    def place_frozen(self, module: nn.Module) -> None:
+        shard(module, self.world, self.name)
+
+    def forward(self, work: Callable[[], Tensor]) -> Tensor:
+        return self.network(work)
+
+    def backward(self, loss: Tensor) -> None:
+        self.masters.backward(loss * self.world.size)  # FSDP2 averages over processes, and the loss wants a sum
+
+    def discard_gradient(self) -> None:
+        self.masters.discard_gradient()
+
+    def step(self) -> float:
+        return self.masters.step(self.max_norm)
+
+    def can_gather(self) -> bool:
+        return self.gatherer.fits()
+
+    def whole(self, for_saving: bool = False) -> AbstractContextManager[Network]:
+        return self.gatherer.filled(for_saving)
+
+    def state(self) -> State:
+        return self.masters.state()
+
+    def load_state(self, saved: Mapping[str, Any], weights_only: bool = False) -> None:
+        self.masters.load_state(saved, weights_only)

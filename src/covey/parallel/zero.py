@@ -1,0 +1,124 @@
+"""The DeepSpeed engines, ZeRO-2 and ZeRO-3."""
+
+import math
+import os
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from covey.errors import UsageError
+from covey.models.network import Network
+from covey.parallel.engine import MakeOptimizer, State, trained_weights
+from covey.parallel.masters import load_optimizer, load_weights, state_of
+from covey.parallel.shards import Gatherer, replicate, shard
+from covey.parallel.world import World
+
+
+class ZeRO:
+    """DeepSpeed holds flat partitions of the masters. Covey's own config sets the batch, optimizer and precision.
+
+    options: DeepSpeed's `zero_optimization`. At stage 3 the frozen models shard through FSDP2.
+    """
+
+    in_lockstep = True
+
+    def __init__(self, world: World, max_norm: float, options: dict[str, Any]) -> None:
+        if world.device.type == "cpu":
+            os.environ.setdefault("DS_ACCELERATOR", "cpu")
+        try:
+            import deepspeed
+        except ImportError as error:
+            raise UsageError("ZeRO needs DeepSpeed: install Covey's `deepspeed` extra.") from error
+        self.deepspeed = deepspeed
+        self.world = world
+        self.max_norm = max_norm
+        self.options = options
+        self.name = f"ZeRO-{options['stage']}"
+        self.layout = self.name
+        self.shards_weights: bool = options["stage"] == 3
+
+    def place(self, network: Network, make_optimizer: MakeOptimizer) -> None:
+        types = {weight.dtype for weight in network.parameters() if weight.is_floating_point()}
+        if network.autocast == torch.float16 or torch.float16 in types:
+            raise UsageError("Under DeepSpeed use bf16 or fp32, not fp16.")
+        if torch.bfloat16 in types:
+            network.to(torch.bfloat16)  # DeepSpeed keeps one type, and its own fp32 masters
+        if self.shards_weights:
+            self.gatherer = Gatherer(network, self.world)
+        else:
+            replicate(network, self.world)
+        self.network = network
+        self.trained = trained_weights(network)
+        self.optimizer = make_optimizer(list(self.trained.values()))
+        config = self._config(bf16=torch.bfloat16 in types)
+        self.engine = self.deepspeed.initialize(model=network, optimizer=self.optimizer, config=config)[0]
+
+        zero = self.engine.optimizer
+        if self.shards_weights:
+            for weight in network.output_layer.parameters():  # the tiled head reads them without calling their module
+                self.deepspeed.zero.register_external_parameter(network, weight)
+            masters = zero.fp32_partitioned_groups_flat
+            for master, weights in zip(masters, zero.fp16_partitioned_groups_flat, strict=False):
+                if weights is not None and (weights.dtype, weights.device) == (master.dtype, master.device):
+                    master.data = weights.data  # fp32 weights need no fp32 copy
+        else:
+            masters = zero.single_partition_of_fp32_groups
+        self.partitions = {f"partition{number}": master for number, master in enumerate(masters)}
+
+    def _config(self, bf16: bool) -> dict[str, Any]:
+        bucket = min(200_000_000, max(weight.numel() for weight in self.trained.values()) * 2)
+        return {
+            "train_micro_batch_size_per_gpu": 1,
+            "managed_gradient_accumulation": False,  # the number of micro-batches differs from step to step
+            "gradient_clipping": self.max_norm,
+            "bf16": {"enabled": bf16, "check_grad_overflow": True},
+            "zero_optimization": {"reduce_bucket_size": bucket, "allgather_bucket_size": bucket} | self.options,
+            "zero_allow_untested_optimizer": True,
+            "zero_force_ds_cpu_optimizer": False,
+        }
+
+    def place_frozen(self, module: nn.Module) -> None:
+        if self.shards_weights:
+            shard(module, self.world, self.name)
+        else:
+            replicate(module, self.world)
+
+    def forward(self, work: Callable[[], Tensor]) -> Tensor:
+        return self.engine(work)
+
+    def backward(self, loss: Tensor) -> None:
+        self.engine.backward(loss * self.world.size)  # DeepSpeed averages over processes, and the loss wants a sum
+
+    def discard_gradient(self) -> None:
+        """DeepSpeed clears it in each step, and a pass in lockstep is never tried twice."""
+
+    def step(self) -> float:
+        self.engine.step()
+        return math.nan if self.engine.optimizer.overflow else float(self.engine.get_global_grad_norm())
+
+    def can_gather(self) -> bool:
+        return not self.shards_weights or self.gatherer.fits()
+
+    def whole(self, for_saving: bool = False) -> AbstractContextManager[Network]:
+        return self.gatherer.filled(for_saving) if self.shards_weights else nullcontext(self.network)
+
+    def state(self) -> State:
+        return state_of(self.partitions, self.optimizer)
+
+    @torch.no_grad()
+    def load_state(self, saved: Mapping[str, Any], weights_only: bool = False) -> None:
+        zero = self.engine.optimizer
+        if self.shards_weights:
+            self.engine.empty_partition_cache()
+        load_weights(self.partitions, saved)
+        if self.shards_weights:
+            for number in range(len(self.partitions)):
+                zero._reassign_or_swap_out_partitioned_parameters(number)
+            zero._post_step(set())
+        else:
+            zero.update_lp_params()
+        if not weights_only:
+            load_optimizer(self.partitions, self.optimizer, saved)

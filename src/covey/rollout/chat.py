@@ -1,0 +1,30 @@
+"""How a reply becomes the tokens that follow the policy's turn."""
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+from covey.trace import Message
+
+
+class ChatFormat:
+    """Encodes replies by the chat template, without encoding the policy's turn again."""
+
+    def __init__(self, tokenizer: Any, stop_ids: Sequence[int], template_options: dict[str, Any]) -> None:
+        self.tokenizer = tokenizer
+        self.template_options = template_options
+        self.stop_texts = [tokenizer.decode([token]) for token in stop_ids]
+
+    def after(self, turn: Message, replies: list[Message]) -> list[int]:
+        """What the chat template puts between the end of `turn` and the start of the next one."""
+        render = self.tokenizer.apply_chat_template
+        chat = [{"role": "user", "content": "?"}, turn]
+        before = render(chat, tokenize=False, **self.template_options)
+        whole = render(chat + replies, tokenize=False, add_generation_prompt=True, **self.template_options)
+        # Counting end markers survives templates that rewrite earlier turns, as those that drop reasoning do.
+        end = max((stop for stop in self.stop_texts if stop in before), key=before.rfind, default=None)
+        rest = whole.split(end, before.count(end))[-1] if end else whole[len(os.path.commonprefix([before, whole])) :]
+        return self.encode(rest)
+
+    def encode(self, text: str) -> list[int]:
+        return list(self.tokenizer(text, add_special_tokens=False)["input_ids"])

@@ -1,0 +1,88 @@
+"""The agent that plays against a user's environment."""
+
+import functools
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, Protocol
+
+from covey.calling import call_with
+from covey.concurrency import in_thread, result_of
+from covey.errors import RewardError, UsageError
+from covey.rollout.chat import ChatFormat
+from covey.trace import Message, Prompt, Trace, Turn
+
+if TYPE_CHECKING:  # so that `covey.Environment` does without torch
+    from covey.rollout.agents import Agent, Episode
+
+
+class Environment(Protocol):
+    """A game or a task that answers the policy. Each completion gets an instance of its own."""
+
+    def reset(self, **row: Any) -> str | None:
+        """Starts from a dataset row. Returned text is added to the prompt, and must be the same for siblings."""
+
+    def step(self, text: str) -> tuple[str | list[Message] | None, float | None, bool]:
+        """From the policy's turn to (reply, reward, done). It runs in a thread, while other rows go on decoding."""
+
+
+@dataclass(frozen=True)
+class EnvironmentAgents:
+    """Makes and resets an environment for each sibling, and plays it until it is done."""
+
+    new_environment: Callable[[], Environment]
+    chat: ChatFormat
+    max_replies: int | None
+    encode_row: Callable[[dict[str, Any], str], Prompt | None]
+
+    def __call__(self, prompt: Prompt, group_size: int) -> tuple[Prompt, list["Agent"]]:
+        environments = [self.new_environment() for _ in range(group_size)]
+        openings = {call_with(each.reset, prompt=prompt.content, **prompt.columns) for each in environments}
+        if len(openings) > 1:
+            raise UsageError(
+                "The environment's reset returned different texts for one dataset row, but a group shares its "
+                "prompt. Take what is random from a column of the row, such as a seed."
+            )
+        if opening := openings.pop():
+            prompt = self._opened(prompt, opening)
+        return prompt, [functools.partial(self.play, environment) for environment in environments]
+
+    async def play(self, environment: Environment, episode: "Episode") -> Trace:
+        turns: list[Turn] = []
+        for replies_so_far in itertools.count():
+            segment = await episode.write()
+            message = {"role": "assistant", "content": episode.text_of(segment.ids)}
+            if not episode.finished:
+                turns.append(Turn(message, reward=0.0))
+                break
+            reply, reward, done = await _step(environment, message["content"])
+            turns.append(Turn(message, reward))
+            if done or replies_so_far == self.max_replies:
+                break
+            replies = reply if isinstance(reply, list) else [{"role": "user", "content": reply or ""}]
+            ids = self.chat.after(message, replies) if episode.prompt.is_chat else self.chat.encode(reply or "")
+            if not episode.read(ids):
+                break
+            turns += map(Turn, replies)
+        return episode.trace(turns, {"turns/mean": replies_so_far + 1})
+
+    def _opened(self, prompt: Prompt, opening: str) -> Prompt:
+        content = prompt.content
+        if isinstance(content, str):
+            content += opening
+        else:
+            content = [*content[:-1], content[-1] | {"content": content[-1]["content"] + opening}]
+        opened = self.encode_row({"prompt": content}, "a prompt with its environment's opening text")
+        if opened is None:
+            raise UsageError("With the text from the environment's reset a prompt is too long. Shorten one of them.")
+        return replace(opened, columns=prompt.columns)
+
+
+async def _step(environment: Environment, text: str) -> tuple[Any, float, bool]:
+    try:
+        reply, reward, done = await result_of(in_thread(lambda: environment.step(text)))
+        return reply, 0.0 if reward is None else float(reward), done
+    except Exception as error:
+        raise RewardError(
+            f"{type(environment).__name__}.step, which must return (reply, reward, done), failed: {error!r}"
+        ) from error

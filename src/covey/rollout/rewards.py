@@ -1,0 +1,82 @@
+"""From each function's scores to the reward that the algorithms see."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from covey.functional._advantages import as_one_group, spread
+from covey.trace import Score, ScoredGroup, traces_of
+
+
+@dataclass(frozen=True)
+class RewardRule:
+    """How the functions' scores combine, and what a completion pays for not finishing."""
+
+    weights: dict[str, float]  # by name; any other has weight 1
+    unfinished_score: float | None = None
+    unfinished_penalty: float = 0.0
+
+
+def _to_go(score: Score, width: int) -> Tensor:
+    if not isinstance(score, list):
+        return torch.full((width,), torch.nan if score is None else score, dtype=torch.float64)
+    return torch.tensor(score + [0.0] * (width - len(score)), dtype=torch.float64).flip(0).cumsum(0).flip(0)
+
+
+class Rewards:
+    """Reward still to come at each token, [P, G, T]; NaN where there is none. T is 1 unless some reward is per token.
+
+    A score for the whole completion is still to come at every token.
+    """
+
+    def __init__(self, groups: Sequence[ScoredGroup], rule: RewardRule) -> None:
+        traces = traces_of(groups)
+        rows = [scores.rewards for group in groups for scores in group.scores]
+        names = dict.fromkeys(name for row in rows for name in row)
+        is_per_token = any(isinstance(score, list) for row in rows for score in row.values())
+        width = max(trace.length for trace in traces) if is_per_token else 1
+        by_group = (len(groups), -1)
+        self.rule = rule
+        self.by_function = {
+            name: torch.stack([_to_go(row.get(name), width) for row in rows]).unflatten(0, by_group) for name in names
+        }
+        self.finished = torch.tensor([trace.finished for trace in traces]).view(*by_group, 1)
+        self.to_go = self.combined()
+
+    def combined(self, each: Callable[[Tensor], Tensor] = lambda x: x) -> Tensor:
+        """The weighted sum of `each(function's rewards)`, with the penalty for not finishing."""
+        parts = torch.stack([self.rule.weights.get(name, 1.0) * each(x) for name, x in self.by_function.items()])
+        missing = torch.stack(list(self.by_function.values())).isnan().all(0)
+        total = parts.nansum(0).masked_fill(missing, torch.nan)
+        if self.rule.unfinished_score is not None:
+            return total.where(self.finished, self.rule.unfinished_score)
+        return total.where(self.finished, total - self.rule.unfinished_penalty)
+
+    @property
+    def totals(self) -> Tensor:
+        """[P, G]."""
+        return self.to_go[..., 0]
+
+    def ties(self) -> Tensor:
+        """[P]: whether the group's rewards are all equal, so that it teaches nothing."""
+        return (spread(self.to_go) == 0).flatten(1).all(1)
+
+    def per_token(self, mask: Tensor) -> Tensor:
+        """[N, T]: each reward on the last token of the mask at or before it."""
+        to_go = self.to_go.flatten(0, 1).nan_to_num(nan=0.0).expand(mask.shape)
+        rewards = torch.zeros(mask.shape, dtype=torch.float64)
+        for row, kept in enumerate(mask):
+            rewards[row, kept] = -to_go[row, kept].diff(append=rewards.new_zeros(1))
+        return rewards
+
+    def metrics(self) -> dict[str, float]:
+        metrics = {"reward": float(self.totals.nanmean()), "reward_std": float(spread(as_one_group(self.totals)))}
+        if self.totals.shape[1] > 1:
+            metrics["frac_reward_zero_std"] = float(self.ties().double().mean())
+        for name, x in self.by_function.items():
+            if not x.isnan().all():
+                metrics[f"rewards/{name}/mean"] = float(x[..., 0].nanmean())
+                metrics[f"rewards/{name}/std"] = float(spread(as_one_group(x[..., 0])))
+        return metrics

@@ -1,0 +1,117 @@
+"""What is measured of a step and of a rollout, and how it is averaged."""
+
+import math
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from statistics import fmean
+from typing import Any
+
+import torch
+
+from covey.learn.batch import Experience
+from covey.rollout.rewards import Rewards
+from covey.trace import ScoredGroup, traces_of
+
+Metrics = dict[str, float]
+
+LOGGED_GROUPS = 4
+LOGGED_COMPLETIONS = 16
+_STAGES = ("time/sample", "time/score", "time/estimate", "time/update")
+
+
+@dataclass
+class Window:
+    """Means of the finite values. A metric that had none is NaN."""
+
+    sums: dict[str, list[float]] = field(default_factory=dict)  # [total, count]
+
+    def add(self, metrics: Metrics) -> None:
+        for name, value in metrics.items():
+            total, count = self.sums.get(name, (0.0, 0))
+            self.sums[name] = [total + value, count + 1] if math.isfinite(value) else [total, count]
+
+    def means(self) -> Metrics:
+        return {name: total / count if count else math.nan for name, (total, count) in self.sums.items()}
+
+
+class Meter:
+    """Collects the metrics of the step under way."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self._start()
+
+    def _start(self) -> None:
+        self.logged_by_rewards = Window()
+        self.updates = Window()
+        self._values: Metrics = dict.fromkeys(_STAGES, 0.0) | {"tokens/sampled": 0}
+
+    def note(self, metrics: Metrics) -> None:
+        self._values |= metrics
+
+    def count(self, name: str, amount: float) -> None:
+        self._values[name] = self._values.get(name, 0) + amount
+
+    @contextmanager
+    def timing(self, stage: str) -> Iterator[None]:
+        start = time.perf_counter()
+        yield
+        if self.device.type != "cpu":
+            torch.accelerator.synchronize()
+        self.count(f"time/{stage}", time.perf_counter() - start)
+
+    def take(self) -> Metrics:
+        """All of them. It then starts afresh."""
+        metrics = self.logged_by_rewards.means() | self._values | self.updates.means()
+        metrics["step_time"] = sum(self._values[stage] for stage in _STAGES)
+        self._start()
+        return metrics
+
+
+def describe(groups: Sequence[ScoredGroup], rewards: Rewards) -> Metrics:
+    """Rewards, lengths and turns. Lengths count the policy's own tokens."""
+    traces = traces_of(groups)
+    finished = [trace for trace in traces if trace.finished]
+    metrics = rewards.metrics()
+    for kind, chosen in (("length", traces), ("terminated_length", finished)):
+        lengths = [trace.policy_length for trace in chosen] or [0]
+        metrics[f"completions/mean_{kind}"] = fmean(lengths)
+        metrics[f"completions/min_{kind}"] = min(lengths)
+        metrics[f"completions/max_{kind}"] = max(lengths)
+    metrics["completions/clipped_ratio"] = 1 - len(finished) / len(traces)
+    for name in dict.fromkeys(name for trace in traces for name in trace.counts):
+        metrics[name] = fmean(trace.counts.get(name, 0) for trace in traces)
+    if "tools/failures" in metrics:
+        metrics["tools/failure_frequency"] = metrics.pop("tools/failures") / (metrics["tools/call_frequency"] or 1)
+    return metrics
+
+
+def group_records(
+    groups: Sequence[ScoredGroup], rewards: Rewards, experience: Experience | None = None
+) -> list[dict[str, Any]]:
+    """The first few groups, as completions.jsonl holds them."""
+    group_size = len(groups[0].traces)
+
+    def advantage(row: int) -> float | None:
+        if experience is None:
+            return None
+        return float(experience.advantages[row].sum() / experience.batch.mask[row].sum().clamp(min=1))
+
+    def completion(place: int, sibling: int) -> dict[str, Any]:
+        trace = groups[place].traces[sibling]
+        return {
+            "text": trace.text,
+            "reward": float(rewards.totals[place, sibling]),
+            "rewards": {name: float(x[place, sibling, 0]) for name, x in rewards.by_function.items()},
+            "advantage": advantage(place * group_size + sibling),
+            "finished": trace.finished,
+            "extra": dict(groups[place].scores[sibling].extra),
+        }
+
+    siblings = range(min(group_size, LOGGED_COMPLETIONS))
+    return [
+        {"prompt": group.prompt.content, "completions": [completion(place, sibling) for sibling in siblings]}
+        for place, group in enumerate(groups[: max(LOGGED_GROUPS, 8 // group_size)])
+    ]

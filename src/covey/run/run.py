@@ -1,0 +1,268 @@
+"""The one owner of a run's parts and of its progress."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from transformers import TrainerState
+
+from covey.algorithms.base import Algorithm
+from covey.config.common import LengthAndBatch, Output
+from covey.config.plan import Plan
+from covey.data.stream import PromptStream
+from covey.errors import TrainingError
+from covey.learn.batch import Experience
+from covey.learn.learner import Learner, Minibatch
+from covey.learn.measurer import Measurer
+from covey.learn.reference import Reference
+from covey.learn.schedule import Schedule
+from covey.parallel.engine import Engine
+from covey.parallel.world import World
+from covey.rollout.rewards import RewardRule, Rewards
+from covey.rollout.sampler import Sampler
+from covey.rollout.scorer import Scorer
+from covey.run.callbacks import Callbacks
+from covey.run.logbook import Logbook
+from covey.run.metrics import Meter, Metrics, describe, group_records
+from covey.run.randomness import SAMPLING, SPLITTING, random_state, set_random_state
+from covey.trace import Group, Prompt, ScoredGroup, traces_of
+
+_MOST_SKIPS = 8  # in a row
+
+
+@dataclass(frozen=True)
+class Rollout:
+    """Scored groups, ready to be learnt from."""
+
+    groups: list[ScoredGroup]
+    rewards: Rewards
+    drawn: list[ScoredGroup]  # all that were sampled for it. Only dynamic sampling leaves some out
+
+    @classmethod
+    def of(cls, groups: list[ScoredGroup], rule: RewardRule, drawn: list[ScoredGroup] | None = None) -> "Rollout":
+        return cls(groups, Rewards(groups, rule), drawn or groups)
+
+
+@dataclass
+class Counters:
+    draws: int = 0  # calls to the sampler, each of which has its own random stream
+    tokens: int = 0
+    episodes: int = 0
+    skipped_steps: int = 0
+    skips_in_a_row: int = 0
+
+
+@dataclass(frozen=True)
+class _Position:
+    """All that sampling and scoring move."""
+
+    prompts: dict[str, int] | None
+    draws: int
+    random: dict[str, Any]
+
+
+@dataclass(kw_only=True, eq=False)
+class Run:
+    """Owns every part of a run, and all its state that is not inside one of them.
+
+    `build.py` makes it, `loop.py` drives it, and a trainer is a public face over it.
+    """
+
+    algorithm: Algorithm[Any]
+    plan: Plan
+    prompts: PromptStream | None
+    held_out: dict[str, PromptStream]  # by the infix of their metrics
+    open_held_out: Callable[[Any], dict[str, PromptStream]]
+    tokenizer: Any
+    sampler: Sampler
+    scorer: Scorer
+    reward_rule: RewardRule
+    engine: Engine
+    measurer: Measurer
+    learner: Learner
+    reference: Reference | None
+    schedule: Schedule
+    state: TrainerState
+    callbacks: Callbacks
+    logbook: Logbook
+    meter: Meter
+
+    length: LengthAndBatch  # two sections of the config, read each time, so that a trainer can be told to go on
+    output: Output
+    seed: int
+    refill_factor: int | None  # dynamic sampling's bound
+    model_name: str
+    frozen_fingerprint: float
+
+    counters: Counters = field(default_factory=Counters)
+    experience: Experience | None = None  # of the rollout in hand
+    steps_left: list[list[list[int]]] = field(default_factory=list)  # that it feeds: minibatches of rows
+    on_policy: bool = True  # no update has been made since it was sampled
+    shown_groups: list[dict[str, Any]] = field(default_factory=list)  # a few of it, for the logs
+    _before_rollout: _Position | None = None
+
+    @property
+    def world(self) -> World:
+        return self.engine.world
+
+    @property
+    def step(self) -> int:
+        return self.state.global_step
+
+    @property
+    def needs_old_logprobs(self) -> bool:
+        return self.algorithm.reads_old_logprobs or self.plan.updates > 1
+
+    def total_steps(self) -> int:
+        return self.plan.total_steps(self.length, self.prompts.size if self.prompts else None)
+
+    # Rollouts
+
+    def next_prompts(self, count: int) -> list[Prompt]:
+        assert self.prompts is not None
+        self._note_position()
+        return self.prompts.take(count)
+
+    def sample(self, prompts: list[Prompt]) -> list[Group]:
+        self._note_position()
+        key = (self.seed, SAMPLING, self.counters.draws)
+        with self.meter.timing("sample"):
+            groups, computed = self.sampler.sample(prompts, self.plan.group_size, key)
+        self.counters.draws += 1
+        traces = traces_of(groups)
+        padded_width = max(len(prompt.ids) for prompt in prompts) + max(trace.length for trace in traces) - 1
+        self.meter.count("tokens/computed", computed)
+        self.meter.count("tokens/padded", len(traces) * padded_width)
+        self.meter.count("tokens/sampled", sum(trace.policy_length for trace in traces))
+        return groups
+
+    def score(self, groups: Sequence[Group]) -> list[ScoredGroup]:
+        with self.meter.timing("score"):
+            scored, logged = self.scorer.score(groups, self.state)
+        self.meter.logged_by_rewards.add(logged)
+        return scored
+
+    def next_rollout(self) -> Rollout:
+        """From the dataset's next prompts."""
+        if self.refill_factor:
+            return self._refilled_rollout(most=self.plan.prompts * self.refill_factor)
+        return Rollout.of(self.score(self.sample(self.next_prompts(self.plan.prompts))), self.reward_rule)
+
+    def _refilled_rollout(self, most: int) -> Rollout:
+        """Dynamic sampling (Yu et al. 2025): fresh prompts replace the groups whose rewards tie."""
+        wanted = self.plan.prompts
+        kept: list[ScoredGroup] = []
+        drawn: list[ScoredGroup] = []
+        while count := min(wanted - len(kept), most - len(drawn)):
+            groups = self.score(self.sample(self.next_prompts(count)))
+            ties = Rewards(groups, self.reward_rule).ties().tolist()
+            kept += [group for group, is_tie in zip(groups, ties, strict=True) if not is_tie]
+            drawn += groups
+        self.meter.note({"dynamic_sampling/prompts": len(drawn), "dynamic_sampling/filled": len(kept) / wanted})
+        if len(kept) < wanted:
+            self.logbook.warn_once(
+                "unfilled",
+                f"Dynamic sampling found {len(kept)} of {wanted} groups with unequal rewards in {most} prompts, "
+                "and trains on what it has. See dynamic_sampling/filled, and dynamic_sampling_max_factor.",
+            )
+        return Rollout.of(kept or groups, self.reward_rule, drawn)
+
+    def _note_position(self) -> None:
+        if self._before_rollout is None:
+            prompts = self.prompts.state_dict() if self.prompts else None
+            self._before_rollout = _Position(prompts, self.counters.draws, random_state(self.world.device))
+
+    def keep_position(self) -> None:
+        """What has been sampled so far stays spent, whatever happens next."""
+        self._before_rollout = None
+
+    def rewind(self) -> None:
+        """Makes the run stand as if a rollout that never reached an update had not begun."""
+        if (before := self._before_rollout) is not None:
+            if self.prompts and before.prompts:
+                self.prompts.load_state_dict(before.prompts)
+            self.counters.draws = before.draws
+            set_random_state(before.random, self.world.device)
+            self.meter.take()
+        self.keep_position()
+
+    # Steps
+
+    def plan_steps(self, rollout: Rollout, experience: Experience, metrics: Metrics) -> None:
+        """Takes a rollout in hand, in place of any other."""
+        if rollout.rewards.totals.isnan().all():
+            self.logbook.warn_once("no reward", "Every reward in a rollout was None, so it teaches nothing.")
+        elif not experience.batch.mask.any():
+            self.logbook.warn_once(
+                "no tokens", "Every completion in a rollout was masked. Raise max_completion_length."
+            )
+        key = (self.seed, SPLITTING, self.counters.draws)
+        self.experience = experience
+        self.steps_left = self.plan.steps(len(rollout.groups), experience.batch.group_size, key)
+        self.on_policy = True
+        self.shown_groups = group_records(rollout.groups, rollout.rewards, experience)
+        for group in rollout.drawn:
+            self.counters.episodes += len(group.traces)
+            self.counters.tokens += sum(len(group.prompt.ids) + trace.length for trace in group.traces)
+        self.meter.note(metrics | describe(rollout.drawn, Rewards(rollout.drawn, rollout.rewards.rule)))
+        self.keep_position()
+
+    def next_minibatches(self) -> Iterator[Minibatch]:
+        """Those of the next step."""
+        assert self.experience is not None
+        self.meter.note({"learning_rate": self.schedule.rate})
+        for rows in self.steps_left.pop(0):
+            yield Minibatch(self.experience, rows, self.plan.minibatches, self.on_policy)
+            self.on_policy = False
+        if not self.steps_left:
+            self.experience = None
+
+    def count_update(self, found: Metrics) -> None:
+        self.meter.updates.add(self.algorithm.step_metrics(found))
+        if math.isfinite(found["grad_norm"]):
+            self.counters.skips_in_a_row = 0
+            return
+        self.counters.skipped_steps += 1
+        self.counters.skips_in_a_row += 1
+        loss = found["loss"]
+        cause = "the loss was finite but its gradient was not" if math.isfinite(loss) else f"the loss was {loss}"
+        if self.counters.skips_in_a_row >= _MOST_SKIPS:
+            raise TrainingError(
+                f"{_MOST_SKIPS} updates in a row were skipped, as {cause}. The weights are those from before them. "
+                "Check the rewards' size and any objective of your own, lower learning_rate, or use bf16 for fp16."
+            )
+        self.logbook.warn_once("skip", f"An update was skipped, as {cause}. skipped_steps counts these.")
+
+    def end_step(self) -> Metrics:
+        for name, tokens in self.learner.passes.take_token_counts().items():
+            self.meter.count(name, tokens)
+        metrics = self.meter.take()
+        self.logbook.add_step(metrics)
+        self.schedule.advance()
+        self.state.global_step += 1
+        self.state.num_input_tokens_seen = self.counters.tokens
+        if self.prompts:
+            self.state.epoch = self.prompts.epoch
+        if self.reference:
+            self.reference.after_step(self.step)
+        return metrics
+
+    # Output
+
+    def log(self) -> None:
+        """One line for the steps since the last."""
+        counters = self.counters
+        totals = {"num_tokens": counters.tokens, "episode": counters.episodes, "skipped_steps": counters.skipped_steps}
+        self.logbook.log_steps(totals, self.shown_groups)
+
+    def write_model(self, folder: Path) -> None:
+        """The policy or its adapter, and the tokenizer. Every process must call it."""
+        with self.engine.whole(for_saving=True) as network:
+
+            def write() -> None:
+                network.policy.model.save_pretrained(folder)  # type: ignore[operator]
+                self.tokenizer.save_pretrained(folder)
+
+            self.world.on_main(write)

@@ -1,0 +1,84 @@
+"""What a checkpoint's state holds, under what names, in each version. docs/checkpoints.md has it in prose.
+
+The names here are the format. They are spelt out, so that no change to a class can change a stored run.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+from covey.config.plan import Plan
+from covey.learn.batch import Batch, Experience, Measurements
+from covey.trace import Branch
+
+# Each of these is {the name in a checkpoint: the attribute that it comes from}.
+COUNTERS = {
+    "draws": "draws",
+    "num_tokens": "tokens",
+    "episode": "episodes",
+    "skipped_steps": "skipped_steps",
+    "skips_in_a_row": "skips_in_a_row",
+}
+IN_HAND = {"steps": "steps_left", "fresh": "on_policy", "records": "shown_groups"}
+PLAN = {
+    "prompts": "prompts",
+    "group": "group_size",
+    "parts": "minibatches",
+    "passes": "epochs",
+    "step_is_rollout": "step_is_rollout",
+}
+TRAINER_STATE = {
+    name: name
+    for name in (
+        *("global_step", "epoch", "max_steps", "log_history", "num_input_tokens_seen"),
+        *("best_metric", "best_global_step", "best_model_checkpoint"),
+    )
+}
+_MEASUREMENTS = {name: name for name in ("entropy", "sampled", "old", "ref", "values", "correction")}
+_ROLLOUT = "rollout/"
+
+
+def stored(names: Mapping[str, str], source: Any) -> dict[str, Any]:
+    return {name: getattr(source, attribute) for name, attribute in names.items()}
+
+
+def attributes(names: Mapping[str, str], saved: Mapping[str, Any]) -> dict[str, Any]:
+    return {attribute: saved[name] for name, attribute in names.items()}
+
+
+def read_plan(saved: Mapping[str, Any]) -> Plan:
+    return Plan(**attributes(PLAN, saved))
+
+
+def stored_experience(experience: Experience) -> dict[str, Any]:
+    batch = experience.batch
+    entries = stored(_MEASUREMENTS, experience.measured) | {
+        "branches": [[{"ids": branch.ids, "start": branch.start} for branch in row] for row in batch.rows],
+        "group_size": batch.group_size,
+        "mask": batch.mask,
+        "advantages": experience.advantages,
+        "returns": experience.returns,
+    }
+    return {_ROLLOUT + name: value for name, value in entries.items()}
+
+
+def read_experience(tensors: Mapping[str, Any], version: int) -> Experience | None:
+    """None if no rollout was in hand."""
+    saved = {name.removeprefix(_ROLLOUT): tensors[name] for name in tensors if name.startswith(_ROLLOUT)}
+    if not saved:
+        return None
+    if version == 1:
+        saved = _rollout_from_version_1(saved)
+    rows = [tuple(Branch(tuple(branch["ids"]), branch["start"]) for branch in row) for row in saved["branches"]]
+    batch = Batch(rows, saved["group_size"], saved["mask"])
+    return Experience(batch, Measurements(**attributes(_MEASUREMENTS, saved)), saved["advantages"], saved["returns"])
+
+
+def _rollout_from_version_1(saved: dict[str, Any]) -> dict[str, Any]:
+    """It had `prompts`, one for each group, and flat `completions`. In all else the two versions are the same."""
+    group_size = len(saved["completions"]) // len(saved["prompts"])
+    prompts = [prompt for prompt in saved["prompts"] for _ in range(group_size)]
+    branches = [
+        [{"ids": prompt + completion, "start": len(prompt)}]
+        for prompt, completion in zip(prompts, saved["completions"], strict=True)
+    ]
+    return saved | {"branches": branches, "group_size": group_size}

@@ -1,1 +1,0 @@
-"""Completions in, rewards out."""

@@ -1,0 +1,183 @@
+"""The records of a rollout. None changes once it is made: each stage of the loop returns new ones."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+Message = dict[str, Any]
+Score = float | list[float] | None  # for the completion, for each of its tokens, or none
+Ids = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """One dataset row, ready to be sampled from."""
+
+    ids: list[int]
+    content: str | list[Message]  # what reward functions get as `prompts`
+    columns: dict[str, Any] = field(default_factory=dict)  # the row's other columns
+
+    @property
+    def is_chat(self) -> bool:
+        return not isinstance(self.content, str)
+
+
+@dataclass(frozen=True, eq=False)
+class Segment:
+    """A run of tokens by one author, after those of its parent. Ids are never decoded and encoded again."""
+
+    ids: Ids
+    parent: "Segment | None" = field(default=None, repr=False)
+    by_policy: bool = False  # if not, it is a prompt or a reply: context, with no loss
+    logprobs: tuple[float, ...] | None = None  # the generator's, if it gave any
+    entropy: tuple[float, ...] | None = None
+
+    def path(self) -> Ids:
+        """Every token from the root to the end of this segment."""
+        lineage = [self]
+        while (parent := lineage[-1].parent) is not None:
+            lineage.append(parent)
+        return tuple(token for segment in reversed(lineage) for token in segment.ids)
+
+
+@dataclass(frozen=True)
+class Branch:
+    """A path from a root to a leaf of a trace. The tokens from `start` on are those that it adds to the trace."""
+
+    ids: Ids
+    start: int
+
+
+@dataclass(frozen=True)
+class Turn:
+    """One message of an episode, with the reward that the environment gave for it."""
+
+    message: Message
+    reward: float | None = None
+
+
+@dataclass(frozen=True)
+class Trace:
+    """One episode: all that followed a prompt, and how it ended. A single turn is the case with one segment.
+
+    Each segment usually continues the one before. One that has another parent, or none, starts a branch, as when an
+    agent rewrites its history. Whatever is per token follows the segments in order.
+    """
+
+    segments: tuple[Segment, ...]
+    text: str
+    finished: bool  # it ended by itself, not at a length limit
+    turns: tuple[Turn, ...] = ()  # of a multi-turn episode
+    columns: Mapping[str, Any] = field(default_factory=dict)  # passed on to reward functions
+    counts: Mapping[str, float] = field(default_factory=dict)  # logged as means over episodes
+
+    @property
+    def ids(self) -> list[int]:
+        return [token for segment in self.segments for token in segment.ids]
+
+    @property
+    def by_policy(self) -> list[bool]:
+        return [segment.by_policy for segment in self.segments for _ in segment.ids]
+
+    @property
+    def length(self) -> int:
+        return sum(len(segment.ids) for segment in self.segments)
+
+    @property
+    def policy_length(self) -> int:
+        return sum(len(segment.ids) for segment in self.segments if segment.by_policy)
+
+    @property
+    def logprobs(self) -> list[float] | None:
+        return self._per_token([segment.logprobs for segment in self.segments])
+
+    @property
+    def entropy(self) -> list[float] | None:
+        return self._per_token([segment.entropy for segment in self.segments])
+
+    @property
+    def environment_reward(self) -> float | None:
+        rewards = [turn.reward for turn in self.turns if turn.reward is not None]
+        return sum(rewards) if rewards else None
+
+    def messages(self) -> list[Message]:
+        return [turn.message for turn in self.turns] or [{"role": "assistant", "content": self.text}]
+
+    def branches(self) -> tuple[Branch, ...]:
+        runs: list[list[Segment]] = []
+        for segment in self.segments:
+            if runs and segment.parent is runs[-1][-1]:
+                runs[-1].append(segment)
+            else:
+                runs.append([segment])
+        branches = []
+        for run in runs:
+            ids = run[-1].path()
+            branches.append(Branch(ids, start=len(ids) - sum(len(segment.ids) for segment in run)))
+        return tuple(branches)
+
+    def _per_token(self, parts: list[tuple[float, ...] | None]) -> list[float] | None:
+        """0 on replies. None unless every segment by the policy has its part."""
+        values: list[float] = []
+        for segment, part in zip(self.segments, parts, strict=True):
+            if part is None and segment.by_policy:
+                return None
+            values += part or [0.0] * len(segment.ids)
+        return values
+
+
+@dataclass(frozen=True)
+class Group:
+    """A prompt and its episodes, which are each other's siblings."""
+
+    prompt: Prompt
+    traces: tuple[Trace, ...]
+
+
+@dataclass(frozen=True)
+class Scores:
+    """What the reward functions made of one episode."""
+
+    rewards: Mapping[str, Score]  # by function
+    extra: Mapping[str, Any] = field(default_factory=dict)  # what they logged about it
+
+
+@dataclass(frozen=True)
+class ScoredGroup(Group):
+    scores: tuple[Scores, ...]  # one for each trace
+
+
+def traces_of(groups: Sequence[Group]) -> list[Trace]:
+    """The rows of a rollout: its episodes, group by group."""
+    return [trace for group in groups for trace in group.traces]
+
+
+def prompts_of(groups: Sequence[Group]) -> list[Prompt]:
+    """One for each row."""
+    return [group.prompt for group in groups for _ in group.traces]
+
+
+def segments_of(
+    prompt: Sequence[int],
+    ids: Sequence[int],
+    by_policy: Sequence[bool],
+    logprobs: Sequence[float] = (),
+    entropy: Sequence[float] = (),
+) -> tuple[Segment, ...]:
+    """A flat completion, cut wherever its author changes. Log-probs and entropy count only if each token has one."""
+
+    def part(values: Sequence[float], start: int, end: int) -> tuple[float, ...] | None:
+        return tuple(values[start:end]) if len(values) == len(ids) else None
+
+    starts = [at for at in range(len(ids)) if at == 0 or by_policy[at] != by_policy[at - 1]]
+    segments = [Segment(tuple(prompt))]
+    for start, end in zip(starts, [*starts[1:], len(ids)], strict=True):
+        segment = Segment(
+            tuple(ids[start:end]),
+            parent=segments[-1],
+            by_policy=bool(by_policy[start]),
+            logprobs=part(logprobs, start, end),
+            entropy=part(entropy, start, end),
+        )
+        segments.append(segment)
+    return tuple(segments[1:])
