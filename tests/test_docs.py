@@ -87,7 +87,9 @@ def test_the_options_page_is_current():
 
 def test_links_lead_somewhere_and_the_readme_lists_every_page():
     links = {
-        (page.parent / to).resolve() for page in PAGES for to in re.findall(r"\]\(((?!http)[^)#]+)", page.read_text())
+        (page.parent / to).resolve()
+        for page in [*PAGES, ROOT / "CONTRIBUTING.md"]
+        for to in re.findall(r"\]\(((?!http)[^)#]+)", page.read_text())
     }
     assert [link for link in links if not link.exists()] == []
     assert [page.name for page in PAGES[1:] if f"docs/{page.name}" not in PAGES[0].read_text()] == []

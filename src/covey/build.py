@@ -183,7 +183,10 @@ class _Builder:
         self.held_out = self.open_held_out(given.eval_dataset)
 
     def build(self) -> Run:
-        args, given, engine, world = self.args, self.given, self.engine, self.world
+        args = self.args
+        given = self.given
+        engine = self.engine
+        world = self.world
         transformers.set_seed(args.seed)
         if args.tf32 is not None:
             torch.backends.cuda.matmul.allow_tf32 = args.tf32
@@ -286,7 +289,8 @@ class _Builder:
         return network
 
     def _sampler(self, network: Network, longest: int | None) -> Sampler:
-        args, engine = self.args, self.engine
+        args = self.args
+        engine = self.engine
         stop_ids = sampling.stop_ids(args, network.policy.model, self.tokenizer)
         from_shards = engine.shards_weights and not (args.ds3_gather_for_generation and engine.can_gather())
         if from_shards:
@@ -346,7 +350,8 @@ class _Builder:
         return options | dict(args.vllm_engine_kwargs or {})  # type: ignore[arg-type]
 
     def _agents(self, stop_ids: list[int]) -> AgentFactory:
-        args, given = self.args, self.given
+        args = self.args
+        given = self.given
         template_options: dict[str, Any] = dict(args.chat_template_kwargs or {})  # type: ignore[arg-type]
         if given.tools:
             chat = ChatFormat(self.tokenizer, stop_ids, template_options | {"tools": given.tools})
@@ -357,7 +362,8 @@ class _Builder:
         return single_turns
 
     def _scorer(self) -> tuple[Scorer, RewardRule]:
-        args, given = self.args, self.given
+        args = self.args
+        given = self.given
         load = functools.partial(
             load_reward_model,
             policy_tokenizer=self.tokenizer,
@@ -381,7 +387,8 @@ class _Builder:
         return Scorer(dict(zip(names, sources, strict=True)), self.tokenizer, self.world), rule
 
     def _measurer(self, reference: Network | None, generator: Generator) -> Measurer:
-        args, network = self.args, self.engine.network
+        args = self.args
+        network = self.engine.network
         is_fp32 = network.is_fp32 and not args.tf32
         corrects = args.vllm_importance_sampling_correction
         correction = Correction(
@@ -404,7 +411,8 @@ class _Builder:
         return Measurer(self.engine, passes, reference, trust, args.mask_truncated_completions)
 
     def _learner(self, measurer: Measurer, callbacks: Callbacks) -> Learner:
-        args, network = self.args, self.engine.network
+        args = self.args
+        network = self.engine.network
         checkpoints = args.gradient_checkpointing
         if checkpoints is None:
             already = any(getattr(layer, "gradient_checkpointing", False) for layer in layers_of(network))

@@ -144,6 +144,8 @@ class Scores:
 
 @dataclass(frozen=True)
 class ScoredGroup(Group):
+    """A group, once the scorer has seen it."""
+
     scores: tuple[Scores, ...]  # one for each trace
 
 

@@ -149,7 +149,7 @@ class Trainer:
     def open_run(self, resume_from_checkpoint: bool | str | Path | None = None) -> Iterator[OpenRun]:
         """Inside this block `update()` does all that a step of `train()` does: callbacks, logs, checkpoints and more.
 
-        It gives a handle with `should_stop` and `save_checkpoint()`. At the end the final model is saved, as by `train()`.
+        It gives a handle with `should_stop` and `save_checkpoint()`. The final model is saved as by `train()`.
         """
         run = self._run
         with self._opened(resume_from_checkpoint) as hooks:

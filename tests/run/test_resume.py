@@ -265,3 +265,29 @@ def test_a_reward_that_fails_at_once_leaves_the_folder_free(tmp_path):
     with pytest.raises(RewardError):
         again(tmp_path, None, reward_funcs=lambda: 1 / 0)
     assert again(tmp_path, None).state.global_step == 4
+
+
+def test_the_written_schema_names_all_that_a_checkpoint_holds(tmp_path):
+    options = {"num_iterations": 2, "sync_ref_model": True, "callbacks": [StopAt(1)]}
+    again(tmp_path, None, **options)
+    page = (Path(__file__).parents[2] / "docs/checkpoints.md").read_text()
+    state = checkpoints.read_state(tmp_path / "checkpoint-1")
+    parts = (
+        state,
+        state["identity"],
+        state["identity"]["plan"],
+        state["trainer_state"],
+        state["progress"],
+        state["stream"],
+    )
+    names = {name for part in parts for name in part}
+    for name in checkpoints.SavedTensors(tmp_path / "checkpoint-1", rank=None):
+        kind = name.partition("/")[0]
+        names.add(
+            {"weights": "weights/NAME", "optimizer": "optimizer/KEY/NAME", "reference": "reference/NAME"}.get(
+                kind, name
+            )
+        )
+    assert {"rollout/branches", "reference/NAME"} < names
+    assert [name for name in names if f"`{name}`" not in page] == []
+    assert checkpoints.version_of(tmp_path / "checkpoint-1") == 2 and "writes version 2" in page

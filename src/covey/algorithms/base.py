@@ -28,6 +28,8 @@ Options = TypeVar("Options", bound=CommonOptions)
 
 @dataclass(frozen=True)
 class Estimate:
+    """What an algorithm makes of a rollout's rewards."""
+
     advantages: Tensor  # [P, G, T], or [P, G, 1] for one per completion
     returns: Tensor | None = None  # [N, T]: the critic's targets
     mask: Tensor | None = None  # [N, T], if fewer tokens enter the loss than the batch has

@@ -18,6 +18,8 @@ class GRPOOptions(CommonOptions, Protocol):
 
 
 class GRPO(Algorithm[GRPOOptions]):
+    """Advantage: the reward less its group's mean, over a spread. Objective: any of the config's loss types."""
+
     name = "grpo"
 
     def objective_options(self) -> dict[str, Any]:

@@ -27,7 +27,8 @@ class KLInReward(Algorithm[Options]):
         self, batch: Batch, measured: Measurements, rewards: Rewards, estimator: str = "k1"
     ) -> tuple[Tensor, Metrics]:
         """The coefficient times the KL, per token: [N, T]."""
-        old, ref = measured.old, measured.ref
+        old = measured.old
+        ref = measured.ref
         assert old is not None
         kl = torch.zeros_like(old) if ref is None else kl_estimate(old, ref, estimator)
         kl_per_row = float(kl.sum(1).mean())

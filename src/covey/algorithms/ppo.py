@@ -22,6 +22,8 @@ class PPOOptions(CommonOptions, Protocol):
 
 
 class PPO(KLInReward[PPOOptions]):
+    """Advantage: GAE over tokens, whitened. Objective: the clipped ratio per token, and the clipped value loss."""
+
     name = "ppo"
     has_critic = True
     step_is_rollout = True

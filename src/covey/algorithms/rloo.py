@@ -16,6 +16,8 @@ class RLOOOptions(CommonOptions, Protocol):
 
 
 class RLOO(KLInReward[RLOOOptions]):
+    """Advantage: the penalised reward less its siblings' mean. Objective: the clipped ratio per completion."""
+
     name = "rloo"
 
     def objective_options(self) -> dict[str, Any]:

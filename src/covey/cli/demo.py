@@ -39,7 +39,8 @@ class DemoConfig(GRPOConfig):
 
 def make_prompts() -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
     """(training rows, held-out rows). No sentence is in both."""
-    people, rows = list(itertools.product(NAMES, CITIES, PETS)), []
+    people = list(itertools.product(NAMES, CITIES, PETS))
+    rows = []
     random.Random(0).shuffle(people)
     for i, (name, city, pet) in enumerate(people):
         question = f"Which city does {name} live in?" if i % 2 else f"What pet does {name} have?"

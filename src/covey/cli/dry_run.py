@@ -20,7 +20,9 @@ def dry_run(run: Run) -> None:
         if is_main_process():
             print(printable("\n".join(lines)), flush=True)
 
-    stream, plan, length = run.prompts, run.plan, run.length
+    stream = run.prompts
+    plan = run.plan
+    length = run.length
     assert stream is not None
     prompts = list(itertools.islice(stream.each(), 1 if stream.size else 1000))
     lengths = np.array([len(prompt.ids) for prompt in prompts]) if stream.lengths is None else stream.lengths

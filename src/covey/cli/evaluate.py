@@ -25,7 +25,9 @@ class EvalConfig(GRPOConfig):
     def __post_init__(self) -> None:
         self.num_generations_eval = self.num_generations_eval or self.num_generations
         self.num_generations = max(2, self.num_generations)  # one is enough here, though not for training
-        self.beta, self.sync_ref_model, self.report_to = 0.0, False, "none"
+        self.beta = 0.0
+        self.sync_ref_model = False
+        self.report_to = "none"
         super().__post_init__()
 
 

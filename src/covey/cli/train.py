@@ -30,7 +30,8 @@ def run(command: str, words: list[str]) -> None:
     evaluates = given.eval_dataset_name or args.eval_strategy != "no" or args.eval_on_start
     held_out = inputs.held_out_rows(given, args) if evaluates else None
     if given.sanity_check:
-        train, held_out = train.head(1000), held_out and held_out.head(1000)
+        train = train.head(1000)
+        held_out = held_out and held_out.head(1000)
     arguments = inputs.trainer_arguments(given, model, args)
 
     from covey.run.folder import RunFolder

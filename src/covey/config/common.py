@@ -6,7 +6,10 @@ from dataclasses import dataclass
 from covey.config.fields import Options, option
 
 Dictionary = str | dict | None  # text is JSON, from a flag, and is parsed when the config is made
-POSITIVE, COUNT, SHARE, NOT_NEGATIVE = "(0, inf)", "[1, inf)", "[0, 1]", "[0, inf)"
+POSITIVE = "(0, inf)"
+COUNT = "[1, inf)"
+SHARE = "[0, 1]"
+NOT_NEGATIVE = "[0, inf)"
 WHEN = ("no", "steps", "epoch")
 OPTIMIZERS = (
     "adamw_torch",
@@ -71,7 +74,7 @@ class Sampling(Options):
     top_k: int | None = option(0, "Draw from this many tokens; 0 is all.", "[-1, inf)")
     min_p: float | None = option(None, "Leave out tokens below this share of the likeliest one.", SHARE)
     repetition_penalty: float = option(1.0, "Above 1, tokens already in the row are drawn less.", POSITIVE)
-    generation_kwargs: Dictionary = option(None, "A key that the fast sampler lacks selects `generate`.")
+    generation_kwargs: Dictionary = option(None, "A key that paged decoding lacks selects `generate`.")
     stop_token: str | None = option(None, "The token that ends a completion; eos is the tokenizer's.")
     stop_token_id: int | None = option(None, "The same, by id. By default every EOS id ends one.", NOT_NEGATIVE)
     dynamic_sampling: bool = option(False, "Replace groups whose rewards all tie with fresh prompts.")
@@ -204,6 +207,8 @@ SECTIONS = (LengthAndBatch, Prompts, Sampling, Learning, Optimizer, ModelAndDevi
 
 @dataclass(kw_only=True)
 class TrainerConfig(Output, ScalingOut, ModelAndDevice, Optimizer, Learning, Sampling, Prompts, LengthAndBatch):
+    """Every section at once. Each algorithm's config adds its own options."""
+
     def _check(self) -> None:
         self.output_dir = self.output_dir or "trainer_output"
         super()._check()

@@ -31,7 +31,9 @@ class _Option(dataclasses.Field):  # type: ignore[type-arg]
         plain = dataclasses.field(default=default, metadata={"help": help})
         for slot in dataclasses.Field.__slots__:  # type: ignore[attr-defined]
             setattr(self, slot, getattr(plain, slot))
-        self.within, self.free, self.also = within, free, also
+        self.within = within
+        self.free = free
+        self.also = also
 
     def __set_name__(self, owner: type, name: str) -> None:
         declared = owner.__annotations__[name]  # HfArgumentParser overwrites `type`
@@ -88,7 +90,8 @@ class _Translating(type):
     def __call__(cls, *args: Any, **given: Any) -> Any:
         fields = [field.name for field in dataclasses.fields(cls)]  # type: ignore[arg-type]
         if len(args) == 1 and "output_dir" in fields:
-            given["output_dir"], args = args[0], ()
+            given["output_dir"] = args[0]
+            args = ()
         options, idle = translate(given, fields, cls.__name__)
         config = super().__call__(*args, **options)
         vars(config).update(idle)
@@ -97,6 +100,8 @@ class _Translating(type):
 
 @dataclasses.dataclass(kw_only=True)
 class Options(metaclass=_Translating):
+    """The base of every config. It checks each option's type and limits, and takes older spellings."""
+
     def __post_init__(self) -> None:
         self._check()
 

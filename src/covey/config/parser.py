@@ -66,7 +66,8 @@ class ArgumentParser(argparse.ArgumentParser):
         self.dataclass_types = list(dataclass_types) if isinstance(dataclass_types, Iterable) else [dataclass_types]
         self.hints: dict[str, Any] = {}
         for owner in self.dataclass_types:
-            hints, group = typing.get_type_hints(owner), self.add_argument_group(owner.__name__)
+            hints = typing.get_type_hints(owner)
+            group = self.add_argument_group(owner.__name__)
             for field in dataclasses.fields(owner):
                 if field.init and field.name not in self.hints:
                     self.hints[field.name] = getattr(field, "hint", hints[field.name])

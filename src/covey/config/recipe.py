@@ -12,7 +12,8 @@ from covey.config.fields import kinds_of
 from covey.config.spellings import ALIASES
 from covey.errors import UsageError
 
-MAX_BYTES, MAX_DEPTH = 1 << 20, 32
+MAX_BYTES = 1 << 20
+MAX_DEPTH = 32
 
 
 class _Loader(yaml.SafeLoader):
@@ -25,7 +26,8 @@ _Loader.add_implicit_resolver(
 
 
 def _refuse_nesting(text: str, path: Path) -> None:
-    depth, anchored = 0, set()
+    depth = 0
+    anchored = set()
     for event in yaml.parse(text, _Loader):
         depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
         if isinstance(event, yaml.CollectionStartEvent):

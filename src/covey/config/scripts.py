@@ -28,7 +28,7 @@ class ModelConfig(Options):
     model_name_or_path: str | None = option(None, "A Hub name or a folder.")
     model_revision: str | None = option(None, "A branch, tag or commit.")
     dtype: str | None = option("float32", "The type of the weights.", _TYPES)
-    attn_implementation: str | None = option(None, "The attention of the plain path.")
+    attn_implementation: str | None = option(None, "The attention for padded rows and for `generate`.")
     use_peft: bool = option(False, "Train a LoRA adapter.")
     lora_r: int = option(16, "Its rank.", COUNT)
     lora_alpha: float = option(32, "Its scale is this over the rank.", POSITIVE)

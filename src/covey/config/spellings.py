@@ -70,7 +70,8 @@ def translate(given: dict[str, Any], fields: Collection[str], owner: str) -> tup
     """(the options under their present names, those that have no job). Every bad key is named in one error."""
     options: dict[str, Any] = {}
     spelt: dict[str, str] = {}
-    idle, problems = {}, []
+    idle = {}
+    problems = []
     for key, value in given.items():
         name = key if key in fields else ALIASES.get(key, key)
         if name in fields:
@@ -78,7 +79,8 @@ def translate(given: dict[str, Any], fields: Collection[str], owner: str) -> tup
                 problems.append(f"{spelt[name]} and {key} are one option, but have different values")
             if key == "warmup_ratio" and isinstance(value, int | float) and value >= 1:
                 problems.append("warmup_ratio must be below 1")
-            options[name], spelt[name] = value, key
+            options[name] = value
+            spelt[name] = key
         elif key in NO_JOB or (key in ONLY_OFF and value in (None, ONLY_OFF[key][0])):
             idle[key] = value
         elif key in ONLY_OFF:

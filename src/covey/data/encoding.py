@@ -39,9 +39,12 @@ class PromptEncoder:
             raise UsageError(f"overlong_prompts is {overlong_prompts!r}. Use 'error' or 'skip'.")
         if max_prompt_length is not None and max_prompt_length < 1:
             raise UsageError(f"max_prompt_length is {max_prompt_length}. Use 1 or more, or None for no limit.")
-        self.tokenizer, self.context, self.max_prompt_length = tokenizer, context, max_prompt_length
+        self.tokenizer = tokenizer
+        self.context = context
+        self.max_prompt_length = max_prompt_length
         self.skip = overlong_prompts == "skip"
-        self.as_chat, self.system_prompt = as_chat or system_prompt is not None, system_prompt
+        self.as_chat = as_chat or system_prompt is not None
+        self.system_prompt = system_prompt
         self.template_kwargs = {**({"tools": list(tools)} if tools else {}), **(chat_template_kwargs or {})}
         self._vocabulary = len(tokenizer)
         # Only what the tokenizer puts before a text is wanted: an EOS after it would end the prompt.
@@ -62,7 +65,8 @@ class PromptEncoder:
             size += len(text) + len(prompt.ids)
             if size >= _BATCH_CHARACTERS or len(batch) == 512:
                 yield from self._finish(batch)
-                batch, size = [], 0
+                batch = []
+                size = 0
         if batch:
             yield from self._finish(batch)
 
@@ -169,7 +173,8 @@ class PromptEncoder:
         """Shorten the messages' text, oldest first. The system message is spared unless nothing else would be left."""
         assert self.max_prompt_length and not isinstance(prompt.content, str)
         for spared in (("system", "developer"), ()):
-            messages, ids = deepcopy(prompt.content), prompt.ids
+            messages = deepcopy(prompt.content)
+            ids = prompt.ids
             for message in messages:
                 while message["role"] not in spared and message.get("content"):
                     message["content"] = self._drop_tokens(message["content"], len(ids) - self.max_prompt_length)

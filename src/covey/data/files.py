@@ -62,17 +62,23 @@ def _read_text(path: Path) -> Iterator[Located]:
 
 def _read_json(path: Path) -> Iterator[Located]:
     """JSON Lines, or the items of one JSON array, without loading the whole array."""
-    pieces, decode = _pieces(path), json.JSONDecoder().raw_decode
-    text, at, line, rows = "", 0, 1, 0
+    pieces = _pieces(path)
+    decode = json.JSONDecoder().raw_decode
+    text = ""
+    at = 0
+    line = 1
+    rows = 0
     opened = closed = False
     while True:
         gap = _BETWEEN_ROWS.match(text, at)
         assert gap
-        line, at = line + gap[0].count("\n"), gap.end()
+        line = line + gap[0].count("\n")
+        at = gap.end()
         if at == len(text):
             if (piece := next(pieces, None)) is None:
                 break
-            text, at = piece, 0
+            text = piece
+            at = 0
             continue
         where = f"{path}, row {rows + 1} (line {line})"
         if closed:
@@ -89,7 +95,8 @@ def _read_json(path: Path) -> Iterator[Located]:
             if unfinished and len(text) - at > MAX_ROW_SIZE:
                 raise too_large(where) from None
             if unfinished and (more := _read_at_least(pieces, len(text) - at)):  # doubling keeps this linear
-                text, at = text[at:] + more, 0
+                text = text[at:] + more
+                at = 0
                 continue
             near = text[max(at, error.pos - 30) : error.pos + 30].strip()
             raise UsageError(
@@ -99,7 +106,9 @@ def _read_json(path: Path) -> Iterator[Located]:
         except ValueError as error:
             raise UsageError(f"{where} holds a number too long to read. Put it in quotes.") from error
         yield where, row
-        line, at, rows = line + text.count("\n", at, end), end, rows + 1
+        line = line + text.count("\n", at, end)
+        at = end
+        rows = rows + 1
     if opened and not closed:
         raise UsageError(f"{path} ends after row {rows} with no closing ']'. It may be cut short: write it again.")
 
@@ -121,10 +130,12 @@ def _read_table(path: Path, prompt_column: str) -> Iterator[Located]:
     reader = csv.reader(chain(top, lines), delimiter=delimiter, skipinitialspace=padded, strict=True)
     fix = 'Put a cell in double quotes if it holds a separator or a quote, and write a quote inside it as "".'
     header: list[str] = []
-    rows, line = 0, 1
+    rows = 0
+    line = 1
     try:
         for cells in reader:
-            where, line = f"{path}, row {rows + 1} (line {line})", reader.line_num + 1
+            where = f"{path}, row {rows + 1} (line {line})"
+            line = reader.line_num + 1
             names = [cell.strip().lower() for cell in cells]
             if not any(names) or (names == header and len(header) > 1):
                 continue

@@ -17,7 +17,8 @@ def too_deep(where: str) -> UsageError:
 
 
 def check_limits(row: dict[str, Any], where: str) -> None:
-    size, level = 0, list(row.values())
+    size = 0
+    level = list(row.values())
     for _ in range(MAX_NESTING):
         below: list[Any] = []
         for value in level:

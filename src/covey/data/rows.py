@@ -138,7 +138,8 @@ def _open_file(path: Path, prompt_column: str) -> Rows:
         near = get_close_matches(path.name, beside, 1)
         hint = f"Did you mean {path.with_name(near[0])}?" if near else f"Check the path; it starts from {Path.cwd()}."
         raise UsageError(f"There is no file {path}. {hint}")
-    spool, offsets = tempfile.TemporaryFile(), array("q", [0])  # noqa: SIM115 (closed with the rows)
+    spool = tempfile.TemporaryFile()  # noqa: SIM115 (closed with the rows)
+    offsets = array("q", [0])
 
     def keep(located: Located) -> Located:
         check_limits(_as_dict(*located, prompt_column), located[0])  # before pickle, which recurses

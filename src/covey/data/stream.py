@@ -21,7 +21,10 @@ class PromptStream:
     """Draws prompts from rows. `size` and `lengths` cover the usable rows, and are None for a stream."""
 
     def __init__(self, rows: Rows, encoder: PromptEncoder, *, shuffle: bool, seed: int, progress: bool = True) -> None:
-        self.rows, self.encoder, self.shuffle, self.seed = rows, encoder, shuffle, seed
+        self.rows = rows
+        self.encoder = encoder
+        self.shuffle = shuffle
+        self.seed = seed
         self.size: int | None = None
         self.lengths: np.ndarray | None = None
         self.cut = self.skipped = 0  # rows, each counted once
@@ -53,7 +56,9 @@ class PromptStream:
         """Every usable row once, in the dataset's order. The position does not move."""
         rows = cut = skipped = 0
         for encoded in self.encoder.encode_many(self.rows):
-            rows, cut, skipped = rows + 1, cut + encoded.cut, skipped + (encoded.prompt is None)
+            rows = rows + 1
+            cut = cut + encoded.cut
+            skipped = skipped + (encoded.prompt is None)
             if encoded.prompt:
                 yield encoded.prompt
         if self.size is None:
@@ -65,12 +70,16 @@ class PromptStream:
     def load_state_dict(self, state: dict[str, int]) -> None:
         """Go to a saved position. A stream gets there by reading its rows again, without tokenising them."""
         if (state["epoch"], state["position"]) != (self._epoch, self._position):
-            self._epoch, self._position, self._reader = state["epoch"], state["position"], None
+            self._epoch = state["epoch"]
+            self._position = state["position"]
+            self._reader = None
         if self.size is None:
-            self.cut, self.skipped = state["cut"], state["skipped"]
+            self.cut = state["cut"]
+            self.skipped = state["skipped"]
 
     def _scan(self, progress: bool) -> None:
-        lengths, digest = array("i"), hashlib.sha256()
+        lengths = array("i")
+        digest = hashlib.sha256()
         with progress_bar(self.rows, "Checking prompts", self.rows.size, progress) as rows:
             for encoded in self.encoder.encode_many(rows):
                 ids = encoded.prompt.ids if encoded.prompt else []
@@ -80,12 +89,14 @@ class PromptStream:
                 self.cut += encoded.cut
         self._usable = np.flatnonzero(lengths)
         self.lengths = np.asarray(lengths)[self._usable]
-        self.size, self.skipped = len(self._usable), len(lengths) - len(self._usable)
+        self.size = len(self._usable)
+        self.skipped = len(lengths) - len(self._usable)
         self.fingerprint = digest.hexdigest()[:16]
         self._report(len(lengths), self.cut, self.skipped)
 
     def _report(self, rows: int, cut: int, skipped: int, so_far: str = "") -> None:
-        name, limit = self.rows.name, self.encoder.max_prompt_length
+        name = self.rows.name
+        limit = self.encoder.max_prompt_length
         if skipped == rows and not so_far:
             raise UsageError(
                 f"All {rows:,} prompts read from {name} are too long and were skipped. Raise max_prompt_length, "
@@ -108,7 +119,8 @@ class PromptStream:
         index = int(self._order[1][self._position])
         self._position += 1
         if self._position == self.size:
-            self._epoch, self._position = self._epoch + 1, 0
+            self._epoch = self._epoch + 1
+            self._position = 0
         return index
 
     def _read_from_position(self) -> Iterator[tuple[str, Row]]:
@@ -117,24 +129,29 @@ class PromptStream:
         rows = islice(self.rows, block * width, None)
         while buffer := list(islice(rows, width)):
             yield from (buffer[index] for index in self._permutation(len(buffer), block)[start:])
-            block, start = block + 1, 0
+            block = block + 1
+            start = 0
 
     def _next_streamed(self) -> Prompt:
         while True:
             # Unset while it runs: a generator that raises is finished, and would pass for the end of an epoch.
-            reader, self._reader = self._reader or self._read_from_position(), None
+            reader = self._reader or self._read_from_position()
+            self._reader = None
             located = next(reader, None)
             if located is None:
                 if not self._position:
                     raise UsageError(f"{self.rows.name} gave no rows when read again. Its __iter__ must restart it.")
                 if not self._epoch:
                     self._report(self._position, self.cut, self.skipped)
-                self._epoch, self._position = self._epoch + 1, 0
+                self._epoch = self._epoch + 1
+                self._position = 0
                 continue
             (encoded,) = self.encoder.encode_many([located])
-            self._position, self._reader = self._position + 1, reader
+            self._position = self._position + 1
+            self._reader = reader
             if not self._epoch and (encoded.cut or not encoded.prompt):
-                self.cut, self.skipped = self.cut + encoded.cut, self.skipped + (not encoded.prompt)
+                self.cut = self.cut + encoded.cut
+                self.skipped = self.skipped + (not encoded.prompt)
                 count = self.cut + self.skipped
                 if str(count).rstrip("0") == "1":  # the 1st, 10th, 100th...
                     self._report(self._position, self.cut, self.skipped, " so far" * (count < _GIVE_UP_AFTER))

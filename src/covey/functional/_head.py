@@ -20,6 +20,8 @@ TileLoss = Callable[[slice, Tensor, Tensor], Tensor]
 
 @dataclass(frozen=True)
 class Head:
+    """An output layer's weights, for log-probs and losses straight from hidden states."""
+
     weight: Tensor  # [V, H]
     bias: Tensor | None = None
     transform: LogitTransform = field(default_factory=LogitTransform)
@@ -43,7 +45,10 @@ class _Sweep:
     def __init__(
         self, head: Head, hidden: Tensor, tokens: Tensor, dtype: torch.dtype, wanted: tuple[bool, ...] = ()
     ) -> None:
-        self.head, self.tokens, self.hidden, self.weight = head, tokens, hidden.to(dtype), head.weight.to(dtype)
+        self.head = head
+        self.tokens = tokens
+        self.hidden = hidden.to(dtype)
+        self.weight = head.weight.to(dtype)
         self.maths = tile_maths(hidden.device, dtype)
         self.exact = torch.promote_types(dtype, torch.float32)
         shapes = (hidden.shape, self.weight.shape, self.weight.shape[:1])
@@ -53,7 +58,8 @@ class _Sweep:
         ]
 
     def tiles(self) -> Iterator[tuple[slice, Tensor]]:
-        count, vocabulary = len(self.hidden), len(self.weight)
+        count = len(self.hidden)
+        vocabulary = len(self.weight)
         if not count:
             return
         most = self.head.tile_tokens or max(1, _TILE_ELEMENTS.get(self.hidden.device.type, 28 << 20) // vocabulary)
@@ -96,7 +102,9 @@ class _Logprobs(torch.autograd.Function):
     def forward(
         ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, head: Head, tokens: Tensor, entropy: bool
     ) -> tuple[Tensor, Tensor]:
-        ctx.head, ctx.entropy, ctx.dtype = head, entropy, _compute_type(hidden, weight)
+        ctx.head = head
+        ctx.entropy = entropy
+        ctx.dtype = _compute_type(hidden, weight)
         ctx.save_for_backward(hidden, tokens, weight)
         sweep = _Sweep(head, hidden, tokens, ctx.dtype)
         out = hidden.new_empty(2, len(tokens), dtype=sweep.exact)
@@ -108,7 +116,8 @@ class _Logprobs(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
         hidden, tokens, _ = ctx.saved_tensors
-        sweep, both = _Sweep(ctx.head, hidden, tokens, ctx.dtype, ctx.needs_input_grad), torch.stack(upstream)
+        sweep = _Sweep(ctx.head, hidden, tokens, ctx.dtype, ctx.needs_input_grad)
+        both = torch.stack(upstream)
         for tile, raw in sweep.tiles():
             sweep.backward(tile, raw, both[:, tile], ctx.entropy)
         return *sweep.grads, None, None, None
@@ -127,7 +136,8 @@ class _Loss(torch.autograd.Function):
         of_tile: TileLoss,
     ) -> tuple[Tensor, Tensor]:
         sweep = _Sweep(head, hidden, tokens, _compute_type(hidden, weight), ctx.needs_input_grad)
-        total, logprobs = hidden.new_zeros((), dtype=sweep.exact), hidden.new_empty(len(tokens), dtype=sweep.exact)
+        total = hidden.new_zeros((), dtype=sweep.exact)
+        logprobs = hidden.new_empty(len(tokens), dtype=sweep.exact)
         for tile, raw in sweep.tiles():
             with torch.enable_grad():
                 values = sweep.forward(tile, raw, entropy).requires_grad_()
@@ -144,7 +154,8 @@ class _Loss(torch.autograd.Function):
     def backward(ctx: Any, upstream: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
         if ctx.grads is None:
             raise RuntimeError("The chunked loss can be differentiated once; compute it again for another backward.")
-        grads, ctx.grads = ctx.grads, None  # handed over, so that autograd need not copy the head's gradient
+        grads = ctx.grads  # handed over, so that autograd need not copy the head's gradient
+        ctx.grads = None
         return *(None if grad is None else grad.mul_(upstream) for grad in grads), None, None, None, None
 
 

@@ -67,7 +67,8 @@ def chunked_grpo_loss(
     length = max_completion_length or mask.shape[1]
     objective = Objective(loss_type, beta=beta, max_completion_length=length, **options)  # type: ignore[arg-type]
     head = Head(weight, bias, LogitTransform(temperature, logit_scale, softcap), tile_tokens)
-    hidden, tokens = hidden[mask], tokens[mask].long()
+    hidden = hidden[mask]
+    tokens = tokens[mask].long()
 
     exact = torch.promote_types(hidden.dtype, torch.float32)
     entropy = None

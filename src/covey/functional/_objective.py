@@ -23,7 +23,7 @@ LOSS_TYPES = {
 }
 
 
-@dataclass
+@dataclass(frozen=True)
 class Targets:
     """What the loss knows of each token before the forward pass. All are [N, T], or [tokens] once selected."""
 
@@ -51,6 +51,8 @@ def _row_sum(x: Tensor, row: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class Objective:
+    """The loss of one run. An algorithm chooses it, and the learner and `chunked_grpo_loss` evaluate it."""
+
     loss_type: str = "dapo"
     importance_sampling_level: str = "token"  # or "sequence", the mean log-ratio; or RLOO's "sequence_sum"
     epsilon: float = 0.2
@@ -108,7 +110,8 @@ class Objective:
 
         rollout_tokens: the rollout's tokens per optimizer step, if that is not this step's own count.
         """
-        rows, lengths = len(mask), mask.sum(dim=1, keepdim=True)
+        rows = len(mask)
+        lengths = mask.sum(dim=1, keepdim=True)
         step_tokens = max(int(lengths.sum()), 1)
         denominator = {
             "rollout_tokens": rollout_tokens or step_tokens,
@@ -118,16 +121,17 @@ class Objective:
             "row_sums": rows,
         }[LOSS_TYPES[self.loss_type][1]]
         row = torch.arange(rows, device=mask.device)[:, None].expand_as(mask)
-        targets = Targets(row, advantages, mask.to(advantages.dtype) / denominator, **rest)
-        kept = mask
+        keep = entropy_weight = None
         if self.top_entropy_quantile < 1 and mask.any():
             assert entropy is not None
             ranked = entropy[mask].sort().values
             lowest_kept = math.ceil((1 - self.top_entropy_quantile) * (len(ranked) - 1) - 1e-9)
-            kept = targets.keep = mask & (entropy >= ranked[lowest_kept])
+            keep = mask & (entropy >= ranked[lowest_kept])
         if self.entropy_coef:
-            targets.entropy_weight = kept.to(advantages.dtype) / kept.sum().clamp(min=1)
-        return targets
+            kept = mask if keep is None else keep
+            entropy_weight = kept.to(advantages.dtype) / kept.sum().clamp(min=1)
+        weight = mask.to(advantages.dtype) / denominator
+        return Targets(row, advantages, weight, keep=keep, entropy_weight=entropy_weight, **rest)
 
     def policy_loss(self, logprobs: Tensor, entropy: Tensor, targets: Targets) -> Tensor:
         """These tokens' share of the step's loss. Unless `is_per_token`, they must be whole rows."""
@@ -148,13 +152,15 @@ class Objective:
         """PPO's clipped value loss, before `vf_coef`, and how many tokens it clipped."""
         assert targets.values is not None and targets.returns is not None
         held = values.clamp(targets.values - self.cliprange_value, targets.values + self.cliprange_value)
-        free_error, held_error = (values - targets.returns).square(), (held - targets.returns).square()
+        free_error = (values - targets.returns).square()
+        held_error = (held - targets.returns).square()
         return 0.5 * (free_error.maximum(held_error) * targets.weight).sum(), (held_error > free_error).sum()
 
     def sums(self, logprobs: Tensor, targets: Targets) -> dict[str, Tensor]:
         """Sums over whole rows of tokens, which become metrics once divided by a count."""
         log_ratio = self._log_ratio(logprobs, targets)
-        ratio, advantages = self._ratio(log_ratio, targets), targets.advantages
+        ratio = self._ratio(log_ratio, targets)
+        advantages = targets.advantages
         low = (ratio < 1 - self.epsilon) & (advantages < 0) & (self.term == "clip")
         high = (ratio > (self.high if self.term == "cispo" else 1 + self.high)) & (advantages > 0)
         high &= self.term in ("clip", "cispo")
@@ -188,7 +194,8 @@ class Objective:
         return kl * log_ratio.clamp(max=MAX_EXPONENT).exp() if self.use_bias_correction_kl else kl
 
     def _token_term(self, logprobs: Tensor, entropy: Tensor, log_ratio: Tensor, targets: Targets) -> Tensor:
-        ratio, advantages = self._ratio(log_ratio, targets), targets.advantages
+        ratio = self._ratio(log_ratio, targets)
+        advantages = targets.advantages
 
         def by_sign(positive: float, negative: float) -> Tensor:
             return torch.full_like(ratio, negative).masked_fill(advantages > 0, positive)
@@ -203,7 +210,8 @@ class Objective:
         if self.term == "vespo":
             log_y = _row_sum(log_ratio.detach().clamp(-MAX_EXPONENT, MAX_EXPONENT), targets.row)
             log_y = log_y.clamp(math.log(1e-8), MAX_EXPONENT)
-            k, lam = by_sign(self.vespo_k_pos, self.vespo_k_neg), by_sign(self.vespo_lambda_pos, self.vespo_lambda_neg)
+            k = by_sign(self.vespo_k_pos, self.vespo_k_neg)
+            lam = by_sign(self.vespo_lambda_pos, self.vespo_lambda_neg)
             return -(k * log_y + lam * (1 - log_y.exp())).exp() * advantages * logprobs
         free = ratio if self.delta is None else ratio.clamp(max=self.delta)
         return -torch.minimum(free * advantages, ratio.clamp(1 - self.epsilon, 1 + self.high) * advantages)

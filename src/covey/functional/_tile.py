@@ -55,7 +55,8 @@ class TorchTile:
         """Overwrites `raw` with the gradient with respect to it."""
         slope = transform.scale / transform.temperature
         for block in self._blocks(raw):
-            logits, d_chosen = transform(raw[block]), d_logprobs[block, None] * slope
+            logits = transform(raw[block])
+            d_chosen = d_logprobs[block, None] * slope
             if d_entropy is None:
                 grad = logits.softmax(-1).mul_(-d_chosen)
             else:

@@ -31,7 +31,8 @@ def _summarise(
         logits = _shape(tl.load(row + columns, mask=columns < size, other=0), slope, cap, CAPPED)
         logits = tl.where(columns < size, tl.maximum(logits, -1e30), -1e30)
         new_top = tl.maximum(top, logits)
-        shrink, term = tl.exp(top - new_top), tl.exp(logits - new_top)
+        shrink = tl.exp(top - new_top)
+        term = tl.exp(logits - new_top)
         moment = shrink * (moment + (top - new_top) * total) + term * (logits - new_top)
         total = shrink * total + term
         top = new_top
@@ -75,7 +76,9 @@ def backward_kernel(
     i = tl.program_id(0).to(tl.int64)
     row = raw + i * size
     normaliser, entropy = _summarise(row, size, slope, cap, CAPPED, BLOCK)
-    token, d_chosen, d_entropy = tl.load(tokens + i), tl.load(d_logprobs + i), tl.load(d_entropies + i)
+    token = tl.load(tokens + i)
+    d_chosen = tl.load(d_logprobs + i)
+    d_entropy = tl.load(d_entropies + i)
     for start in range(0, size, BLOCK):
         columns = start + tl.arange(0, BLOCK)
         logits = _shape(tl.load(row + columns, mask=columns < size, other=0), slope, cap, CAPPED)
@@ -89,11 +92,14 @@ def backward_kernel(
 
 
 class TritonTile:
+    """What `TorchTile` does, in one kernel each way."""
+
     @staticmethod
     def _launch(
         kernel: triton.JITFunction, raw: Tensor, tokens: Tensor, a: Tensor, b: Tensor, transform: LogitTransform
     ) -> None:
-        slope, cap = transform.scale / transform.temperature, (transform.softcap or 1.0) / transform.temperature
+        slope = transform.scale / transform.temperature
+        cap = (transform.softcap or 1.0) / transform.temperature
         arguments = (raw, tokens.contiguous(), a, b, raw.shape[1], slope, cap, transform.softcap is not None, BLOCK)
         with torch.cuda.device_of(raw):
             kernel[(len(raw),)](*arguments, num_warps=16)

@@ -80,7 +80,8 @@ class PagedCache:
             if pool.in_use + taken + 1 + spare > self.limit:
                 return None
 
-        tables, writes_from = {}, {}
+        tables = {}
+        writes_from = {}
         for window, pool in self.pools.items():
             table = array("q", [NO_PAGE] * pool.first_page(cached) + shared[window])
             for page in shared[window]:
@@ -118,7 +119,8 @@ class PagedCache:
     def _add_own_pages(
         self, window: Window, table: "array[int]", contents: list[Content], matches: list[Match], cached: int
     ) -> None:
-        pool, incoming = self.pools[window], self._incoming[window]
+        pool = self.pools[window]
+        incoming = self._incoming[window]
         for place in range(len(table), len(contents)):
             starts_cached = place * PAGE < cached
             if starts_cached:

@@ -70,7 +70,8 @@ def check_kernel(kernel: Kernel, device: torch.device, dtype: torch.dtype, group
         return torch.randn(shape, generator=generator).to(device, dtype)
 
     new = random(3, 2 * group, size), random(3, 2, size), random(3, 2, size)
-    keys, values = random(9, 2, size, PAGE), random(9, 2, PAGE, size)
+    keys = random(9, 2, size, PAGE)
+    values = random(9, 2, PAGE, size)
     table = torch.tensor([[3, 1, 7, 2, 8], [3, 4, 0, 0, 0], [5, 0, 0, 0, 0]], device=device)
     positions = torch.tensor([4 * PAGE + 5, PAGE, 0], device=device)
     tolerance = 1e-4 if dtype == torch.float32 else 2e-2

@@ -106,7 +106,8 @@ class RequestQueue:
         try:
             while busy:
                 await asyncio.sleep(self._linger)
-                arrived, self._arrived = self._arrived, []
+                arrived = self._arrived
+                self._arrived = []
                 busy = self._step([job for job in arrived if not job.withdrawn])
         except Exception as error:
             for job in self._unanswered:

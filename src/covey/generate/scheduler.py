@@ -67,7 +67,8 @@ class Scheduler:
         self.waiting.extendleft(reversed(self.live))
         self.live.clear()
         self.resting.clear()
-        longest, self.cache = self.cache.longest, self.new_cache()
+        longest = self.cache.longest
+        self.cache = self.new_cache()
         self.cache.expect(longest)
         if self.graphs:
             self.graphs.clear()

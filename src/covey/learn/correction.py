@@ -9,6 +9,8 @@ from covey.functional._kl import MAX_EXPONENT
 
 @dataclass(frozen=True)
 class Correction:
+    """Truncated or masked importance sampling. The measurer applies it once per rollout."""
+
     mode: str = "token_truncate"
     lowest: float | None = None
     highest: float | None = 3.0

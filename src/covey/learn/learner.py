@@ -83,8 +83,10 @@ class Learner:
         return _metrics(sums, step_tokens=int(batch.mask[minibatch.rows].sum())) | {"grad_norm": norm}
 
     def _targets(self, minibatch: Minibatch) -> Targets:
-        experience, rows = minibatch.experience, minibatch.rows
-        batch, measured = experience.batch, experience.measured
+        experience = minibatch.experience
+        rows = minibatch.rows
+        batch = experience.batch
+        measured = experience.measured
         entropy = measured.entropy
         if self.objective.top_entropy_quantile < 1 and not minibatch.on_policy:
             entropy = self.measurer.forward(self.engine.network, batch, rows).entropy
@@ -105,7 +107,8 @@ class Learner:
 
     def _loss(self, part: Microbatch, targets: Targets, sampled: Tensor | None, sums: dict[str, Tensor]) -> Tensor:
         """One micro-batch's share of the step's loss. It adds what the metrics need to `sums`."""
-        network, objective = self.engine.network, self.objective
+        network = self.engine.network
+        objective = self.objective
         features, values = network.read(part.readings, values=targets.returns is not None)
         ids = part.selection.ids.to(features.device)
         loss, logprobs = head_loss(network.head(), features, ids, targets, objective)

@@ -65,7 +65,8 @@ class Measurer:
             outputs = self.forward(network, batch, policy=needs_policy, values=needs_values)
             values = outputs.values if needs_values else None
         if needs_policy:
-            old, entropy = outputs.logprobs, outputs.entropy
+            old = outputs.logprobs
+            entropy = outputs.entropy
             if sampled is not None:
                 correction, metrics = self._compare(batch, old, sampled)
             sampled = None

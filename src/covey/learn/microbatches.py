@@ -105,7 +105,8 @@ class _Sizes:
         self.added_before = [0, *itertools.accumulate(_added_tokens([ids for row in rows for ids in row]))]
 
     def tokens(self, span: range) -> int:
-        first, stop = self.sequences_before[span.start], self.sequences_before[span.stop]
+        first = self.sequences_before[span.start]
+        stop = self.sequences_before[span.stop]
         if self.shares_prefixes:
             return len(self.rows[span.start][0]) + self.added_before[stop] - self.added_before[first + 1]
         return (stop - first) * max(map(len, self.rows[span.start]))

@@ -12,7 +12,8 @@ def make_optimizer(parameters: list[nn.Parameter], options: Optimizer) -> torch.
     vectors = [weight for weight in parameters if weight.dim() <= 1]
     decays = ((matrices, options.weight_decay), (vectors, 0.0))
     groups = [{"params": weights, "weight_decay": decay} for weights, decay in decays if weights]
-    name, rate = options.optim, options.learning_rate
+    name = options.optim
+    rate = options.learning_rate
     if name == "sgd":
         return torch.optim.SGD(groups, lr=rate)
     betas = (options.adam_beta1, options.adam_beta2)

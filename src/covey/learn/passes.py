@@ -38,7 +38,8 @@ class Passes:
 
     def take_token_counts(self) -> Counter[str]:
         """Since the last call, over all processes."""
-        counts, self._tokens = self._tokens, Counter()
+        counts = self._tokens
+        self._tokens = Counter()
         return counts
 
     def run(
@@ -80,14 +81,12 @@ class Passes:
         return [result for results, _ in shares for result in results]
 
     def _default_budget(self, batch: Batch, groups: list[list[int]], costs: list[int], shares_prefixes: bool) -> int:
-        """Each micro-batch repeats the start that it shares with the next, so that is kept a small part of it."""
-        budget = max(
-            _AMPLE_TOKENS.get(self.world.device.type, 4096),
-            min(max(costs, default=0), 8 * batch.longest_prompt),
-        )
+        """Each micro-batch repeats what it shares with the next, so it is made large enough for that to pay."""
+        ample = _AMPLE_TOKENS.get(self.world.device.type, 4096)
+        budget = max(ample, min(max(costs, default=0), 8 * batch.longest_prompt))
         if shares_prefixes:
             first_branches = (batch.rows[group[0]][0] for group in groups)
             prompts = sorted({branch.ids[: branch.start] for branch in first_branches})
             between_groups = max(itertools.starmap(shared_length, itertools.pairwise(prompts)), default=0)
-            budget = max(budget, 3 * between_groups)
+            budget = max(budget, between_groups + ample)
         return min(budget, self.limits.padded_rows * batch.padded_width)

@@ -59,7 +59,8 @@ def _attention(
         raise NotImplementedError("its attention has sinks, a bias or a mask of its own")
     layer = Layer(module, scaling or query.shape[-1] ** -0.5, sliding_window, softcap, dropout)
     if query.dtype != value.dtype:  # under autocast, rotary embeddings leave queries and keys in fp32
-        query, key = query.to(value.dtype), key.to(value.dtype)
+        query = query.to(value.dtype)
+        key = key.to(value.dtype)
     # squeeze, as its backward is a view where that of indexing is a fill and a copy
     query, key, value = (x.squeeze(0).transpose(0, 1) for x in (query, key, value))
     return covey_layout.attend(layer, query, key, value)[None], None

@@ -17,6 +17,8 @@ from covey.models.attention import Layer
 
 @dataclass(frozen=True)
 class TileInputs:
+    """One tile's tensors, and which of its keys each query sees."""
+
     query: Tensor
     key: Tensor
     value: Tensor

@@ -136,7 +136,8 @@ class ForestAttention:
             self._varlen_plans[past] = self._nodes_as_sequences(past)
         index, *extents = self._varlen_plans[past]
         window = (-1 if layer.window is None else layer.window - 1, 0)
-        key, value = key.index_select(0, index), value.index_select(0, index)
+        key = key.index_select(0, index)
+        value = value.index_select(0, index)
         return kernel(query.contiguous(), key, value, *extents, scale=layer.scale, window_size=window, enable_gqa=True)
 
     def _nodes_as_sequences(self, past: int) -> tuple[Tensor, Tensor, Tensor, int, int]:

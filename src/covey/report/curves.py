@@ -30,7 +30,8 @@ class Curves:
         return list(self._buckets)
 
     def add(self, lines: list[dict[str, Any]]) -> None:
-        steps, times = _column(lines, "step"), _column(lines, "elapsed")
+        steps = _column(lines, "step")
+        times = _column(lines, "elapsed")
         for name in dict.fromkeys(name for line in lines for name in line if name != "step"):
             values = _column(lines, name)
             rows = np.stack([np.ones_like(values), steps, times, values, values, values], axis=1)[np.isfinite(values)]
@@ -41,13 +42,16 @@ class Curves:
         steps = rows[:, STEP] / rows[:, COUNT]
         # Where a resumed run logged steps again, the later lines win.
         keep = steps < np.append(np.minimum.accumulate(steps[::-1])[::-1][1:], np.inf)
-        rows, steps, width = rows[keep], steps[keep], self._widths.get(name, 1)
+        rows = rows[keep]
+        steps = steps[keep]
+        width = self._widths.get(name, 1)
         while len(starts := np.flatnonzero(np.diff(steps // width, prepend=-np.inf))) > MAX_POINTS:
             width *= 2
         merged = np.add.reduceat(rows, starts)
         merged[:, LOW] = np.minimum.reduceat(rows[:, LOW], starts)
         merged[:, HIGH] = np.maximum.reduceat(rows[:, HIGH], starts)
-        self._buckets[name], self._widths[name] = merged, width
+        self._buckets[name] = merged
+        self._widths[name] = width
 
     def get(self, name: str, x: Axis) -> Curve | None:
         rows = self._buckets.get(name, np.empty((0, 6)))

@@ -28,8 +28,11 @@ def write_figure(path: Path, charts: list[Chart], x: Axis) -> None:
             if x == "step":
                 axes.locator_params(axis="x", integer=True, nbins=6)
             for series in chart.series:
-                curve, (lap, index) = series.curve, divmod(series.color, len(COLORS))
-                color, dash, marker = COLORS[index], DASHES[lap % len(DASHES)], "o" if len(curve.x) <= 12 else ""
+                curve = series.curve
+                (lap, index) = divmod(series.color, len(COLORS))
+                color = COLORS[index]
+                dash = DASHES[lap % len(DASHES)]
+                marker = "o" if len(curve.x) <= 12 else ""
                 axes.fill_between(curve.x, curve.low, curve.high, color=color, alpha=0.18, linewidth=0.4)
                 (line,) = axes.plot(curve.x, curve.mean, color=color, ls=dash, lw=1.4, marker=marker, markersize=3)
                 legend[printable(series.label)] = line

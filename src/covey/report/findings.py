@@ -53,7 +53,8 @@ class _Run:
     """The two ends of a history, and how the reward moved between them."""
 
     def __init__(self, history: list[Line], config: dict[str, Any]) -> None:
-        self.history, self.config = history, config
+        self.history = history
+        self.config = config
         self.first = _training(history[: 2 * WINDOW])[:WINDOW]
         self.last = _training(history[-2 * WINDOW :])[-WINDOW:]
         self.step = self.last[-1]["step"] if self.last else 0
@@ -93,7 +94,8 @@ def _constant_reward(run: _Run) -> Finding | None:
     for key in run.last[-1] if run.settled else ():
         if key.startswith("rewards/") and key.endswith("/mean"):
             name = key.removeprefix("rewards/").removesuffix("/mean")
-            means, stds = _values(lines, key), _values(lines, f"rewards/{name}/std")
+            means = _values(lines, key)
+            stds = _values(lines, f"rewards/{name}/std")
             if stds and means and max(max(stds), max(means) - min(means)) <= 1e-6 * abs(means[0]):
                 constant.append(f"'{name}' gave every completion {means[0]:.3g}")
     if not constant:
@@ -106,7 +108,8 @@ def _constant_reward(run: _Run) -> Finding | None:
 
 
 def _cut_off(run: _Run) -> Finding | None:
-    share, before = _mean(run.now, "completions/clipped_ratio"), _mean(run.start, "completions/clipped_ratio")
+    share = _mean(run.now, "completions/clipped_ratio")
+    before = _mean(run.start, "completions/clipped_ratio")
     if not (run.settled and share > 0.5 and share > before - 0.1):
         return None
     if run.config.get("mask_truncated_completions"):
@@ -130,7 +133,8 @@ def _cut_off(run: _Run) -> Finding | None:
 
 
 def _entropy(run: _Run) -> Finding | None:
-    now, before = run.typical("entropy"), _mean(run.first[:1], "entropy")
+    now = run.typical("entropy")
+    before = _mean(run.first[:1], "entropy")
     if not (run.settled and now < 0.1 and now < before / 5) or run.solving:
         return None
     return Finding(
@@ -142,7 +146,8 @@ def _entropy(run: _Run) -> Finding | None:
 
 
 def _kl(run: _Run) -> Finding | None:
-    now, before = run.typical("kl"), _mean(run.first[:1], "kl")
+    now = run.typical("kl")
+    before = _mean(run.first[:1], "kl")
     # KL is the price of reward. Only a far higher price is suspect while the reward is coming in.
     if not (now > 8 or (run.settled and now > max(2, 2 * before) and not run.rose)):
         return None
@@ -186,7 +191,8 @@ def _held_out(run: _Run) -> Finding | None:
     evals = [line for line in evals if _values([line], "eval_reward")]
     if len(evals) < 3:
         return None
-    earlier, latest = evals[:-2], evals[-2:]
+    earlier = evals[:-2]
+    latest = evals[-2:]
     # The best of many noisy evaluations is a lucky one, so neighbours are averaged.
     width = min(3, 1 + len(earlier) // 4)
     peak = max((earlier[i : i + width] for i in range(len(earlier) - width + 1)), key=lambda p: _mean(p, "eval_reward"))
@@ -195,7 +201,8 @@ def _held_out(run: _Run) -> Finding | None:
     if len(scores) >= 6:  # Second differences measure the jitter without the trend; their median is 1.65 sigma.
         margins.append(3 * median(abs(a - 2 * b + c) for a, b, c in zip(scores, scores[1:], scores[2:], strict=False)))
     margin = max((m for m in margins if not math.isnan(m)), default=math.inf)
-    best, step = _mean(peak, "eval_reward"), peak[len(peak) // 2]["step"]
+    best = _mean(peak, "eval_reward")
+    step = peak[len(peak) // 2]["step"]
     end = bisect_right(run.history, step, key=lambda line: line["step"])
     then = _mean(_training(run.history[max(0, end - 5) : end]) or run.start, "reward")
     now = _mean(run.now, "reward")

@@ -15,6 +15,8 @@ MAX_COMPLETIONS = 16  # shown of one group
 
 @dataclass(frozen=True)
 class Run:
+    """What run.json says of a run folder."""
+
     folder: Path
     algorithm: str
     model: str
@@ -32,7 +34,8 @@ def read_run(folder: Path) -> Run:
         raise UsageError(f"{path} has format version {version}; this Covey reads up to {FORMAT_VERSION}. Upgrade it.")
     if not isinstance(version, int) or not isinstance(record.get("config"), dict):
         raise UsageError(f"{path} is damaged or not Covey's: it must be a JSON object with format_version and config.")
-    algorithm, model = str(record.get("algorithm", "")), str(record.get("model", ""))
+    algorithm = str(record.get("algorithm", ""))
+    model = str(record.get("model", ""))
     return Run(folder, algorithm, model, record["config"], record.get("versions") or {})
 
 
@@ -71,7 +74,8 @@ class MetricsTail:
                 if unended and not lines[-1]:  # still being written
                     texts.pop()
                 if texts:
-                    self._offset, self._last = self._offset + sum(map(len, texts)), texts[-1]
+                    self._offset = self._offset + sum(map(len, texts))
+                    self._last = texts[-1]
                     yield [line for line in lines if isinstance(line.get("step"), int | float)]
                 if unended:
                     return
@@ -85,7 +89,8 @@ def sample_groups(folder: Path, ends: int = 4, between: int = 8) -> list[dict[st
     size = path.stat().st_size
     with path.open("rb") as file:
         starts = {_line_start(file, size * i // (between + 1)) for i in range(1, between + 1)}
-        early, late = 0, size
+        early = 0
+        late = size
         for _ in range(ends):
             late = _line_start(file, max(late - 1, 0))
             starts |= {early, late}

@@ -37,7 +37,8 @@ def bands(runs: list[Run]) -> dict[str, list[Run]]:
     described = [_describe(group[0], [other[0] for other in groups]) for group in groups]
     names = [_run_name(group) for group in groups]
     labels = [name if name and names.count(name) == 1 else text for name, text in zip(names, described, strict=True)]
-    counts, labelled = Counter(labels), {}
+    counts = Counter(labels)
+    labelled = {}
     for number, (label, group) in enumerate(zip(labels, groups, strict=True), 1):
         if (len(label) > MAX_LABEL and label not in names) or counts[label] > 1:
             label = group[0].folder.resolve().name
@@ -59,7 +60,8 @@ def _describe(run: Run, everyone: list[Run]) -> str:
         short = {model: model.rstrip("/").rpartition("/")[2] for model in models}
         parts.append(short[run.model] if len(set(short.values())) == len(models) else run.model)
     # Algorithms have different defaults, so only what varies within one is a choice that the user made.
-    own, kin = settings(run), [other for other in everyone if other.algorithm == run.algorithm]
+    own = settings(run)
+    kin = [other for other in everyone if other.algorithm == run.algorithm]
     hidden = ("model", "model_name_or_path")
     parts += [f"{name}={own.get(name)}" for name in differing(kin) if name not in hidden]
     return ", ".join(parts)

@@ -56,10 +56,12 @@ def math_answer(column: str | None = None) -> Reward:
     def parse_answer(text: str, alone: bool) -> list[Any]:
         text = re.sub(r"(?<![\w)])\*\*([^*\n]+)\*\*", r"\1", text.rpartition("</think>")[2]).strip()  # Markdown bold
         if "<answer>" in text:
-            text, alone = text.rpartition("<answer>")[2].partition("</answer>")[0].strip(), True
+            text = text.rpartition("<answer>")[2].partition("</answer>")[0].strip()
+            alone = True
         marks = list(_HASH_ANSWER.finditer(text))
         if marks and "\\boxed" not in text[marks[-1].end() :]:
-            text, alone = marks[-1][1].strip(), True
+            text = marks[-1][1].strip()
+            alone = True
         # math-verify reads LaTeX only between delimiters, and would read words between them as products of letters.
         if alone and not _PROSE.search(text) and not _DELIMITED.search(text):
             text = f"${text.removesuffix('.')}$"

@@ -74,7 +74,8 @@ def _load(model: str | os.PathLike[str]) -> tuple[Any, Any]:
             f"{model} has no trained weights for {missing[:4]}, so its scores would be noise. "
             "Name a model that was trained for sequence classification."
         )
-    tokenizer.truncation_side, tokenizer.padding_side = "left", "right"
+    tokenizer.truncation_side = "left"
+    tokenizer.padding_side = "right"
     return network.eval().requires_grad_(False), tokenizer
 
 

@@ -47,7 +47,8 @@ def per_completion(
         **batch: Any,
     ) -> list[Any]:
         batch |= {"raw_prompts": raw_prompts, "raw_completions": raw_completions, "log_extra": None}
-        slots, timeouts = asyncio.Semaphore(limit), 0
+        slots = asyncio.Semaphore(limit)
+        timeouts = 0
 
         async def score(arguments: dict[str, Any]) -> Any:
             nonlocal timeouts

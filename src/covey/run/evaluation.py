@@ -22,6 +22,8 @@ _ROWS_PER_PROCESS = 256  # sampled and scored in one go
 
 @dataclass(frozen=True)
 class Evaluation:
+    """One model's results on one held-out set."""
+
     metrics: Metrics
     rewards: np.ndarray  # [P, G]
     records: list[dict[str, Any]]

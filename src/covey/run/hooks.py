@@ -64,7 +64,8 @@ class OpenRunHooks(Hooks):
         return self.signals.at_once()
 
     def after_step(self) -> None:
-        run, callbacks = self.run, self.run.callbacks
+        run = self.run
+        callbacks = self.run.callbacks
         callbacks.fire("on_step_end")
         callbacks.agree(run.world)
         is_last = self.should_stop
@@ -84,7 +85,8 @@ class OpenRunHooks(Hooks):
             raise Stop
 
     def _log_evaluate_and_save(self) -> None:
-        run, output = self.run, self.run.output
+        run = self.run
+        output = self.run.output
         is_final = run.step >= run.state.max_steps
         if run.callbacks.control.should_log or (is_final and output.logging_strategy != "no"):
             run.log()
@@ -96,7 +98,8 @@ class OpenRunHooks(Hooks):
 
     def _evaluate_and_rank(self) -> bool:
         """True if the model is now the best so far, and that is being kept."""
-        output, state = self.run.output, self.run.state
+        output = self.run.output
+        state = self.run.state
         metrics = self._evaluate()
         if not (output.metric_for_best_model or output.load_best_model_at_end or output.save_strategy == "best"):
             return False

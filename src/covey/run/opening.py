@@ -106,7 +106,8 @@ def _claim(run: Run, folder: RunFolder, checkpoint: Path | None) -> None:
 
 
 def opening_lines(run: Run, steps: int) -> list[str]:
-    network, world = run.engine.network, run.world
+    network = run.engine.network
+    world = run.world
     precision = str(network.autocast or next(network.parameters()).dtype).removeprefix("torch.")
     processes = f", {world.size} processes under {run.engine.name}" if world.size > 1 else ""
     generator = "; sampling with vLLM" if isinstance(run.sampler.generator, VLLMGenerator) else ""

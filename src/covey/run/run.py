@@ -47,6 +47,8 @@ class Rollout:
 
 @dataclass
 class Counters:
+    """A run's totals so far."""
+
     draws: int = 0  # calls to the sampler, each of which has its own random stream
     tokens: int = 0
     episodes: int = 0

@@ -16,7 +16,8 @@ def path_of(run: Run) -> Path:
 
 
 def save(run: Run) -> Path:
-    world, path = run.world, path_of(run)
+    world = run.world
+    path = path_of(run)
     if world.on_main(path.exists):  # this run has saved or resumed this very step
         return path
     tensors = run.engine.state() | (run.reference.state() if run.reference else {})

@@ -23,7 +23,8 @@ _FAILURES = (OSError, subprocess.CalledProcessError, AssertionError)
 
 def _build(name: str, pointers: int, integers: int, floats: int, *flags: str) -> Any:
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        source, library = Path(__file__).with_name(f"{name}.c"), Path(folder) / f"{name}.so"
+        source = Path(__file__).with_name(f"{name}.c")
+        library = Path(folder) / f"{name}.so"
         flags += ("-O3", "-march=native", "-fno-trapping-math", "-fopenmp", "-shared", "-fPIC")
         subprocess.run(
             [os.environ.get("CC", "cc"), *flags, source, "-o", library, "-lm"], check=True, capture_output=True
@@ -86,7 +87,9 @@ def attention_kernel(dtype: torch.dtype, group: int, size: int) -> Callable[...,
     def call(
         layer: Layer, query: Tensor, key: Tensor, value: Tensor, store: LayerPages, table: Tensor, positions: Tensor
     ) -> Tensor:
-        query, key, value = query.contiguous(), key.contiguous(), value.contiguous()
+        query = query.contiguous()
+        key = key.contiguous()
+        value = value.contiguous()
         out = torch.empty_like(query, dtype=torch.float32)
         tensors = (query, key, value, out, store.keys, store.values, table, positions)
         sizes = (len(query), key.shape[1], table.shape[1], layer.window or 1 << 30, torch.get_num_threads())
