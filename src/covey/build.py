@@ -1,6 +1,7 @@
 """From a config and a trainer's arguments to a run. Whatever can be checked before the model loads, is.
 
-Only this module reads a whole config. The parts get plain values, or the one section that concerns them.
+Only this module reads a whole config. A part gets plain values, or sees the config as the one section that concerns it.
+Where a run records its config, or hands it to callbacks, it does not look inside.
 """
 
 import dataclasses
@@ -53,6 +54,7 @@ from covey.run.logbook import Logbook
 from covey.run.metrics import Meter
 from covey.run.run import Run
 
+_ONLY_IN_SOME_PLANS = ("generation_batch_size", "steps_per_generation", "num_mini_batches")
 # What a model that is only evaluated does without.
 _UNUSED_BY_A_BASELINE: dict[str, Any] = {
     **{"sft_model_path": None, "reward_model_path": None, "value_model_path": None},
@@ -152,7 +154,14 @@ class _Builder:
         rows = None if given.train_dataset is None else open_rows(given.train_dataset, prompt_column=args.prompt_column)
 
         self.world = World(args.use_cpu or launcher_flag("ACCELERATE_USE_CPU"), args.ddp_backend, args.ddp_timeout)
-        self.plan = Plan.of(args, self.world.size, algorithm.step_is_rollout)
+        self.plan = Plan.of(
+            args,
+            processes=self.world.size,
+            group_size=args.num_generations,
+            epochs=args.num_iterations,
+            step_is_rollout=algorithm.step_is_rollout,
+            **{name: getattr(args, name) for name in _ONLY_IN_SOME_PLANS if hasattr(args, name)},
+        )
         self.engine = choose_engine(self.world, args.fsdp, args.deepspeed, args.max_grad_norm)
         if given.optimizer is not None and self.engine.in_lockstep:
             raise UsageError(
@@ -324,7 +333,8 @@ class _Builder:
                 args.temperature,
                 max_cache_tokens=args.max_cache_tokens,
                 graphs=Graphs() if self.world.device.type == "cuda" and not from_shards else None,
-                from_shards=from_shards,
+                swaps_linears=not from_shards,
+                can_retry=not from_shards,
             )
         if from_shards:
             raise UsageError(

@@ -3,9 +3,10 @@
 The loop's own records do not change, so those rollouts are copies, and `score()` and `update()` read them afresh.
 """
 
+import copy
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -92,6 +93,7 @@ class Rollouts:
     """Groups of one size. A row is one completion, counted through the groups in order."""
 
     groups: list[Group]
+    _logged: dict[str, float] = field(default_factory=dict, repr=False, compare=False)  # by the reward functions
     _penalty_is_in: bool = field(default=False, repr=False, compare=False)  # of rewards that were passed to update()
 
     @property
@@ -123,12 +125,11 @@ def handed_out(groups: Sequence[trace.Group]) -> Rollouts:
             environment_reward=episode.environment_reward,
         )
 
-    return Rollouts(
-        [
-            Group(Prompt(**vars(group.prompt)), [completion(each, group.prompt.is_chat) for each in group.traces])
-            for group in groups
-        ]
-    )
+    def copied(group: trace.Group) -> Group:
+        prompt = Prompt(list(group.prompt.ids), copy.deepcopy(group.prompt.content), dict(group.prompt.columns))
+        return Group(prompt, [completion(episode, group.prompt.is_chat) for episode in group.traces])
+
+    return Rollouts([copied(group) for group in groups])
 
 
 def taken_back(rollouts: Rollouts) -> list[ScoredGroup]:
@@ -137,13 +138,12 @@ def taken_back(rollouts: Rollouts) -> list[ScoredGroup]:
     def episode(prompt: Prompt, row: Completion) -> Trace:
         *earlier, last = row.as_messages()
         turns = (*map(Turn, earlier), Turn(last, row.environment_reward))
-        segments = segments_of(prompt.ids, row.ids, row.written, row.logprobs, row.entropy)
+        written = row.written + [True] * (len(row.ids) - len(row.written))  # scoring does not read it
+        segments = segments_of(prompt.ids, row.ids, written, row.logprobs, row.entropy)
         return Trace(segments, row.text, row.finished, turns, row.columns, row.counts)
 
     if len({len(group.completions) for group in rollouts.groups}) != 1:
         raise UsageError("The rollouts need at least one group, and the same number of completions in each.")
-    if any(not row.ids or len(row.written) != len(row.ids) for row in rollouts.completions):
-        raise UsageError("Each completion needs ids, and one entry of `written` for each of them.")
     return [
         ScoredGroup(
             trace.Prompt(group.prompt.ids, group.prompt.content, group.prompt.columns),
@@ -154,7 +154,8 @@ def taken_back(rollouts: Rollouts) -> list[ScoredGroup]:
     ]
 
 
-def write_scores(rollouts: Rollouts, scored: Sequence[ScoredGroup]) -> None:
+def write_scores(rollouts: Rollouts, scored: Sequence[ScoredGroup], logged: dict[str, float]) -> None:
+    rollouts._logged = logged
     rollouts._penalty_is_in = False
     for group, found in zip(rollouts.groups, scored, strict=True):
         for row, scores in zip(group.completions, found.scores, strict=True):
@@ -167,16 +168,26 @@ def is_scored(rollouts: Rollouts) -> bool:
 
 
 def rollout_of(rollouts: Rollouts, rule: RewardRule) -> Rollout:
-    return Rollout.of(taken_back(rollouts), RewardRule(weights={}) if rollouts._penalty_is_in else rule)
+    if any(not row.ids or len(row.written) != len(row.ids) for row in rollouts.completions):
+        raise UsageError("Each completion needs ids, and one entry of `written` for each of them.")
+    if rollouts._penalty_is_in:
+        rule = replace(rule, unfinished_penalty=0.0)
+    return Rollout.of(taken_back(rollouts), rule, rollouts._logged)
 
 
-def write_rewards(rollouts: Rollouts, rewards: Sequence[Any], rule: RewardRule) -> None:
-    """After `score()` they are taken to come from its result, which has the penalty for not finishing in it."""
+def write_rewards(rollouts: Rollouts, rewards: Sequence[Any], run: Run) -> None:
+    """After `score()` they are taken to come from its result, which has `missing_eos_penalty` in it."""
     given = checked_scores("passed to update()", rewards, traces_of(taken_back(rollouts)))
     if is_scored(rollouts) and not any(_GIVEN in row.rewards for row in rollouts.completions):
-        if all(map(_is_same, given, rollout_of(rollouts, rule).rewards.totals.flatten().tolist())):
+        if all(map(_is_same, given, rollout_of(rollouts, run.reward_rule).rewards.totals.flatten().tolist())):
             return  # each function's own scores stay, for the metrics and per token
         rollouts._penalty_is_in = True
+        if run.reward_rule.unfinished_penalty:
+            run.logbook.warn_once(
+                "penalty",
+                "update() was given other rewards than score() returned. They are taken to come from those, so "
+                "missing_eos_penalty is not subtracted again. If they do not, subtract it yourself.",
+            )
     for row, score in zip(rollouts.completions, given, strict=True):
         row.rewards = {_GIVEN: score}
 

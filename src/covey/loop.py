@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from covey.run.hooks import Hooks
-from covey.run.metrics import Metrics, Window
+from covey.run.metrics import Metrics, RunningMeans
 from covey.run.run import Rollout, Run
 
 
@@ -12,7 +12,7 @@ def learn(run: Run, hooks: Hooks, next_rollout: Callable[[], Rollout], last_step
 
     A rollout may feed several steps, and a checkpoint may fall between them, so the run holds those that are left.
     """
-    window = Window()
+    steps = RunningMeans()
     while run.step < last_step and not hooks.should_stop:
         hooks.before_step()
 
@@ -28,6 +28,6 @@ def learn(run: Run, hooks: Hooks, next_rollout: Callable[[], Rollout], last_step
             for minibatch in run.next_minibatches():
                 run.count_update(run.learner.step(minibatch))
 
-        window.add(run.end_step())  # the learning rate, the reference and the counters move on
+        steps.add(run.end_step())  # the learning rate, the reference and the counters move on
         hooks.after_step()  # callbacks, logs, evaluation, checkpoints, stopping
-    return window.means()
+    return steps.means()

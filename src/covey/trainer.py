@@ -24,6 +24,7 @@ from covey.config.common import TrainerConfig
 from covey.console import log
 from covey.errors import UsageError
 from covey.loop import learn
+from covey.models.overrides import overridden
 from covey.rollout.rewards import Rewards
 from covey.run import evaluation, files, hub
 from covey.run.hooks import Hooks
@@ -101,7 +102,8 @@ class Trainer:
             objective=objective,
         )
         self._run = build(self.args, self._algorithm, self._given)
-        self._hooks: Hooks | None = None  # while the run is open
+        self._is_open = False
+        self._hooks: Hooks | None = None  # inside open_run(), between its updates
         self.state = self._run.state
         self.model = self._run.engine.network.policy.model
         self.processing_class = self._run.tokenizer
@@ -154,20 +156,21 @@ class Trainer:
         run = self._run
         with self._opened(resume_from_checkpoint) as hooks:
             learn(run, hooks, run.next_rollout, last_step=run.step + len(run.steps_left))  # if saved inside a rollout
-            yield OpenRun(run, hooks, is_open=lambda: self._hooks is hooks)
+            with overridden("_hooks", [(self, hooks)]):
+                yield OpenRun(run, hooks, is_open=lambda: self._is_open)
 
     @contextmanager
     def _opened(self, resume: bool | str | Path | None) -> Iterator[Hooks]:
-        if self._hooks is not None:
+        if self._is_open:
             raise UsageError("This trainer's run is open already. Inside open_run(), use sample() and update().")
         self.args._check()
         self._run.tokenizer = self.processing_class
         resume = self.args.resume_from_checkpoint if resume is None else resume
-        try:
-            with opened(self._run, resume, self.evaluate, self.generate_completions) as self._hooks:
-                yield self._hooks
-        finally:
-            self._hooks = None
+        with (
+            overridden("_is_open", [(self, True)]),
+            opened(self._run, resume, self.evaluate, self.generate_completions) as hooks,
+        ):
+            yield hooks
         if self.args.push_to_hub:
             log.info(f"Uploaded: {self.push_to_hub()}")
         elif self.args.save_strategy != "no":
@@ -189,25 +192,27 @@ class Trainer:
         """Runs the reward functions. Returns each completion's weighted reward, NaN where it has none."""
         if not self._run.scorer.sources and self._given.environment is None:
             raise UsageError("The trainer has no reward functions. Pass your own rewards to update().")
-        scored = self._run.score(by_hand.taken_back(rollouts))
-        by_hand.write_scores(rollouts, scored)
+        scored, logged = self._run.score(by_hand.taken_back(rollouts))
+        by_hand.write_scores(rollouts, scored, logged)
         return Rewards(scored, self._run.reward_rule).totals.flatten().tolist()
 
     def update(self, rollouts: Rollouts, rewards: Sequence[Any] | None = None) -> dict[str, float]:
         """All the updates that the rollouts feed. rewards: one per completion; by default the reward functions'."""
         run = self._run
-        if self._hooks is not None and self._hooks.should_stop:
+        hooks = self._hooks
+        if hooks and hooks.should_stop:
             raise UsageError(f"The run ended at step {run.step}. Go on only while its `should_stop` is false.")
         if rewards is not None:
-            by_hand.write_rewards(rollouts, rewards, run.reward_rule)
+            by_hand.write_rewards(rollouts, rewards, run)
         elif not by_hand.is_scored(rollouts):
             self.score(rollouts)
         rollout = by_hand.rollout_of(rollouts, run.reward_rule)
         if not run.schedule.started:
             start_schedule(run, run.length.max_steps if run.length.max_steps > 0 else None)
         run.steps_left = []  # of a rollout that train() stopped in
-        metrics = learn(run, self._hooks or Hooks(), lambda: rollout, last_step=run.step + run.plan.steps_per_rollout)
-        if self._hooks is None:
+        with overridden("_hooks", [(self, None)]):  # so that a callback's own update does not call the callbacks
+            metrics = learn(run, hooks or Hooks(), lambda: rollout, last_step=run.step + run.plan.steps_per_rollout)
+        if hooks is None:
             run.log()
         return metrics
 

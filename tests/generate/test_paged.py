@@ -172,3 +172,18 @@ def test_the_budget_is_honoured_or_refused():
         tiny.trainer(max_cache_tokens=18).sample(["a" * 30])
     with pytest.raises(UsageError, match="paged decoding, which this run does not use"):
         tiny.trainer(model=tiny.model("bloom"), max_cache_tokens=1000)
+
+
+@pytest.mark.parametrize("budget", [None, 12 * PAGE])
+def test_episodes_under_way_go_first_so_few_hold_pages_and_none_is_computed_again(budget):
+    model, generator, sizes = cached_model("llama"), paged(stops=[], max_cache_tokens=budget), []
+
+    async def three_turns(place):
+        context = Segment((4 + place % 8, place // 8))
+        for turn in range(3):
+            context = Segment((5,), await generator.generate(Request(context, 8, (place,), offset=9 * turn)))
+        generator.forget((place,))
+
+    with watch(model, lambda: sizes.append(pools(generator)[None].size)), generator.serving(Network(model), 3):
+        run_all(map(three_turns, range(40)))
+    assert max(sizes) <= 13 and generator.tokens_computed <= 40 * (2 + 3 * 9 - 2)

@@ -9,7 +9,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from covey.models import attention_tiles, forest_attention
+from covey.models import attention_tiles, forest_attention, varlen
 from covey.models.attention import Layer
 from covey.models.forest import Forest, Reading
 from covey.models.forest_attention import ForestAttention, check_varlen
@@ -135,3 +135,27 @@ def test_the_single_call_layout_equals_the_tiles_and_its_check_can_fail():
         check_varlen(
             lambda *a, **k: flash_varlen(*a, **k | {"window_size": (-1, 0)}), torch.device("cpu"), torch.float32, 8
         )
+
+
+@given(forests(), st.sampled_from([None, 5]), st.integers(0, 3))
+def test_flash_calls_copy_a_bounded_number_of_keys_and_keep_none(sequences, window, past):
+    layout = ForestAttention(forest := Forest(sequences), torch.device("cpu"))
+    query, _, _ = attention_inputs(len(forest))
+    _, key, value = attention_inputs(past + len(forest))
+    layer, copied, kept = Layer(torch.nn.Identity(), 0.5, window), [], []
+
+    def kernel(query, key, *rest, **options):
+        copied.append(len(key))
+        return flash_varlen(query, key, *rest, **options)
+
+    def with_gradients(out):
+        return out, *torch.autograd.grad(out, (query, key, value), query.detach())
+
+    noted = torch.autograd.graph.saved_tensors_hooks(lambda x: kept.append(x) or x, lambda x: x)
+    with mock.patch.object(varlen, "_KEYS_PER_CALL", 30), noted:
+        out = layout.attend_by_paths(kernel, layer, query, key, value)
+    assert max(copied) <= max(30, past + max(map(len, sequences)))
+    assert sum(copied) <= sum(past + len(ids) for ids in sequences)
+    inputs = {x.untyped_storage().data_ptr() for x in (query, key, value)}
+    assert len(copied) == 1 or {x.untyped_storage().data_ptr() for x in kept if x.numel()} <= inputs
+    torch.testing.assert_close(with_gradients(out), with_gradients(layout.attend_by_tiles(layer, query, key, value)))

@@ -7,7 +7,7 @@ from covey import UsageError
 from covey.generate import layouts
 from covey.generate.paged import PagedGenerator
 from covey.models.network import Capability, Inputs
-from covey.run.opening import opening_lines
+from covey.run.banner import opening_lines
 from tests import plain, tiny
 
 

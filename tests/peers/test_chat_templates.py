@@ -29,4 +29,4 @@ def test_a_tool_call_and_its_result_read_as_the_template_writes_them(family, own
     )
     turn, end, expected = whole.removeprefix(prompt).partition("<|im_end|>")
     reply, row = answer_to(trainer, turn + end, words.encode(prompt))
-    assert row.messages[0]["tool_calls"] == calls and reply == expected
+    assert row.turns[0].message["tool_calls"] == calls and reply == expected

@@ -1,6 +1,7 @@
 import copy
 import statistics
 import threading
+import time
 
 import pytest
 import torch
@@ -227,3 +228,17 @@ def test_ppo_takes_no_step_on_a_reply():
     trainer = tiny.trainer("ppo", rollout_func=rollout, reward_funcs=lambda bonus: bonus, **options)
     (first, *_), _ = tiny.watched_update(trainer, trainer.sample())
     assert torch.equal(first.experience.returns, torch.tensor([[0.5, 0, 0, 1]]))
+
+
+def test_a_tool_that_is_late_times_out_even_if_the_loop_is_too_busy_to_notice():
+    def slow() -> str:
+        """Takes its time."""
+        time.sleep(0.1)
+        return "done"
+
+    async def decodes():
+        time.sleep(0.5)
+
+    agents = tool_trainer(tools=[slow], tool_timeout=0.02)._run.sampler.agents
+    ((reply,), failures), _ = run_all([agents._answer([{"name": "slow", "arguments": {}}]), decodes()])
+    assert (reply["content"], failures) == ("Error: no answer in 0.02 s", 1)

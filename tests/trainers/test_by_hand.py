@@ -5,6 +5,7 @@ import signal
 
 import pytest
 import torch
+from transformers import TrainerCallback
 
 from covey import RewardError, UsageError
 from tests import plain, tiny
@@ -113,3 +114,52 @@ def test_edits_to_the_rollouts_are_what_is_trained_on():
     rollouts.groups[0].completions.pop()
     with pytest.raises(UsageError, match="the same number of completions"):
         trainer.update(rollouts)
+
+
+def test_other_rewards_after_score_are_warned_of_once_and_still_get_a_replacing_penalty(said):
+    def reward_after_scoring(trainer):
+        trainer.score(rollouts := trainer.sample())
+        unfinished = sum(not row.finished for row in rollouts.completions) / 12
+        return trainer.update(rollouts, [1.0] * 12)["reward"], unfinished
+
+    reward, unfinished = reward_after_scoring(tiny.trainer(non_eos_penalty=True, max_completion_length=4))
+    assert reward == pytest.approx(1 - 2 * unfinished) and unfinished and "missing_eos_penalty" not in said.text
+    trainer = tiny.trainer(missing_eos_penalty=5.0, max_completion_length=4)
+    assert [reward_after_scoring(trainer)[0] for _ in range(2)] == [1, 1]
+    assert said.text.count("missing_eos_penalty is not subtracted again") == 1
+
+
+def test_what_rewards_log_stays_with_the_rollouts_that_they_scored():
+    def reward(completion_ids, log_metric):
+        log_metric("rows", len(completion_ids))
+        return tiny.count_a(completion_ids)
+
+    trainer = tiny.trainer(reward_funcs=reward)
+    probe = trainer.sample(["a"])
+    probe.completions[0].ids += [4, 4]
+    assert trainer.score(probe) == tiny.count_a([row.ids for row in probe.completions])
+    assert trainer.update(trainer.sample())["rows"] == 12
+    with pytest.raises(UsageError, match="one entry of `written`"):
+        trainer.update(probe)
+
+
+def test_callbacks_may_sample_and_update(tmp_path):
+    def run(name, resume=None, interrupted_at=None):
+        class Curious(TrainerCallback):
+            def on_step_end(self, args, state, control, **_):
+                trainer.sample(["ab"])
+                if state.global_step == interrupted_at:
+                    signal.raise_signal(signal.SIGINT)
+
+            def on_train_end(self, *_, **__):
+                trainer.update(trainer.sample())
+
+        trainer = tiny.trainer("grpo", tmp_path / name, max_steps=3, callbacks=[Curious()])
+        trainer.train(resume)
+        return trainer
+
+    with pytest.raises(KeyboardInterrupt):
+        run("parts", interrupted_at=1)
+    whole, resumed = run("whole"), run("parts", resume=True)
+    torch.testing.assert_close(tiny.weights(resumed.model), tiny.weights(whole.model), atol=0, rtol=0)
+    assert whole.state.global_step == 4

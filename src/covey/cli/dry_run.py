@@ -6,9 +6,10 @@ import numpy as np
 
 from covey.console import is_main_process, printable
 from covey.rollout.rewards import Rewards
+from covey.run.banner import opening_lines
 from covey.run.evaluation import sample_and_score
 from covey.run.metrics import group_records
-from covey.run.opening import opening_lines, start_schedule
+from covey.run.opening import start_schedule
 from covey.run.run import Run
 from covey.run.terminal import completion_rows, show_completions
 

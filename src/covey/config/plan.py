@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from covey.config.common import LengthAndBatch, TrainerConfig
+from covey.config.common import LengthAndBatch
 from covey.console import log
 from covey.errors import UsageError
 
@@ -26,23 +26,34 @@ class Plan:
     step_is_rollout: bool
 
     @classmethod
-    def of(cls, args: TrainerConfig, processes: int, step_is_rollout: bool) -> "Plan":
-        group = args.num_generations
-        accumulation = args.gradient_accumulation_steps
-        step = (args.prompts_per_step or 0) * group or args.per_device_train_batch_size * accumulation * processes
-        spans = getattr(args, "steps_per_generation", None) or accumulation
-        asked = getattr(args, "generation_batch_size", None) or math.ceil(step * spans / accumulation)
-        steps = math.ceil(asked / step)
-        prompts = max(processes, math.ceil(steps * step / group))
-        if prompts * group != asked:
+    def of(
+        cls,
+        batch: LengthAndBatch,
+        *,
+        processes: int,
+        group_size: int,
+        epochs: int,
+        step_is_rollout: bool,
+        generation_batch_size: int | None = None,
+        steps_per_generation: int | None = None,
+        num_mini_batches: int = 1,
+    ) -> "Plan":
+        accumulation = batch.gradient_accumulation_steps
+        per_step = batch.per_device_train_batch_size * accumulation * processes
+        if batch.prompts_per_step:
+            per_step = batch.prompts_per_step * group_size
+        asked = generation_batch_size or math.ceil(per_step * (steps_per_generation or accumulation) / accumulation)
+        steps = math.ceil(asked / per_step)
+        prompts = max(processes, math.ceil(steps * per_step / group_size))
+        completions = prompts * group_size
+        if completions != asked:
             log.info(
-                f"A rollout of {asked} completions is rounded up to {prompts * group}: it is whole groups of {group}, "
+                f"A rollout of {asked} completions is rounded up to {completions}: it is whole groups of {group_size}, "
                 "at least one per process, and whole optimizer steps."
             )
-        minibatches = steps * getattr(args, "num_mini_batches", 1)
-        if minibatches > prompts * group:
-            raise UsageError(f"num_mini_batches is more than the {prompts * group} completions in a rollout. Lower it.")
-        return cls(prompts, group, minibatches, args.num_iterations, step_is_rollout)
+        if steps * num_mini_batches > completions:
+            raise UsageError(f"num_mini_batches is more than the {completions} completions in a rollout. Lower it.")
+        return cls(prompts, group_size, steps * num_mini_batches, epochs, step_is_rollout)
 
     @property
     def updates(self) -> int:

@@ -10,8 +10,8 @@ import torch
 
 from covey.generate.pages import NO_PAGE, PAGE, Content, Match, PagePool, contents_of, pages_for
 
-Window = int | None
-Tables = dict[Window, "array[int]"]  # a sequence's pages in each pool, in order
+WindowSize = int | None  # a layer's sliding window, if it has one
+Tables = dict[WindowSize, "array[int]"]  # a sequence's pages in each pool, in order
 
 
 def default_budget(device: torch.device) -> int:
@@ -28,7 +28,7 @@ class Placement:
 
     tables: Tables
     cached: int  # its first tokens, whose keys are there already
-    writes_from: dict[Window, int]  # in each pool. Its tokens before that lie in pages that it shares
+    writes_from: dict[WindowSize, int]  # in each pool. Its tokens before that lie in pages that it shares
 
 
 @dataclass
@@ -49,7 +49,9 @@ class PagedCache:
     max_tokens or max_bytes: the budget. It always has room for the one longest sequence that `expect` was told of.
     """
 
-    def __init__(self, windows: Iterable[Window], max_tokens: int | None, max_bytes: int, growth: float = 1.5) -> None:
+    def __init__(
+        self, windows: Iterable[WindowSize], max_tokens: int | None, max_bytes: int, growth: float = 1.5
+    ) -> None:
         self.pools = {window: PagePool(window, growth) for window in windows}
         self.max_tokens = max_tokens
         self.max_bytes = max_bytes
@@ -91,7 +93,7 @@ class PagedCache:
             tables[window] = table
         return Placement(tables, cached, writes_from)
 
-    def _cached_length(self, matches: dict[Window, list[Match]], reusable: int) -> int:
+    def _cached_length(self, matches: dict[WindowSize, list[Match]], reusable: int) -> int:
         """The longest prefix of which every pool has all that the next token sees."""
         length = reusable
         for window, found in matches.items():
@@ -104,7 +106,7 @@ class PagedCache:
                 return 0
         return length
 
-    def _shareable(self, window: Window, contents: list[Content], matches: list[Match], cached: int) -> list[int]:
+    def _shareable(self, window: WindowSize, contents: list[Content], matches: list[Match], cached: int) -> list[int]:
         """Its first whole pages, as far as they are here already or come with the next prefill."""
         pages = []
         for place in range(self.pools[window].first_page(cached), len(contents)):
@@ -117,7 +119,7 @@ class PagedCache:
         return pages
 
     def _add_own_pages(
-        self, window: Window, table: "array[int]", contents: list[Content], matches: list[Match], cached: int
+        self, window: WindowSize, table: "array[int]", contents: list[Content], matches: list[Match], cached: int
     ) -> None:
         pool = self.pools[window]
         incoming = self._incoming[window]

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from covey.generate.cache import PagedCache, Placement, Tables, Window
+from covey.generate.cache import PagedCache, Placement, Tables, WindowSize
 from covey.generate.draws import Draws, Filters, draw
 from covey.generate.layouts import Decode, Prefill
 from covey.generate.paged_attention import KernelFinder
@@ -36,6 +36,11 @@ class Row:
         return len(self.logprobs)
 
     @property
+    def is_under_way(self) -> bool:
+        """Whether its episode has begun."""
+        return bool(self.job.request.offset or self.drawn)
+
+    @property
     def room(self) -> int:
         return self.job.request.max_tokens - self.drawn
 
@@ -49,7 +54,7 @@ class DecodeState:
     room: Tensor  # [rows]: the tokens still to draw; 0 once it is finished, and in a spare row
     step: Tensor  # [1]
     uniforms: Tensor  # [rows, steps]
-    tables: dict[Window, Tensor]  # [rows, pages]
+    tables: dict[WindowSize, Tensor]  # [rows, pages]
     seen: Tensor | None  # [rows, V]
     draws: Draws  # [rows, steps]
 

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from covey.generate.cache import PagedCache, Placement, Window
+from covey.generate.cache import PagedCache, Placement, WindowSize
 from covey.generate.paged_attention import KernelFinder
 from covey.generate.pages import PAGE
 from covey.models.attention import Layer
@@ -22,7 +22,7 @@ class _Trees:
     """The new tokens of all sequences that go on from one cached prefix."""
 
     attention: ForestAttention
-    past: dict[Window, Tensor]  # [2, tokens]: the page and the offset of what they see of that prefix
+    past: dict[WindowSize, Tensor]  # [2, tokens]: the page and the offset of what they see of that prefix
 
 
 class Prefill:
@@ -39,7 +39,7 @@ class Prefill:
         self.last_places = np.zeros(len(sequences), dtype=np.int64)  # of each sequence's last token in the pass
         self.length = 0
         tokens = []
-        writes: dict[Window, list[np.ndarray]] = {window: [] for window in cache.pools}
+        writes: dict[WindowSize, list[np.ndarray]] = {window: [] for window in cache.pools}
         for prefix, members in by_prefix.items():
             forest = Forest([sequences[number][0][len(prefix) :] for number in members])
             tokens.append(np.stack([forest.ids, len(prefix) + forest.positions]))
@@ -55,7 +55,7 @@ class Prefill:
     def _tensor(self, values: np.ndarray) -> Tensor:
         return torch.as_tensor(values, device=self.device)
 
-    def _past(self, placement: Placement) -> dict[Window, Tensor]:
+    def _past(self, placement: Placement) -> dict[WindowSize, Tensor]:
         past = {}
         for window, pool in self.cache.pools.items():
             positions = np.arange(pool.first_page(placement.cached) * PAGE, placement.cached)
@@ -87,7 +87,7 @@ def _slots(table: Sequence[int], positions: np.ndarray) -> np.ndarray:
     return np.stack([np.array(table)[positions // PAGE], positions % PAGE])
 
 
-def _writes(placement: Placement, window: Window, places: np.ndarray) -> np.ndarray:
+def _writes(placement: Placement, window: WindowSize, places: np.ndarray) -> np.ndarray:
     """[3, tokens]: the page, the offset and the place in the pass, of the new tokens in a sequence's own pages."""
     positions = np.arange(placement.writes_from[window], placement.cached + len(places))
     return np.vstack([_slots(placement.tables[window], positions), places[positions - placement.cached]])
@@ -98,7 +98,7 @@ class Decode:
     """One new token per row."""
 
     cache: PagedCache
-    tables: dict[Window, Tensor]  # [rows, pages]
+    tables: dict[WindowSize, Tensor]  # [rows, pages]
     positions: Tensor  # [rows]
     find_kernel: KernelFinder
 

@@ -24,7 +24,8 @@ class PagedGenerator:
     """Computes each distinct token of the contexts once, and no padding. It holds nothing between rollouts.
 
     max_cache_tokens: the cache's budget; by default it follows the device's memory.
-    from_shards: the weights are sharded, so they cannot be copied, and a pass that fails cannot be tried again.
+    swaps_linears: whether to use `decoding_linears`, which needs whole weights.
+    can_retry: whether a pass that runs out of memory may be tried again, as a sharded one may not.
     """
 
     def __init__(
@@ -35,7 +36,8 @@ class PagedGenerator:
         *,
         max_cache_tokens: int | None = None,
         graphs: Graphs | None = None,
-        from_shards: bool = False,
+        swaps_linears: bool = True,
+        can_retry: bool = True,
         find_kernel: KernelFinder = fastest_kernel,
     ) -> None:
         self.filters = filters
@@ -43,11 +45,11 @@ class PagedGenerator:
         self.logprob_temperature = temperature
         self.max_cache_tokens = max_cache_tokens
         self.graphs = graphs
-        self.from_shards = from_shards
+        self.swaps_linears = swaps_linears
         self.find_kernel = find_kernel
         self.tokens_computed = 0
         self.scheduler: Scheduler | None = None
-        self._row_budget = Budget("local_rollout_forward_batch_size", can_retry=not from_shards)
+        self._row_budget = Budget("local_rollout_forward_batch_size", can_retry)
         self._queue = RequestQueue(self._step)
 
     @contextmanager
@@ -57,7 +59,7 @@ class PagedGenerator:
             stack.callback(self._release)
             stack.enter_context(dropout_mode(network, False))
             stack.enter_context(policy.swapped_attention())
-            if not self.from_shards:
+            if self.swaps_linears:
                 stack.enter_context(decoding_linears(network, use_cpu_kernel=self.graphs is None))
             max_bytes = default_budget(policy.device)
             growth = 4 if self.graphs else 1.5  # graphs are captured again after each

@@ -10,7 +10,7 @@ from covey.console import log
 from covey.generate.cpu import kernels
 from covey.generate.pages import PAGE, LayerPages
 from covey.models.attention import Layer
-from covey.models.attention_tiles import wide
+from covey.models.attention_tiles import at_least_fp32
 
 Kernel = Callable[[Layer, Tensor, Tensor, Tensor, LayerPages, Tensor, Tensor], Tensor]
 """(layer, query, key, value, store, table, positions): stores each row's new key and value, then attends."""
@@ -26,12 +26,12 @@ def by_gathering(
     distance = positions[:, None] - torch.arange(table.shape[1] * PAGE, device=table.device)
     hidden = distance < 0 if layer.window is None else (distance < 0) | (distance >= layer.window)
     with torch.autocast(query.device.type, enabled=False):
-        grouped = wide(query).unflatten(1, (key.shape[1], -1))  # [rows, key heads, group, head size]
-        products = grouped[:, None] @ wide(store.keys[table])  # [rows, pages, key heads, group, PAGE]
+        grouped = at_least_fp32(query).unflatten(1, (key.shape[1], -1))  # [rows, key heads, group, head size]
+        products = grouped[:, None] @ at_least_fp32(store.keys[table])  # [rows, pages, key heads, group, PAGE]
         scores = layer.scores(products.permute(0, 2, 3, 1, 4).flatten(3))
         weights = scores.masked_fill(hidden[:, None, None], -torch.inf).softmax(-1)
         by_page = weights.unflatten(3, (-1, PAGE)).permute(0, 3, 1, 2, 4)
-        return (by_page @ wide(store.values[table])).sum(1).flatten(1, 2).to(query.dtype)
+        return (by_page @ at_least_fp32(store.values[table])).sum(1).flatten(1, 2).to(query.dtype)
 
 
 def plain_kernel(query: Tensor, key: Tensor, value: Tensor) -> Kernel:

@@ -26,7 +26,9 @@ def _trial_fault(network: Network) -> str | None:
     ids = sample_ids(policy, 9)
     contexts = [ids[:5], ids[:3] + ids[5:7], ids[7:]]
     requests = [Request(Segment(context), _TOKENS, key=(place,)) for place, context in enumerate(contexts)]
-    generator = PagedGenerator(Filters(), stop_ids=[], from_shards=True, find_kernel=plain_kernel)  # nothing to build
+    generator = PagedGenerator(
+        Filters(), stop_ids=[], swaps_linears=False, find_kernel=plain_kernel
+    )  # nothing to build
     with (
         overridden("temperature", [(network, 1.0)]),
         overridden("autocast", [(network, None)]),

@@ -16,10 +16,11 @@ _PREFILL_TOKENS = 2048  # a pass that has this many takes no further context
 
 
 class Scheduler:
-    """Owns the cache and the rows while a paged generator serves. Requests start in the order that they came.
+    """Owns the cache and the rows while a paged generator serves.
 
-    When the cache is full, it first lets go of finished turns. Then new requests wait, and the youngest row is set
-    aside, to be computed again. None of that changes a sample, as a row's draws are its own.
+    Episodes that are under way go before new ones, so that few hold pages at once. When the cache is full new episodes
+    wait, then those between two turns lose their pages, and then the youngest row is set aside, to be computed again.
+    None of that changes a sample, as a row's draws are its own.
     """
 
     def __init__(
@@ -43,7 +44,11 @@ class Scheduler:
     def add(self, job: Job) -> None:
         row = Row(job, list(job.request.context.path()), job.request.uniforms())
         self.cache.expect(len(row.ids) + row.room)
-        self.waiting.append(row)
+        if row.is_under_way:
+            ahead = itertools.takewhile(lambda other: other.is_under_way, self.waiting)
+            self.waiting.insert(len(list(ahead)), row)
+        else:
+            self.waiting.append(row)
 
     def forget(self, key: Key) -> None:
         self.cache.release(self.resting.pop(key, {}))
@@ -95,7 +100,8 @@ class Scheduler:
     def _place(self, row: Row) -> Placement | None:
         reusable = len(row.ids) - (row.next_logits is None)  # the last token gives the logits
         while (placement := self.cache.place(row.ids, reusable, spare=len(self.live))) is None:
-            if not self._forget_oldest():
+            can_wait = self.live and not row.is_under_way
+            if can_wait or not self._forget_oldest():
                 return None
         self.forget(row.job.request.key)
         return placement

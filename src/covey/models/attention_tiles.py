@@ -27,7 +27,7 @@ class TileInputs:
     dropout_seed: int = 0
 
 
-def wide(x: Tensor) -> Tensor:
+def at_least_fp32(x: Tensor) -> Tensor:
     return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
@@ -49,19 +49,19 @@ class ProductKernel:
     ) -> tuple[Tensor, ...]:
         """This tile's share of the gradients of query, key and value. out and log_sum: those of all tiles merged."""
         with torch.enable_grad():
-            query, key, value = (wide(x).detach().requires_grad_() for x in (tile.query, tile.key, tile.value))
+            query, key, value = (at_least_fp32(x).detach().requires_grad_() for x in (tile.query, tile.key, tile.value))
             scores = self._scores(layer, tile, query, key)
             weights = (scores - log_sum.T.reshape(*scores.shape[:-1], 1)).exp()
             mass = weights.sum(-1).flatten(0, 1).T[..., None]
             # The output is (sum of weights x values) / (sum of weights), and the latter is now 1.
             change = self._mix(layer, tile, weights, value) - mass * out
-            return torch.autograd.grad(change, (query, key, value), wide(d_out))
+            return torch.autograd.grad(change, (query, key, value), at_least_fp32(d_out))
 
     @staticmethod
     def _scores(layer: Layer, tile: TileInputs, query: Tensor, key: Tensor) -> Tensor:
         """[key heads, query heads for each, queries, keys]."""
-        grouped = wide(query).unflatten(1, (key.shape[1], -1))
-        scores = layer.scores(torch.einsum("qhgd,khd->hgqk", grouped, wide(key)))
+        grouped = at_least_fp32(query).unflatten(1, (key.shape[1], -1))
+        scores = layer.scores(torch.einsum("qhgd,khd->hgqk", grouped, at_least_fp32(key)))
         visible = scores.new_ones(scores.shape[-2:], dtype=torch.bool).tril() if tile.causal else tile.visible
         return scores if visible is None else scores.masked_fill(~visible, _far_below(scores.dtype))
 
@@ -71,7 +71,7 @@ class ProductKernel:
             generator = torch.Generator(weights.device).manual_seed(tile.dropout_seed)
             kept = torch.rand(weights.shape, generator=generator, device=weights.device) >= layer.dropout
             weights = weights * kept / (1 - layer.dropout)
-        return torch.einsum("hgqk,khd->qhgd", weights, wide(value)).flatten(1, 2)
+        return torch.einsum("hgqk,khd->qhgd", weights, at_least_fp32(value)).flatten(1, 2)
 
 
 class CpuFlashKernel:

@@ -1,11 +1,10 @@
 """Attention over a forest, in which each token sees the path that leads to it.
 
 A node's keys are seen by its own queries, causally, and by all its descendants, in full. Those are two tiles that
-need no mask and no copy of a key, so memory is linear in the tokens.
+need no mask and no copy of a key, so memory is linear in the tokens. In half precision on CUDA, `varlen.py` stands in.
 """
 
 import functools
-import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -17,8 +16,9 @@ from torch.autograd.function import once_differentiable
 
 from covey.console import log
 from covey.models.attention import Layer
-from covey.models.attention_tiles import ProductKernel, TileInputs, outside_the_pass, tile_kernel, wide
+from covey.models.attention_tiles import ProductKernel, TileInputs, at_least_fp32, outside_the_pass, tile_kernel
 from covey.models.forest import Forest
+from covey.models.varlen import VarlenCall, attend_by_calls, plan_calls
 
 _MERGED_TOKENS = 160  # small subtrees share one masked tile up to this size, as a call has a fixed cost
 _TILE_SIDE = {"cpu": 256, "cuda": 2048}  # of a tile whose scores or mask must be held
@@ -40,12 +40,12 @@ class ForestAttention:
         self.forest = forest
         self.device = device
         self._plans: dict[tuple[int, int | None, bool], list[Tile]] = {}
-        self._varlen_plans: dict[int, tuple[Any, ...]] = {}
+        self._varlen_plans: dict[int, list[VarlenCall]] = {}
 
     def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         fits_flash = query.is_cuda and query.dtype != torch.float32 and layer.softcap is None and not layer.dropout
         if fits_flash and (kernel := varlen_kernel(query.device, query.dtype, query.shape[-1])):
-            return self.attend_at_once(kernel, layer, query, key, value)
+            return self.attend_by_paths(kernel, layer, query, key, value)
         return self.attend_by_tiles(layer, query, key, value)
 
     def attend_by_tiles(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
@@ -127,36 +127,13 @@ class ForestAttention:
             visible &= tensor(self._positions(tile.queries))[:, None] - tensor(self._positions(tile.keys)) < window
         return visible
 
-    def attend_at_once(
+    def attend_by_paths(
         self, kernel: Callable[..., Tensor], layer: Layer, query: Tensor, key: Tensor, value: Tensor
     ) -> Tensor:
-        """One variable-length flash-attention call, whose causal mask lines the last query up with the last key."""
         past = len(key) - len(query)
         if past not in self._varlen_plans:
-            self._varlen_plans[past] = self._nodes_as_sequences(past)
-        index, *extents = self._varlen_plans[past]
-        window = (-1 if layer.window is None else layer.window - 1, 0)
-        key = key.index_select(0, index)
-        value = value.index_select(0, index)
-        return kernel(query.contiguous(), key, value, *extents, scale=layer.scale, window_size=window, enable_gqa=True)
-
-    def _nodes_as_sequences(self, past: int) -> tuple[Tensor, Tensor, Tensor, int, int]:
-        """Each node as a sequence whose keys are its whole path: the keys' places, then the kernel's extents."""
-
-        def edges(counts: list[int]) -> Tensor:
-            return torch.tensor([0, *itertools.accumulate(counts)], dtype=torch.int32, device=self.device)
-
-        nodes = self.forest.nodes()
-        path = np.arange(past)
-        paths = []
-        for node in nodes:
-            ancestors = path[: past + self.forest.positions[node.start]]
-            path = np.concatenate([ancestors, past + np.arange(node.start, node.end)])
-            paths.append(path)
-        query_counts = [node.end - node.start for node in nodes]
-        key_counts = [len(path) for path in paths]
-        index = torch.as_tensor(np.concatenate(paths), device=self.device)
-        return index, edges(query_counts), edges(key_counts), max(query_counts), max(key_counts)
+            self._varlen_plans[past] = plan_calls(self.forest, past, self.device)
+        return attend_by_calls(self._varlen_plans[past], kernel, layer, query, key, value)
 
 
 class _TiledAttention(torch.autograd.Function):
@@ -170,14 +147,14 @@ class _TiledAttention(torch.autograd.Function):
         ctx.tiles = functools.partial(
             layout.tiles, layer, small=isinstance(ctx.kernel, ProductKernel), dropout_seed=dropout_seed
         )
-        out = wide(query.new_zeros(*query.shape[:2], value.shape[-1]))
+        out = at_least_fp32(query.new_zeros(*query.shape[:2], value.shape[-1]))
         log_sum = out.new_full(query.shape[:2], -torch.inf)
         with torch.autocast(query.device.type, enabled=False):
             for queries, _, tile in ctx.tiles(query, key, value):
                 tile_out, tile_log_sum = ctx.kernel.forward(layer, tile)
                 log_sum[queries] = torch.logaddexp(log_sum[queries], tile_log_sum)
                 share = (tile_log_sum - log_sum[queries]).exp()
-                out[queries].lerp_(wide(tile_out), share[..., None])
+                out[queries].lerp_(at_least_fp32(tile_out), share[..., None])
         out = out.to(query.dtype)
         ctx.save_for_backward(query, key, value, out, log_sum)
         return out
@@ -206,7 +183,7 @@ def check_varlen(kernel: Callable[..., Tensor], device: torch.device, dtype: tor
         shapes = [(len(forest), 4, head_size), *[(past + len(forest), 2, head_size)] * 2]
         with torch.enable_grad(), outside_the_pass():
             inputs = [torch.randn(shape, generator=generator).to(device, dtype).requires_grad_() for shape in shapes]
-            outputs = layout.attend_at_once(kernel, layer, *inputs), layout.attend_by_tiles(layer, *inputs)
+            outputs = layout.attend_by_paths(kernel, layer, *inputs), layout.attend_by_tiles(layer, *inputs)
             fast, plain = ((out, *torch.autograd.grad(out, inputs, inputs[0].detach())) for out in outputs)
         torch.testing.assert_close(fast, plain, atol=0.1, rtol=0.05)
 

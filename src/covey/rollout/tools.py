@@ -31,6 +31,10 @@ _TAGGED_JSON = {
 }
 
 
+class _TooLate(Exception):
+    """A tool answered after its time was up."""
+
+
 class ToolAgents:
     """Lets the policy write, and answers its calls, until a turn has none. Whatever goes wrong is told to the model."""
 
@@ -97,18 +101,26 @@ class ToolAgents:
     async def _answer(self, calls: list[dict[str, Any]]) -> tuple[list[Message], int]:
         """Runs one turn's calls side by side. Returns their results, and how many failed."""
         deadline = time.monotonic() + self.timeout
-        futures = [in_thread(functools.partial(self._call, call)) for call in calls]
+        futures = [in_thread(functools.partial(self._call_by, deadline, call)) for call in calls]
         replies = []
         failures = 0
         for call, future in zip(calls, futures, strict=True):
             try:
                 result = await result_of(future, timeout=deadline - time.monotonic())
             except (Exception, SystemExit) as error:
-                cause = f"{type(error).__name__}: {error}" if future.done() else f"no answer in {self.timeout:g} s"
+                is_late = isinstance(error, _TooLate) or not future.done()
+                cause = f"no answer in {self.timeout:g} s" if is_late else f"{type(error).__name__}: {error}"
                 result = f"Error: {cause}"
                 failures += 1
             replies.append({"role": "tool", "name": call["name"], "content": str(result)})
         return replies, failures
+
+    def _call_by(self, deadline: float, call: dict[str, Any]) -> Any:
+        """The thread reads the clock itself, as the loop may be busy with the model when the time runs out."""
+        result = self._call(call)
+        if time.monotonic() > deadline:
+            raise _TooLate
+        return result
 
     def _call(self, call: dict[str, Any]) -> Any:
         """An async tool stays in its thread too, so that one which blocks can still time out."""

@@ -12,7 +12,7 @@ from covey.console import log
 from covey.data.stream import PromptStream
 from covey.errors import UsageError
 from covey.rollout.rewards import Rewards
-from covey.run.metrics import Metrics, Window, describe, group_records
+from covey.run.metrics import Metrics, RunningMeans, describe, group_records
 from covey.run.randomness import EVALUATING, random_state_kept
 from covey.run.run import Run
 from covey.trace import Prompt, ScoredGroup, Segment, Trace
@@ -64,7 +64,7 @@ def evaluate(run: Run, prompts: PromptStream) -> Evaluation:
     group_size = output.num_generations_eval or run.plan.group_size
     chunk_size = max(1, _ROWS_PER_PROCESS // group_size) * run.world.size
     groups: list[ScoredGroup] = []
-    logged = Window()
+    logged = RunningMeans()
     remaining = prompts.each()
     bar = tqdm(total=prompts.size, desc="Evaluating", unit="prompt", leave=False, disable=not run.logbook.shows_bars)
     with bar:

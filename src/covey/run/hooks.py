@@ -55,6 +55,7 @@ class OpenRunHooks(Hooks):
             self._evaluate_and_rank()
         run.callbacks.fire("on_epoch_begin")
         run.callbacks.agree(run.world)
+        run.keep_position()
 
     def before_step(self) -> None:
         self._epoch = int(self.run.state.epoch or 0)
@@ -64,6 +65,13 @@ class OpenRunHooks(Hooks):
         return self.signals.at_once()
 
     def after_step(self) -> None:
+        try:
+            self._after_step()
+        finally:
+            self.run.keep_position()  # whatever a callback has sampled belongs to the step that is done
+        self.stop_if_signalled()
+
+    def _after_step(self) -> None:
         run = self.run
         callbacks = self.run.callbacks
         callbacks.fire("on_step_end")
@@ -77,7 +85,6 @@ class OpenRunHooks(Hooks):
         if epoch_ended and not is_last:
             callbacks.fire("on_epoch_begin")
         callbacks.agree(run.world)
-        self.stop_if_signalled()
 
     def stop_if_signalled(self) -> None:
         self.signals.received = self.run.world.max(self.signals.received)

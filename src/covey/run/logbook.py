@@ -12,7 +12,7 @@ from covey.report.findings import diagnose
 from covey.report.page import LiveReport
 from covey.run.callbacks import Callbacks
 from covey.run.folder import RunFolder
-from covey.run.metrics import Metrics, Window
+from covey.run.metrics import Metrics, RunningMeans
 from covey.run.terminal import ProgressBar, completion_rows, show_completions
 
 
@@ -24,8 +24,8 @@ class Logbook:
         self.state = state
         self.callbacks = callbacks
         self.shows_bars = state.is_world_process_zero and not output.disable_tqdm
-        self.window = Window()  # since the last log
-        self.losses = Window()  # since the start
+        self.window = RunningMeans()  # since the last log
+        self.losses = RunningMeans()  # since the start
         self.elapsed = 0.0  # in steps: not in evaluation or saving
         self.folder: RunFolder | None = None
         self._report: LiveReport | None = None  # on the main process
@@ -60,7 +60,7 @@ class Logbook:
 
     def log_steps(self, totals: dict[str, int], groups: list[dict[str, Any]]) -> None:
         line = self.window.means()
-        self.window = Window()
+        self.window = RunningMeans()
         line["tokens_per_second"] = line.pop("tokens/sampled") / line["step_time"]
         line |= totals
         line["eps"] = totals["episode"] / self.elapsed

@@ -10,11 +10,10 @@ from typing import Any
 
 import torch
 
+from covey.algorithms.base import Metrics
 from covey.learn.batch import Experience
 from covey.rollout.rewards import Rewards
 from covey.trace import ScoredGroup, traces_of
-
-Metrics = dict[str, float]
 
 LOGGED_GROUPS = 4
 LOGGED_COMPLETIONS = 16
@@ -22,7 +21,7 @@ _STAGES = ("time/sample", "time/score", "time/estimate", "time/update")
 
 
 @dataclass
-class Window:
+class RunningMeans:
     """Means of the finite values. A metric that had none is NaN."""
 
     sums: dict[str, list[float]] = field(default_factory=dict)  # [total, count]
@@ -44,8 +43,7 @@ class Meter:
         self._start()
 
     def _start(self) -> None:
-        self.logged_by_rewards = Window()
-        self.updates = Window()
+        self.updates = RunningMeans()
         self._values: Metrics = dict.fromkeys(_STAGES, 0.0) | {"tokens/sampled": 0}
 
     def note(self, metrics: Metrics) -> None:
@@ -64,7 +62,7 @@ class Meter:
 
     def take(self) -> Metrics:
         """All of them. It then starts afresh."""
-        metrics = self.logged_by_rewards.means() | self._values | self.updates.means()
+        metrics = self._values | self.updates.means()
         metrics["step_time"] = sum(self._values[stage] for stage in _STAGES)
         self._start()
         return metrics

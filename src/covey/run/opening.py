@@ -7,9 +7,8 @@ from pathlib import Path
 
 from covey.console import log
 from covey.errors import RewardError, UsageError
-from covey.generate.vllm import VLLMGenerator
-from covey.models.network import Backbone, Capability
 from covey.run import checkpoints, snapshots
+from covey.run.banner import opening_lines
 from covey.run.folder import RunFolder
 from covey.run.hooks import OpenRunHooks
 from covey.run.metrics import Metrics
@@ -103,32 +102,3 @@ def _claim(run: Run, folder: RunFolder, checkpoint: Path | None) -> None:
     history = run.state.log_history
     folder.rewind(run.step if checkpoint or history else -1, history)
     folder.describe(run.algorithm.name, run.model_name, run.output.to_dict())
-
-
-def opening_lines(run: Run, steps: int) -> list[str]:
-    network = run.engine.network
-    world = run.world
-    precision = str(network.autocast or next(network.parameters()).dtype).removeprefix("torch.")
-    processes = f", {world.size} processes under {run.engine.name}" if world.size > 1 else ""
-    generator = "; sampling with vLLM" if isinstance(run.sampler.generator, VLLMGenerator) else ""
-    lines = [
-        f"Covey {run.algorithm.name.upper()} on {run.model_name or type(network.policy.model).__name__}",
-        f"Device: {world.device}, {precision}{processes}",
-        f"Path: {_path(network.policy)}{generator}",
-        f"Batch: {run.plan}; {steps} steps, into {run.output.output_dir}",
-    ]
-    if network.critic and (reason := network.critic.lacks.get(Capability.SHARED_PREFIXES)):
-        lines.append(f"The critic runs on padded rows, as {reason}")
-    return lines
-
-
-def _path(policy: Backbone) -> str:
-    kept = ", ".join(capability.value for capability in Capability if policy.has(capability))
-    if not policy.lacks:
-        return f"fast ({kept})"
-    by_reason: dict[str, list[str]] = {}
-    for capability in Capability:
-        if not policy.has(capability):
-            by_reason.setdefault(policy.lacks[capability], []).append(capability.value)
-    lost = "; ".join(f"no {' or '.join(names)}, as {reason}" for reason, names in by_reason.items())
-    return f"partly fast ({kept}); {lost}" if kept else f"plain; {lost}"

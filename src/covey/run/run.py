@@ -25,7 +25,7 @@ from covey.rollout.sampler import Sampler
 from covey.rollout.scorer import Scorer
 from covey.run.callbacks import Callbacks
 from covey.run.logbook import Logbook
-from covey.run.metrics import Meter, Metrics, describe, group_records
+from covey.run.metrics import Meter, Metrics, RunningMeans, describe, group_records
 from covey.run.randomness import SAMPLING, SPLITTING, random_state, set_random_state
 from covey.trace import Group, Prompt, ScoredGroup, traces_of
 
@@ -38,11 +38,14 @@ class Rollout:
 
     groups: list[ScoredGroup]
     rewards: Rewards
+    logged: Metrics  # by the reward functions
     drawn: list[ScoredGroup]  # all that were sampled for it. Only dynamic sampling leaves some out
 
     @classmethod
-    def of(cls, groups: list[ScoredGroup], rule: RewardRule, drawn: list[ScoredGroup] | None = None) -> "Rollout":
-        return cls(groups, Rewards(groups, rule), drawn or groups)
+    def of(
+        cls, groups: list[ScoredGroup], rule: RewardRule, logged: Metrics, drawn: list[ScoredGroup] | None = None
+    ) -> "Rollout":
+        return cls(groups, Rewards(groups, rule), logged, drawn or groups)
 
 
 @dataclass
@@ -140,25 +143,26 @@ class Run:
         self.meter.count("tokens/sampled", sum(trace.policy_length for trace in traces))
         return groups
 
-    def score(self, groups: Sequence[Group]) -> list[ScoredGroup]:
+    def score(self, groups: Sequence[Group]) -> tuple[list[ScoredGroup], Metrics]:
         with self.meter.timing("score"):
-            scored, logged = self.scorer.score(groups, self.state)
-        self.meter.logged_by_rewards.add(logged)
-        return scored
+            return self.scorer.score(groups, self.state)
 
     def next_rollout(self) -> Rollout:
         """From the dataset's next prompts."""
         if self.refill_factor:
             return self._refilled_rollout(most=self.plan.prompts * self.refill_factor)
-        return Rollout.of(self.score(self.sample(self.next_prompts(self.plan.prompts))), self.reward_rule)
+        groups, logged = self.score(self.sample(self.next_prompts(self.plan.prompts)))
+        return Rollout.of(groups, self.reward_rule, logged)
 
     def _refilled_rollout(self, most: int) -> Rollout:
         """Dynamic sampling (Yu et al. 2025): fresh prompts replace the groups whose rewards tie."""
         wanted = self.plan.prompts
         kept: list[ScoredGroup] = []
         drawn: list[ScoredGroup] = []
+        logged = RunningMeans()
         while count := min(wanted - len(kept), most - len(drawn)):
-            groups = self.score(self.sample(self.next_prompts(count)))
+            groups, metrics = self.score(self.sample(self.next_prompts(count)))
+            logged.add(metrics)
             ties = Rewards(groups, self.reward_rule).ties().tolist()
             kept += [group for group, is_tie in zip(groups, ties, strict=True) if not is_tie]
             drawn += groups
@@ -169,7 +173,7 @@ class Run:
                 f"Dynamic sampling found {len(kept)} of {wanted} groups with unequal rewards in {most} prompts, "
                 "and trains on what it has. See dynamic_sampling/filled, and dynamic_sampling_max_factor.",
             )
-        return Rollout.of(kept or groups, self.reward_rule, drawn)
+        return Rollout.of(kept or groups, self.reward_rule, logged.means(), drawn)
 
     def _note_position(self) -> None:
         if self._before_rollout is None:
@@ -208,7 +212,9 @@ class Run:
         for group in rollout.drawn:
             self.counters.episodes += len(group.traces)
             self.counters.tokens += sum(len(group.prompt.ids) + trace.length for trace in group.traces)
-        self.meter.note(metrics | describe(rollout.drawn, Rewards(rollout.drawn, rollout.rewards.rule)))
+        self.meter.note(
+            rollout.logged | metrics | describe(rollout.drawn, Rewards(rollout.drawn, rollout.rewards.rule))
+        )
         self.keep_position()
 
     def next_minibatches(self) -> Iterator[Minibatch]:

@@ -6,7 +6,7 @@ from covey.console import log
 from covey.run import checkpoints, schema
 from covey.run.checkpoints import SavedTensors
 from covey.run.identity import check_continues, identity_of
-from covey.run.metrics import Window
+from covey.run.metrics import RunningMeans
 from covey.run.randomness import random_state, set_random_state
 from covey.run.run import Counters, Run
 
@@ -65,8 +65,8 @@ def restore(run: Run, path: Path) -> int:
     vars(run.state).update(schema.attributes(schema.TRAINER_STATE, saved["trainer_state"]))
     if best := run.state.best_model_checkpoint:  # the folder may have moved
         run.state.best_model_checkpoint = str(path.with_name(Path(best).name))
-    run.logbook.window = Window(saved["window"])
-    run.logbook.losses = Window(saved["losses"])
+    run.logbook.window = RunningMeans(saved["window"])
+    run.logbook.losses = RunningMeans(saved["losses"])
     run.logbook.elapsed = saved["elapsed"]
     return int(run.state.max_steps)
 
