@@ -38,6 +38,7 @@ class Workload:
     beta: float = 0.0
     rows_per_batch: int = 8
     untied_every: int = 1
+    shots: int = 0  # worked examples, from the file's `answer` column, in a system prompt that all prompts share
 
 
 WORKLOADS = {
@@ -45,6 +46,7 @@ WORKLOADS = {
     "math": Workload(),
     "sparse": Workload(untied_every=4),
     "sentiment": Workload("grpo", "openai-community/gpt2", 0, 0, 4, 8, 24, 0.04, 32),
+    "fewshot": Workload(lora=1, prompts_per_step=6, group=4, new_tokens=24, shots=4),
     "rloo": Workload("rloo", lora=1, group=4, new_tokens=64, beta=0.05),
     "ppo": Workload("ppo", "EleutherAI/pythia-160m", 0, 0, 4, 1, 53, 0.05, 4),
 }
@@ -58,12 +60,13 @@ class Clock(TrainerCallback):
         self.ends.append(time.perf_counter())
 
 
-def group_method(work: Workload, texts: list[str], clock: Clock, tokens: list[int]) -> tuple[dict, dict]:
+def group_method(work: Workload, texts: list[str], system: str, clock: Clock, tokens: list[int]) -> tuple[dict, dict]:
     def variety(completion_ids: list[list[int]], tied: list[bool], **_: Any) -> list[float]:
         tokens.append(sum(map(len, completion_ids)) if clock.ends else 0)
         return [0.0 if tied[i] else len(set(ids)) + 0.001 * i for i, ids in enumerate(completion_ids)]
 
-    prompts = [[{"role": "user", "content": text}] if work.chat else text for text in texts]
+    opening = [{"role": "system", "content": system}] if system else []
+    prompts = [[*opening, {"role": "user", "content": text}] if work.chat else text for text in texts]
     rows = Dataset.from_dict({"prompt": prompts, "tied": [(i + 1) % work.untied_every > 0 for i in range(len(texts))]})
     settings = {"num_generations": work.group, "max_completion_length": work.new_tokens, "beta": work.beta}
     settings |= {"max_steps": len(texts) // work.prompts_per_step, "model_init_kwargs": {"dtype": "float32"}}
@@ -85,9 +88,11 @@ def ppo(work: Workload, texts: list[str]) -> tuple[dict, dict]:
     return settings | {"num_sample_generations": 0}, given
 
 
-def race(library: str, work: Workload, texts: list[str], overrides: dict[str, Any]) -> dict[str, Any]:
+def race(library: str, work: Workload, rows: list[dict[str, Any]], overrides: dict[str, Any]) -> dict[str, Any]:
+    system = "\n\n".join(f"{row['prompt']}\n{row['answer']}" for row in rows[: work.shots])
+    texts = [row["prompt"] for row in rows[work.shots :]]
     clock, tokens, name = Clock(), [], work.algorithm.upper()
-    settings, given = ppo(work, texts) if name == "PPO" else group_method(work, texts, clock, tokens)
+    settings, given = ppo(work, texts) if name == "PPO" else group_method(work, texts, system, clock, tokens)
     module = importlib.import_module("trl.experimental.ppo" if (library, name) == ("trl", "PPO") else library)
     settings |= {"per_device_train_batch_size": work.rows_per_batch, "save_strategy": "no", "disable_tqdm": True}
     settings["gradient_accumulation_steps"] = work.prompts_per_step * work.group // work.rows_per_batch
@@ -119,6 +124,7 @@ if __name__ == "__main__":
     cli = parser.parse_args()
     changes = {name: value for name, value in vars(cli).items() if hasattr(Workload, name) and value is not None}
     chosen = dataclasses.replace(WORKLOADS[cli.workload], **changes)
-    first = open_rows(cli.prompts, prompt_column=cli.column).head((cli.steps + 1) * chosen.prompts_per_step)
-    figures = race(cli.library, chosen, [row["prompt"] for _, row in first], cli.set)
+    count = chosen.shots + (cli.steps + 1) * chosen.prompts_per_step
+    first = open_rows(cli.prompts, prompt_column=cli.column).head(count)
+    figures = race(cli.library, chosen, [row for _, row in first], cli.set)
     print(json.dumps({"library": cli.library, "workload": cli.workload} | figures))
