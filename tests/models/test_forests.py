@@ -50,7 +50,7 @@ def test_a_forest_holds_each_prefix_once_and_knows_its_ancestors(sequences):
 
 @pytest.mark.parametrize("family", ["gpt2", "llama", "mistral", "gemma2"])  # the last two have windows, one a soft cap
 @settings(max_examples=25)
-@given(sequences=forests(), merged=st.sampled_from([0, 6, 160]), side=st.sampled_from([7, 256]))
+@given(sequences=forests(), merged=st.sampled_from([0, 6, 128]), side=st.sampled_from([7, 256]))
 def test_logprobs_and_gradients_on_a_forest_are_the_plain_ones(family, sequences, merged, side):
     network = Network(model := cached_model(family))
     readings = [Reading(ids[:-1], range(len(ids) - 1)) for ids in sequences]

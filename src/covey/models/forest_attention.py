@@ -20,7 +20,8 @@ from covey.models.attention_tiles import ProductKernel, TileInputs, at_least_fp3
 from covey.models.forest import Forest
 from covey.models.varlen import VarlenCall, attend_by_calls, plan_calls
 
-_MERGED_TOKENS = 160  # small subtrees share one masked tile up to this size, as a call has a fixed cost
+# A call has a fixed cost. So small subtrees share one masked tile up to this size, and one of twice that stays whole.
+_MERGED_TOKENS = 128
 _TILE_SIDE = {"cpu": 256, "cuda": 2048}  # of a tile whose scores or mask must be held
 
 
@@ -79,7 +80,7 @@ class ForestAttention:
         for node in self.forest.nodes():
             if merged and node.start < merged[-1].stop:
                 continue
-            if node.subtree_end - node.start > _MERGED_TOKENS:
+            if node.subtree_end - node.start > 2 * _MERGED_TOKENS:
                 own = range(node.start, node.end)
                 tiles.append(Tile(own, own))
                 if descendants := range(node.end, node.subtree_end):
@@ -88,7 +89,8 @@ class ForestAttention:
                 merged[-1] = range(merged[-1].start, node.subtree_end)
             else:
                 merged.append(range(node.start, node.subtree_end))
-        return tiles + [Tile(run, run, forks=True) for run in merged]
+        ends = self.forest.subtree_ends
+        return tiles + [Tile(run, run, forks=bool((ends[run.start : run.stop] != run.stop).any())) for run in merged]
 
     def _cut(self, tile: Tile, window: int | None, small: bool) -> list[Tile]:
         """The tile in parts of bounded size if need be, less those in which no query sees a key."""
