@@ -78,3 +78,19 @@ def test_sigterm_in_a_decode_step_drops_the_rollout_and_the_trainer_can_go_on(ca
     assert (tmp_path / "cut/checkpoint-1").is_dir()
     called(trainer.train)
     torch.testing.assert_close(tiny.weights(trainer.model), tiny.weights(whole.model), atol=0, rtol=0)
+
+
+def test_an_interrupt_while_a_notebooks_thread_starts_leaves_the_loop_usable(monkeypatch):
+    def interrupted(work):
+        monkeypatch.undo()
+        in_thread(work)
+        time.sleep(0.05)
+        raise KeyboardInterrupt
+
+    def cell():
+        monkeypatch.setattr("covey.concurrency.in_thread", interrupted)
+        with pytest.raises(KeyboardInterrupt):
+            run_all([asyncio.sleep(30)])
+        return run_all([asyncio.sleep(0, "awake")])
+
+    assert in_a_notebook(cell) == ["awake"]

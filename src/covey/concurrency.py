@@ -83,11 +83,19 @@ def _run_until(loop: asyncio.AbstractEventLoop, coroutine: Coroutine[Any, Any, A
             task.cancel()
         return
     # A notebook's own loop has this thread.
-    running = in_thread(lambda: loop.run_until_complete(task))
+    may_begin = threading.Event()  # not before the `try`, or a signal could leave the loop running
+
+    def run() -> None:
+        may_begin.wait()
+        loop.run_until_complete(task)
+
+    running = in_thread(run)
     try:
+        may_begin.set()
         running.result()
     finally:
         loop.call_soon_threadsafe(task.cancel)
+        may_begin.set()
         wait([running])
 
 
