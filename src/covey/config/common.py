@@ -12,13 +12,11 @@ SHARE = "[0, 1]"
 NOT_NEGATIVE = "[0, inf)"
 WHEN = ("no", "steps", "epoch")
 OPTIMIZERS = (
-    "adamw_torch",
-    "adamw_torch_fused",
-    "sgd",
-    "adamw_8bit",
-    "adamw_bnb_8bit",
-    "paged_adamw_8bit",
-    "paged_adamw_32bit",
+    *("adamw_torch", "adamw_torch_fused", "sgd", "adafactor", "adagrad", "rmsprop"),
+    *("adamw_8bit", "adamw_bnb_8bit", "paged_adamw_8bit", "paged_adamw_32bit"),
+    *("lion_8bit", "lion_32bit", "paged_lion_8bit", "paged_lion_32bit"),
+    *("ademamix", "ademamix_8bit", "paged_ademamix_8bit", "paged_ademamix_32bit"),
+    *("rmsprop_bnb", "rmsprop_bnb_8bit", "rmsprop_bnb_32bit"),
 )
 SCHEDULES = (
     *("linear", "cosine", "cosine_with_restarts", "polynomial", "constant", "constant_with_warmup", "inverse_sqrt"),
@@ -108,7 +106,7 @@ class Optimizer(Options):
     """Optimizer"""
 
     learning_rate: float = option(1e-6, "The peak learning rate.", NOT_NEGATIVE)
-    optim: str = option("adamw_torch_fused", "The 8-bit and paged ones need bitsandbytes.", OPTIMIZERS)
+    optim: str = option("adamw_torch_fused", "Those after rmsprop need bitsandbytes.", OPTIMIZERS)
     adam_beta1: float = option(0.9, "Adam's decay for the gradient.", "[0, 1)")
     adam_beta2: float = option(0.999, "Adam's decay for its square.", "[0, 1)")
     adam_epsilon: float = option(1e-8, "Adam's epsilon.", POSITIVE)

@@ -5,6 +5,7 @@ from torch import nn
 
 from covey.config.common import Optimizer
 from covey.errors import UsageError
+from covey.models.network import Network
 
 
 def make_optimizer(parameters: list[nn.Parameter], options: Optimizer) -> torch.optim.Optimizer:
@@ -30,12 +31,12 @@ def make_optimizer(parameters: list[nn.Parameter], options: Optimizer) -> torch.
 
 
 def adopt_optimizer(
-    parameters: list[nn.Parameter], optimizer: torch.optim.Optimizer, value_head: nn.Module | None
+    parameters: list[nn.Parameter], optimizer: torch.optim.Optimizer, network: Network
 ) -> torch.optim.Optimizer:
     """The user's own, with the value head, which they could not have given it."""
     theirs = {weight for group in optimizer.param_groups for weight in group["params"]}
     if not theirs & set(parameters):
         raise UsageError("The optimizer holds none of the weights that train. Make it after adding the adapter.")
-    if value_head is not None:
-        optimizer.add_param_group({"params": list(value_head.parameters())})
+    if network.value_head is not None:
+        optimizer.add_param_group({"params": list(network.value_head.parameters())})
     return optimizer

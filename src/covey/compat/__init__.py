@@ -1,0 +1,1 @@
+"""What scripts written for TRL and transformers expect to find. The loop knows nothing of it."""

@@ -1,0 +1,1 @@
+"""From a whole config to each group of parts, for build.py."""

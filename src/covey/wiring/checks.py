@@ -1,0 +1,67 @@
+"""A trainer's arguments, held against its config."""
+
+import dataclasses
+
+from covey.arguments import Arguments
+from covey.config.common import TrainerConfig
+from covey.console import log
+from covey.errors import UsageError
+from covey.generate import options as sampling
+from covey.models.loading import is_name
+from covey.rollout.reward_model import RewardModel
+
+
+def completed(args: TrainerConfig, given: Arguments) -> Arguments:
+    """With the models that the config names."""
+    model = given.model
+    if is_name(model) and args.sft_model_path not in (None, str(model)):
+        log.info(f"The policy and the reference start from sft_model_path, {args.sft_model_path}, not from {model}.")
+    if model is None or is_name(model):
+        model = args.sft_model_path or model
+    rewards = given.rewards
+    if args.reward_model_path and all(callable(reward) and not hasattr(reward, "config") for reward in rewards):
+        rewards = [*rewards, args.reward_model_path]
+    tokenizers = given.reward_tokenizers or [None]
+    if len(tokenizers) == 1:  # one serves every reward model
+        tokenizers = tokenizers * len(rewards)
+    value_model = getattr(args, "value_model_path", None) if given.value_model is None else given.value_model
+    return dataclasses.replace(
+        given, model=model, rewards=rewards, reward_tokenizers=tokenizers, value_model=value_model
+    )
+
+
+def check(args: TrainerConfig, given: Arguments) -> None:
+    rewards = len(given.rewards)
+    only_in_generate = ", ".join(sampling.only_in_generate(args))
+    rules = {
+        "Name a model, or set sft_model_path.": given.model is None,
+        "There is no reward. Pass reward_funcs or reward_model.": (
+            not rewards and given.environment is None and given.train_dataset is not None
+        ),
+        "Each reward must be a function, a model or a model's name.": not all(
+            is_name(source) or callable(source) or isinstance(source, RewardModel) for source in given.rewards
+        ),
+        f"There are {rewards} rewards, so reward_weights must have {rewards} entries.": (
+            args.reward_weights is not None and len(args.reward_weights) != rewards
+        ),
+        "reward_processing_classes must have one entry per reward.": len(given.reward_tokenizers) != rewards,
+        "Pass one of tools, environment and rollout_func, not several.": (
+            sum(map(bool, (given.tools, given.environment, given.rollout_func))) > 1
+        ),
+        "environment must be a class, or a function that makes one.": (
+            given.environment and not callable(given.environment)
+        ),
+        "rollout_func does the sampling, so use_vllm would do nothing.": given.rollout_func and args.use_vllm,
+        f"generation_kwargs: {only_in_generate} needs `generate`, so it cannot go with use_vllm.": (
+            only_in_generate and args.use_vllm
+        ),
+        "eval_strategy and eval_on_start need an eval_dataset.": (
+            given.eval_dataset is None and (args.eval_strategy != "no" or args.eval_on_start)
+        ),
+        "quantization_config needs the model by name.": given.quantization_config and not is_name(given.model),
+        "A scheduler needs its optimizer: pass optimizers=(optimizer, scheduler).": (
+            given.scheduler is not None and given.optimizer is None
+        ),
+    }
+    if broken := [rule for rule, is_broken in rules.items() if is_broken]:
+        raise UsageError(" ".join(broken))

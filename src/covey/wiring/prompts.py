@@ -1,0 +1,63 @@
+"""The datasets, as streams of encoded prompts."""
+
+from typing import Any
+
+from covey.arguments import Arguments
+from covey.config.common import TrainerConfig
+from covey.data.encoding import PromptEncoder
+from covey.data.rows import open_rows
+from covey.data.stream import PromptStream
+
+
+class Datasets:
+    """The training prompts and the held-out ones, and what their lengths tell.
+
+    context: the most tokens that the model takes.
+    """
+
+    def __init__(
+        self, args: TrainerConfig, given: Arguments, tokenizer: Any, context: int | None, shows_bars: bool
+    ) -> None:
+        self.prompt_column = args.prompt_column
+        self.max_prompt_length = args.max_prompt_length
+        self.context = context
+        self.shows_bars = shows_bars
+        self.rows_give_the_prompts = not (given.environment or given.rollout_func)
+        self.encoder = PromptEncoder(
+            tokenizer,
+            context=context,
+            max_prompt_length=args.max_prompt_length,
+            overlong_prompts=args.overlong_prompts,  # type: ignore[arg-type]
+            chat_template_kwargs=args.chat_template_kwargs,  # type: ignore[arg-type]
+            as_chat=args.as_chat,
+            system_prompt=args.system_prompt,
+            tools=given.tools,
+        )
+        self.train: PromptStream | None = None
+        if given.train_dataset is not None:
+            rows = open_rows(given.train_dataset, prompt_column=args.prompt_column)
+            seed = args.seed if args.data_seed is None else args.data_seed
+            self.train = PromptStream(rows, self.encoder, shuffle=args.shuffle_dataset, seed=seed, progress=shows_bars)
+        self.held_out = self.open_held_out(given.eval_dataset)
+
+    def open_held_out(self, dataset: Any) -> dict[str, PromptStream]:
+        """By the infix of their metrics: none for one dataset, and the names for a dict of them."""
+        named = {f"{name}_": part for name, part in dataset.items()} if isinstance(dataset, dict) else {"": dataset}
+        streams = {}
+        for infix, part in named.items():
+            if part is not None:
+                rows = open_rows(part, prompt_column=self.prompt_column, name="eval_dataset")
+                streams[infix] = PromptStream(rows, self.encoder, shuffle=False, seed=0, progress=self.shows_bars)
+        return streams
+
+    def longest_prompt(self) -> int | None:
+        """Where the datasets tell."""
+        lengths = [stream.lengths for stream in filter(None, (self.train, *self.held_out.values()))]
+        if not lengths or any(each is None for each in lengths) or not self.rows_give_the_prompts:
+            return None
+        return max(int(each.max()) for each in lengths if each is not None)
+
+    def longest_row(self, max_completion_length: int) -> int | None:
+        """The most tokens that a prompt with its completion can have, where that is known."""
+        prompt = self.longest_prompt() or self.max_prompt_length
+        return min(filter(None, (prompt and prompt + max_completion_length, self.context)), default=None)

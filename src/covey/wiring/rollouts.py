@@ -1,0 +1,143 @@
+"""The sampler, with its generator and its agents; and the scorer."""
+
+import functools
+from typing import Any
+
+import transformers
+
+from covey.arguments import Arguments
+from covey.config.common import TrainerConfig
+from covey.console import log
+from covey.errors import UsageError
+from covey.generate import options as sampling
+from covey.generate.graphs import Graphs
+from covey.generate.paged import PagedGenerator, check_cache_budget
+from covey.generate.plain import PlainGenerator
+from covey.generate.protocol import Generator
+from covey.generate.vllm import VLLMGenerator
+from covey.models.loading import Loader, is_name
+from covey.models.network import Capability
+from covey.parallel.engine import Engine
+from covey.rollout.agents import AgentFactory, single_turns
+from covey.rollout.chat import ChatFormat
+from covey.rollout.environments import EnvironmentAgents
+from covey.rollout.reward_model import load_reward_model
+from covey.rollout.rewards import RewardRule
+from covey.rollout.sampler import Sampler
+from covey.rollout.scorer import ENVIRONMENT, Scorer, distinct_names
+from covey.rollout.tools import ToolAgents
+from covey.wiring.prompts import Datasets
+
+
+def sampler_of(
+    args: TrainerConfig, given: Arguments, engine: Engine, datasets: Datasets, running: Generator | None = None
+) -> Sampler:
+    """running: the generator so far, when a run's options have changed. A vLLM engine is started only once."""
+    tokenizer = datasets.encoder.tokenizer
+    stop_ids = sampling.stop_ids(args, engine.network.policy.model, tokenizer)
+    from_shards = engine.shards_weights and not (args.ds3_gather_for_generation and engine.can_gather())
+    if from_shards and running is None:
+        log.info("Sampling from the shards, which gathers each layer once per token.")
+    return Sampler(
+        _generator(args, given, engine, datasets, stop_ids, from_shards, running),
+        _agents(args, given, datasets, stop_ids),
+        engine,
+        tokenizer,
+        stop_ids,
+        max_tokens=args.max_completion_length,
+        context=min(filter(None, (datasets.context, args.use_vllm and args.vllm_max_model_length)), default=None),
+        rows=args.local_rollout_forward_batch_size or (256 if engine.world.device.type == "cuda" else 64),
+        from_shards=from_shards,
+        rollout_func=given.rollout_func,
+    )
+
+
+def _generator(
+    args: TrainerConfig,
+    given: Arguments,
+    engine: Engine,
+    datasets: Datasets,
+    stop_ids: list[int],
+    from_shards: bool,
+    running: Generator | None,
+) -> Generator:
+    network = engine.network
+    longest = datasets.longest_row(args.max_completion_length)
+    filters = sampling.filters_of(args)
+    only_in_generate = sampling.only_in_generate(args)
+    is_paged = network.policy.has(Capability.PAGED_DECODING) and not (args.use_vllm or only_in_generate)
+    if args.max_cache_tokens and (given.rollout_func or not is_paged):
+        raise UsageError("max_cache_tokens is the budget of paged decoding, which this run does not use. Unset it.")
+    if is_paged:
+        if args.max_cache_tokens and longest and datasets.longest_prompt():
+            check_cache_budget(args.max_cache_tokens, longest)
+        return PagedGenerator(
+            filters,
+            stop_ids,
+            args.temperature,
+            max_cache_tokens=args.max_cache_tokens,
+            graphs=Graphs() if engine.world.device.type == "cuda" and not from_shards else None,
+            swaps_linears=not from_shards,
+            can_retry=not from_shards,
+        )
+    if from_shards:
+        raise UsageError("vLLM and `generate` need the whole model on each device, but its weights are not gathered.")
+    if isinstance(running, VLLMGenerator):
+        return running
+    if args.use_vllm:
+        return VLLMGenerator(network, filters, stop_ids, _vllm_options(args, longest))
+    if only_in_generate and running is None:
+        log.info(f"Sampling with `generate`, as paged decoding lacks {', '.join(only_in_generate)}.")
+    return PlainGenerator(filters, stop_ids, args.temperature, only_in_generate)
+
+
+def _vllm_options(args: TrainerConfig, longest: int | None) -> dict[str, Any]:
+    options = {
+        "gpu_memory_utilization": args.vllm_gpu_memory_utilization,
+        "max_model_len": args.vllm_max_model_length or longest,
+        "enable_sleep_mode": args.vllm_enable_sleep_mode,
+        "model_impl": args.vllm_model_impl,
+        "trust_remote_code": args.trust_remote_code,
+    }
+    if args.local_rollout_forward_batch_size:
+        options["max_num_seqs"] = args.local_rollout_forward_batch_size
+    return options | dict(args.vllm_engine_kwargs or {})  # type: ignore[arg-type]
+
+
+def _agents(args: TrainerConfig, given: Arguments, datasets: Datasets, stop_ids: list[int]) -> AgentFactory:
+    encoder = datasets.encoder
+    template_options: dict[str, Any] = dict(args.chat_template_kwargs or {})  # type: ignore[arg-type]
+    if given.tools:
+        chat = ChatFormat(encoder.tokenizer, stop_ids, template_options | {"tools": given.tools})
+        return ToolAgents(given.tools, chat, args.max_tool_calling_iterations, args.tool_timeout)
+    if given.environment:
+        chat = ChatFormat(encoder.tokenizer, stop_ids, template_options)
+        return EnvironmentAgents(given.environment, chat, args.max_tool_calling_iterations, encoder.encode)
+    return single_turns
+
+
+def scorer_of(
+    args: TrainerConfig, given: Arguments, engine: Engine, tokenizer: Any, loader: Loader, may_read_ids: bool
+) -> tuple[Scorer, RewardRule]:
+    """A reward model that has been loaded before comes as its RewardModel, and is taken as it is."""
+    load = functools.partial(
+        load_reward_model,
+        policy_tokenizer=tokenizer,
+        loader=loader,
+        engine=engine,
+        rows=args.local_rollout_forward_batch_size or args.per_device_train_batch_size,
+        may_read_ids=may_read_ids,
+    )
+
+    def is_model(source: Any) -> bool:
+        return is_name(source) or isinstance(source, transformers.PreTrainedModel) or hasattr(source, "peft_config")
+
+    pairs = zip(given.rewards, given.reward_tokenizers, strict=True)
+    sources = [load(source, own_tokenizer) if is_model(source) else source for source, own_tokenizer in pairs]
+    names = distinct_names(sources, taken=(ENVIRONMENT,) if given.environment else ())
+    rule = RewardRule(
+        weights=dict(zip(names, args.reward_weights or (), strict=False)),
+        unfinished_score=args.penalty_reward_value if args.non_eos_penalty else None,
+        unfinished_penalty=args.missing_eos_penalty or 0.0,
+    )
+    return Scorer(dict(zip(names, sources, strict=True)), tokenizer, engine.world), rule
