@@ -8,7 +8,7 @@ from covey.cli.train import TrainInputs
 from covey.config.algorithms import GroupConfig, GRPOConfig, PPOConfig, RLOOConfig
 from covey.config.common import SECTIONS
 from covey.config.scripts import ModelConfig, ScriptArguments
-from covey.config.spellings import ALIASES, NO_JOB, ONLY_OFF
+from covey.config.spellings import ALIASES, NO_JOB, NOT_FOLLOWED, ONLY_OFF
 
 
 def table(title: str, owner: type) -> str:
@@ -34,7 +34,11 @@ def page() -> str:
         table(*pair)
         for pair in (("All commands", Inputs), ("Training commands", TrainInputs), ("covey eval", EvalInputs))
     ]
-    parts += ["## Accepted, with no job", ", ".join(f"`{name}`" for name in sorted(NO_JOB)) + "."]
+    idle = ", ".join(f"`{name}`" for name in sorted(NO_JOB - set(NOT_FOLLOWED)))
+    why_idle = "In TRL these choose how the work is done, or are for scripts and trackers, which can read them here too"
+    parts += ["## Accepted, with no job", f"{why_idle}: {idle}."]
+    warned = (f"- `{name}`, unless `{done!r}`: {why}." for name, (done, why) in NOT_FOLLOWED.items())
+    parts += ["## Accepted, with a warning", "\n".join(warned)]
     refused = (f"- `{name}`: {why}." for name, (_, why) in ONLY_OFF.items())
     return "\n\n".join([*parts, "## Refused, unless switched off", "\n".join(refused)])
 

@@ -34,3 +34,4 @@ class Arguments:
     rollout_func: Callable[[list[Any], int], dict[str, Any]] | None = None
     advantage_estimator: Callable[..., Any] | None = None
     objective: Callable[..., Any] | None = None
+    trainer_class: type | None = None  # if it is the user's own

@@ -1,7 +1,7 @@
-"""From a config and a trainer's arguments to a run. Whatever can be checked before the model loads, is.
+"""From a config and a trainer's arguments to a run, and from later edits to that run's parts.
 
-Only this module reads a whole config. A part gets plain values, or sees the config as the one section that concerns it.
-Where a run records its config, or hands it to callbacks, it does not look inside.
+Only this module and `wiring` read a whole config. A part gets plain values, or the one section that concerns it, of a
+copy that users cannot reach: so an edit is seen by every part, through `follow`, or by none.
 """
 
 import dataclasses
@@ -14,35 +14,30 @@ import transformers
 from covey.algorithms.base import Algorithm
 from covey.arguments import Arguments, listed
 from covey.config.common import TrainerConfig
-from covey.config.plan import Plan
-from covey.console import log
+from covey.config.fields import edited, fixed_options, snapshot
+from covey.console import set_level
 from covey.data.rows import open_rows
 from covey.errors import UsageError
-from covey.generate import options as sampling
-from covey.generate.probe import probe_decoding
-from covey.generate.protocol import Generator
-from covey.learn.correction import Correction
-from covey.learn.learner import Learner
-from covey.learn.measurer import GeneratorTrust, Measurer
-from covey.learn.optimizers import adopt_optimizer, make_optimizer
-from covey.learn.passes import Limits, Passes
-from covey.learn.reference import Reference, Sync
 from covey.learn.schedule import Schedule
 from covey.models import roles
-from covey.models.loading import Loader, adapted, context_of, fingerprint, is_name, name_of
-from covey.models.network import Network, layers_of
-from covey.models.probe import probe_training
-from covey.parallel.choosing import choose_engine, launcher_flag
-from covey.parallel.world import World
-from covey.run.callbacks import Callbacks, trackers
+from covey.models.loading import context_of, fingerprint, is_name, name_of
+from covey.models.probe import allow_for_rows
+from covey.parallel.choosing import choose_engine, world_of
+from covey.run.callbacks import Callbacks
 from covey.run.logbook import Logbook
 from covey.run.metrics import Meter
+from covey.run.opening import describe, set_length, start_schedule
+from covey.run.record import Record
 from covey.run.run import Run
-from covey.wiring.checks import check, completed
+from covey.run.signals import Signals
+from covey.run.trackers import trackers
+from covey.wiring import edits, learning
+from covey.wiring.checks import check, checked_config, completed, in_use, tell_of_unused, with_a_tokenizer_each
+from covey.wiring.models import loader_of, network_of
 from covey.wiring.prompts import Datasets
+from covey.wiring.provenance import Provenance, model_settings
 from covey.wiring.rollouts import sampler_of, scorer_of
 
-_ONLY_IN_SOME_PLANS = ("generation_batch_size", "steps_per_generation", "num_mini_batches")
 # What a model that is only evaluated does without.
 _UNUSED_BY_A_BASELINE: dict[str, Any] = {
     **{"sft_model_path": None, "reward_model_path": None, "value_model_path": None},
@@ -52,196 +47,226 @@ _UNUSED_BY_A_BASELINE: dict[str, Any] = {
 }
 
 
-def build(args: TrainerConfig, algorithm: type[Algorithm[Any]], given: Arguments) -> Run:
-    args._check()
-    sampling.apply_generation_kwargs(args)
-    args._check()
-    given = completed(args, given)
-    check(args, given)
-    return _Builder(args, algorithm(args, given.advantage_estimator, given.objective), given).build()
+class Builder:
+    """Makes `run`, and keeps it in step with its config. Whatever can be checked before the model loads, is."""
 
-
-def build_baseline(args: TrainerConfig, given: Arguments, run: Run, model: Any) -> Run:
-    """A run that evaluates another model as `run` does its own."""
-    names = {field.name for field in dataclasses.fields(args)}
-    args = dataclasses.replace(args, **{name: x for name, x in _UNUSED_BY_A_BASELINE.items() if name in names})
-    same_task = Arguments(
-        model=model,
-        rewards=list(run.scorer.sources.values()),
-        tokenizer=None if is_name(model) else run.tokenizer,
-        tools=given.tools,
-        environment=given.environment,
-    )
-    return build(args, type(run.algorithm), same_task)
-
-
-class _Builder:
-    """Making one does all that needs no weights. `build` then loads them, and wires the parts."""
-
-    def __init__(self, args: TrainerConfig, algorithm: Algorithm[Any], given: Arguments) -> None:
-        self.args = args
+    def __init__(self, config: TrainerConfig, algorithm: type[Algorithm[Any]], given: Arguments) -> None:
         self.algorithm = algorithm
-        self.given = given
-        self.trackers = trackers(listed(args.report_to))
-        if given.train_dataset is not None:
-            rows = open_rows(given.train_dataset, prompt_column=args.prompt_column)
-            self.given = given = dataclasses.replace(given, train_dataset=rows)
+        self.seen = args = checked_config(config)  # as the user last had it
+        set_level(args.log_level)
+        given = completed(args, given)
+        check(args, given)
+        tell_of_unused(args, given)
+        self.trackers = trackers(listed(args.report_to), args.logging_dir)
+        self.rows = _rows_of(args, given)
 
-        self.world = World(args.use_cpu or launcher_flag("ACCELERATE_USE_CPU"), args.ddp_backend, args.ddp_timeout)
-        self.plan = Plan.of(
-            args,
-            processes=self.world.size,
-            group_size=args.num_generations,
-            epochs=args.num_iterations,
-            step_is_rollout=algorithm.step_is_rollout,
-            **{name: getattr(args, name) for name in _ONLY_IN_SOME_PLANS if hasattr(args, name)},
-        )
-        self.engine = choose_engine(self.world, args.fsdp, args.deepspeed, args.max_grad_norm)
-        if given.optimizer is not None and self.engine.in_lockstep:
-            raise UsageError(
-                f"{self.engine.name} makes the optimizer after sharding. Use the config's, not optimizers=."
-            )
+        world = world_of(args.use_cpu, args.ddp_backend, args.ddp_timeout)
+        plan = learning.plan_of(args, algorithm, world.size)
+        self.engine = engine = choose_engine(world, args.fsdp, args.deepspeed, args.max_grad_norm)
+        if given.optimizer is not None and engine.in_lockstep:
+            raise UsageError(f"{engine.name} makes the optimizer after sharding. Use the config's, not optimizers=.")
+        self.loader = loader_of(args, given, world.device)
+        tokenizer = given.tokenizer or self.loader.tokenizer(given.model, "processing_class")
+        self.given = given = dataclasses.replace(given, tokenizer=tokenizer)
+        self.context = context_of(self.loader.config(given.model))
+        self.args = args = in_use(args, self.context)
+        self.datasets = self._datasets(args, given, self.rows)
 
-        self.loader = self._loader()
-        self.tokenizer = given.tokenizer or self.loader.tokenizer(given.model, "processing_class")
-        context = context_of(self.loader.config(given.model))
-        shows_bars = self.world.is_main and not args.disable_tqdm
-        self.datasets = Datasets(args, given, self.tokenizer, context, shows_bars)
-
-    def build(self) -> Run:
-        args = self.args
-        given = self.given
-        engine = self.engine
-        world = self.world
-        transformers.set_seed(args.seed)
-        if args.tf32 is not None:
-            torch.backends.cuda.matmul.allow_tf32 = args.tf32
-        longest = self.datasets.longest_row(args.max_completion_length)
-        network = self._network(longest)
-        frozen = roles.load_reference(network, given.ref_model, self.loader, longest) if args.beta else None
-        frozen_fingerprint = fingerprint(frozen or network)
-        if frozen is not None:
-            engine.place_frozen(frozen)
-        if given.optimizer is None:
-            engine.place(network, lambda weights: make_optimizer(weights, args))
-        else:
-            engine.place(network, lambda weights: adopt_optimizer(weights, given.optimizer, network))
-        sync = Sync(args.ref_model_sync_steps, args.ref_model_mixup_alpha) if args.sync_ref_model else None
-
+        frozen_fingerprint = self._load_models()
+        self.provenance = Provenance()
         state = transformers.TrainerState()
         state.is_world_process_zero = world.is_main
         state.is_local_process_zero = int(os.environ.get("LOCAL_RANK", 0)) <= 0
-        listeners = self.trackers + given.callbacks
-        callbacks = Callbacks(listeners, args, state, network.policy.model, self.tokenizer, engine.optimizer)
+        model = engine.network.policy.model
+        callbacks = Callbacks(self.trackers + given.callbacks, config, state, model, tokenizer, engine.optimizer)
         callbacks.handler.lr_scheduler = given.scheduler
-
-        sampler = sampler_of(args, given, engine, self.datasets)
-        scorer, reward_rule = scorer_of(
-            args, given, engine, self.tokenizer, self.loader, self.algorithm.reward_models_read_ids
-        )
-        measurer = self._measurer(frozen, sampler.generator)
-        run = Run(
-            algorithm=self.algorithm,
-            plan=self.plan,
-            prompts=self.datasets.train,
-            held_out=self.datasets.held_out,
-            open_held_out=self.datasets.open_held_out,
-            tokenizer=self.tokenizer,
-            sampler=sampler,
-            scorer=scorer,
-            reward_rule=reward_rule,
+        parts = self._parts(args, given, self.datasets, callbacks, running=None)
+        self.run = Run(
+            **parts,
+            plan=plan,
             engine=engine,
-            measurer=measurer,
-            learner=self._learner(measurer, callbacks),
-            reference=None if frozen is None else Reference(frozen, engine, sync),
-            schedule=Schedule(engine.optimizer, args, given.scheduler, network.value_head is not None),
+            schedule=Schedule(engine.optimizer, args, given.scheduler),
             state=state,
             callbacks=callbacks,
             logbook=Logbook(args, state, callbacks),
             meter=Meter(world.device),
-            length=args,
-            output=args,
+            signals=Signals(world),
+            record=Record(
+                self.provenance.of(given, self.datasets, parts["scorer"].sources), model_settings(engine.network)
+            ),
             seed=args.seed,
-            refill_factor=args.dynamic_sampling_max_factor if args.dynamic_sampling else None,
             model_name=name_of(given.model),
             frozen_fingerprint=frozen_fingerprint,
         )
         if world.size > 1:
             transformers.set_seed((args.seed + world.rank) % 2**32)  # for dropout and users' functions
-        return run
 
-    def _loader(self) -> Loader:
-        options: dict[str, Any] = dict(self.args.model_init_kwargs or {})  # type: ignore[arg-type]
-        if options and not is_name(self.given.model):
-            log.warning("model_init_kwargs does not apply to a model that is already loaded.")
-        if quantization := self.given.quantization_config or options.get("quantization_config"):
-            options = {"device_map": {"": self.world.device}} | options | {"quantization_config": quantization}
-        return Loader(self.args.trust_remote_code, options)
+    def _datasets(self, args: TrainerConfig, given: Arguments, rows: Any) -> Datasets:
+        shows_bars = self.engine.world.is_main and not args.disable_tqdm
+        return Datasets(args, dataclasses.replace(given, train_dataset=rows), given.tokenizer, self.context, shows_bars)
 
-    def _compute_type(self) -> torch.dtype | None:
-        if self.args.fp16:
-            return torch.float16
-        if self.args.bf16 is not None:
-            return torch.bfloat16 if self.args.bf16 else None
-        launched = os.environ.get("ACCELERATE_MIXED_PRECISION")
-        if launched == "fp16":
-            return torch.float16
-        has_bf16 = self.world.device.type == "cuda" and torch.cuda.is_bf16_supported(False)
-        return torch.bfloat16 if launched == "bf16" or has_bf16 else None
-
-    def _network(self, longest: int | None) -> Network:
+    def _load_models(self) -> float:
+        """Returns a checksum of the weights that stay as they are."""
+        args = self.args
         given = self.given
-        model = adapted(self.loader.causal(given.model), given.peft_config)
-        network = Network(model, self.args.temperature, self._compute_type())
-        if self.algorithm.has_critic and given.value_model is None:
-            network.value_head = roles.value_head_for(network.policy)
-        elif self.algorithm.has_critic:
-            network.critic = roles.load_critic(given.value_model, self.loader, self.tokenizer, given.rewards)
-        self.world.broadcast_([weight for weight in network.parameters() if weight.requires_grad])
-        if not self.engine.shards_weights:
-            self.engine.place_frozen(network)  # so that it is probed on the device that it will run on
-        probe_training(network, longest)
-        probe_decoding(network)
-        return network
+        engine = self.engine
+        (transformers.enable_full_determinism if args.full_determinism else transformers.set_seed)(args.seed)
+        if args.tf32 is not None:
+            torch.backends.cuda.matmul.allow_tf32 = args.tf32
+        longest = self.datasets.longest_row(args.max_completion_length)
+        network = network_of(args, given, engine, self.loader, given.tokenizer, longest, self.algorithm.has_critic)
+        self.frozen = roles.load_reference(network, given.ref_model, self.loader, longest) if args.beta else None
+        checksum = fingerprint(self.frozen or network)
+        if self.frozen is not None:
+            engine.place_frozen(self.frozen)
+        learning.place_with_optimizer(args, given, engine, network)
+        self.weights = edits.weights_that_train(engine)
+        return checksum
 
-    def _measurer(self, reference: Network | None, generator: Generator) -> Measurer:
-        args = self.args
-        network = self.engine.network
-        is_fp32 = network.is_fp32 and not args.tf32
-        corrects = args.vllm_importance_sampling_correction
-        correction = Correction(
-            args.vllm_importance_sampling_mode,
-            lowest=args.vllm_importance_sampling_clip_min,
-            highest=args.vllm_importance_sampling_clip_max,
-        )
-        trust = GeneratorTrust(
-            is_exact=is_fp32 and not network.policy.rows_alone,
-            temperature=generator.logprob_temperature,
-            correction=correction if (args.use_vllm if corrects is None else corrects) else None,
-            largest_gap=(args.vllm_max_logprob_gap or (0.01 if is_fp32 else 0.2)) if args.use_vllm else None,
-        )
-        limits = Limits(
-            padded_rows=args.per_device_train_batch_size,
-            tokens=args.max_tokens_per_microbatch,
-            measured_rows=args.local_rollout_forward_batch_size,
-        )
-        passes = Passes(self.world, limits, can_retry=not self.engine.in_lockstep)
-        return Measurer(self.engine, passes, reference, trust, args.mask_truncated_completions)
+    def _parts(
+        self, args: TrainerConfig, given: Arguments, datasets: Datasets, callbacks: Callbacks, running: Run | None
+    ) -> dict[str, Any]:
+        """The fields of a run that hold no state of it, and so can be made again. running: the run, if it exists."""
+        engine = self.engine
+        algorithm = self.algorithm(args, given.advantage_estimator, given.objective)
+        sampler = sampler_of(args, given, engine, datasets, running.sampler.generator if running else None)
+        scorer, rule = scorer_of(args, given, engine, given.tokenizer, self.loader, algorithm.reward_models_read_ids)
+        passes = learning.passes_of(args, engine, running.measurer.passes if running else None)
+        measurer = learning.measurer_of(args, engine, passes, self.frozen, sampler.generator)
+        return {
+            "algorithm": algorithm,
+            "prompts": datasets.train,
+            "held_out": datasets.held_out,
+            "open_held_out": datasets.open_held_out,
+            "tokenizer": given.tokenizer,
+            "sampler": sampler,
+            "scorer": scorer,
+            "reward_rule": rule,
+            "measurer": measurer,
+            "learner": learning.learner_of(args, measurer, algorithm, callbacks, running.learner if running else None),
+            "reference": learning.reference_of(args, self.frozen, engine),
+            "length": args,
+            "output": args,
+            "refill_factor": args.dynamic_sampling_max_factor if args.dynamic_sampling else None,
+        }
 
-    def _learner(self, measurer: Measurer, callbacks: Callbacks) -> Learner:
-        args = self.args
-        network = self.engine.network
-        checkpoints = args.gradient_checkpointing
-        if checkpoints is None:
-            already = any(getattr(layer, "gradient_checkpointing", False) for layer in layers_of(network))
-            checkpoints = already or self.world.device.type == "cuda" or launcher_flag("FSDP_ACTIVATION_CHECKPOINTING")
-        return Learner(
-            self.engine,
-            measurer.passes,
-            measurer,
-            self.algorithm.objective,
-            announce=callbacks.fire,
-            dropout=not args.disable_dropout,
-            checkpointing=dict(args.gradient_checkpointing_kwargs or {}) if checkpoints else None,  # type: ignore[arg-type]
-            compiled=network.compiled_parts() if args.torch_compile else [],
+    def baseline(self, model: Any) -> Run:
+        """A run that evaluates another model as this one does its own."""
+        names = {field.name for field in dataclasses.fields(self.args)}
+        args = snapshot(self.args)
+        vars(args).update({name: value for name, value in _UNUSED_BY_A_BASELINE.items() if name in names})
+        same_task = Arguments(
+            model=model,
+            rewards=list(self.run.scorer.sources.values()),
+            tokenizer=None if is_name(model) else self.run.tokenizer,
+            quantization_config=self.given.quantization_config if is_name(model) else None,
+            tools=self.given.tools,
+            environment=self.given.environment,
         )
+        return Builder(args, self.algorithm, same_task).run
+
+    # Later edits
+
+    def follow(self, config: TrainerConfig, replaced: dict[str, Any], will_train: bool) -> None:
+        """Makes the run that of this config and these other arguments, or refuses. Every process must call it."""
+        run = self.run
+        wanted = checked_config(config, before=self.seen)
+        for name in edits.AFTER_THE_ROLLOUT & vars(wanted).keys() if run.steps_left else ():
+            setattr(wanted, name, getattr(self.seen, name))
+        changed = {*edited(self.seen, wanted), *replaced}
+        if will_train and edits.weights_that_train(self.engine) != self.weights:
+            changed.add(edits.WEIGHTS)
+        run.callbacks.config = config
+        if not (changed := self._on_any_process(changed, wanted)):
+            return
+
+        loaded = {"rewards": list(run.scorer.sources.values())}
+        given = with_a_tokenizer_each(dataclasses.replace(self.given, **loaded | replaced), changed)
+        args = in_use(wanted, self.context)
+        check(args, given, is_built=True)
+        edits.refuse_what_cannot_change(run, args, given, changed)
+        before = fixed_options(self.args) | run.record.given
+        self._rewire(args, given, changed)
+        self.seen = wanted
+        self._record(before, changed)
+
+    def _on_any_process(self, changed: set[str], wanted: TrainerConfig) -> set[str]:
+        world = self.engine.world
+        found = world.gather((changed, fixed_options(wanted) if changed else None))
+        if not (changed := set().union(*(names for names, _ in found))):
+            return changed
+        options = [each or fixed_options(self.seen) for _, each in found]
+        if uneven := [name for name in options[0] if any(each[name] != options[0][name] for each in options)]:
+            raise UsageError(f"{', '.join(uneven)} differs between the processes. Make the same edit on each.")
+        return changed
+
+    def _rewire(self, args: TrainerConfig, given: Arguments, changed: set[str]) -> None:
+        run = self.run
+        engine = self.engine
+        rows = _rows_of(args, given) if changed & {"train_dataset", "prompt_column"} else self.rows
+        datasets = self._datasets(args, given, rows) if changed & edits.OF_THE_PROMPTS else self.datasets
+        plan = learning.plan_of(args, self.algorithm, engine.world.size) if changed & edits.OF_THE_PLAN else run.plan
+        if datasets.train and run.prompts and "train_dataset" not in changed:
+            datasets.train.go_on_from(run.prompts)
+        for network in filter(None, (engine.network, self.frozen)):
+            allow_for_rows(network, datasets.longest_row(args.max_completion_length))
+        self._follow_optimizer(args, given, changed)
+        parts = self._parts(args, given, datasets, run.callbacks, running=run)
+
+        if "beta" not in changed:
+            parts["algorithm"].kl_coefficient = run.algorithm.kl_coefficient
+        for network in filter(None, (engine.network, self.frozen)):
+            network.temperature = args.temperature
+        vars(run).update(parts, plan=plan)
+        run.logbook.output = run.schedule.options = self.args = args
+        run.callbacks.handler.processing_class = given.tokenizer
+        self.given = given
+        self.rows = rows
+        self.datasets = datasets
+        if changed & edits.OF_THE_PROMPTS:
+            run.keep_position()
+        if changed & {"report_to", "logging_dir"}:
+            self._swap_trackers()
+        if "log_level" in changed:
+            set_level(args.log_level)
+        if changed & edits.OF_THE_LENGTH and run.open_folder:
+            set_length(run)
+        elif changed & edits.OF_THE_LENGTH and run.schedule.started:
+            start_schedule(run, args.max_steps if args.max_steps > 0 else run.schedule.total_steps)
+
+    def _follow_optimizer(self, args: TrainerConfig, given: Arguments, changed: set[str]) -> None:
+        run = self.run
+        engine = self.engine
+        if edits.WEIGHTS in changed and not edits.weights_that_train(engine).items() <= self.weights.items():
+            raise UsageError("Weights can be frozen now, but not added, unfrozen or cast. Do that before the trainer.")
+        if changed & edits.OF_A_NEW_OPTIMIZER:
+            learning.place_with_optimizer(args, given, engine, engine.network)
+            self.weights = edits.weights_that_train(engine)
+            run.callbacks.handler.optimizer = engine.optimizer
+        elif tuned := changed & edits.OF_THE_OPTIMIZER:
+            learning.retune_optimizer(args, engine, only_the_rate=tuned == {"learning_rate"})
+        if changed & (edits.OF_A_NEW_OPTIMIZER | {"scheduler"}):
+            run.schedule = Schedule(engine.optimizer, args, given.scheduler)
+            run.callbacks.handler.lr_scheduler = given.scheduler
+        engine.max_norm = args.max_grad_norm
+
+    def _swap_trackers(self) -> None:
+        listeners = self.run.callbacks.handler.callbacks
+        others = [callback for callback in listeners if callback not in self.trackers]
+        self.trackers = trackers(listed(self.args.report_to), self.args.logging_dir)
+        listeners[:] = [*others[:1], *self.trackers, *others[1:]]
+
+    def _record(self, before: dict[str, Any], changed: set[str]) -> None:
+        run = self.run
+        record = run.record
+        record.given = self.provenance.of(self.given, self.datasets, run.scorer.sources)
+        if run.step:
+            record.note_changes(run.step, before, fixed_options(self.args) | record.given)
+        if folder := run.open_folder:
+            values = self.args.to_dict()
+            record.edits |= {name: values[name] for name in changed & {*before, *edits.OF_THE_PLAN} & values.keys()}
+            run.world.on_main(lambda: describe(run, folder))
+
+
+def _rows_of(args: TrainerConfig, given: Arguments) -> Any:
+    return None if given.train_dataset is None else open_rows(given.train_dataset, prompt_column=args.prompt_column)

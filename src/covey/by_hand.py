@@ -4,8 +4,9 @@ The loop's own records do not change, so those rollouts are copies, and `score()
 """
 
 import copy
+import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ from covey.rollout.rewards import RewardRule
 from covey.rollout.scorer import checked_scores
 from covey.run import snapshots
 from covey.run.hooks import Hooks
+from covey.run.randomness import IN_ROLLOUT_FUNC
 from covey.run.run import Rollout, Run
 from covey.trace import Message, Score, ScoredGroup, Scores, Trace, Turn, segments_of, traces_of
 
@@ -25,10 +27,9 @@ _GIVEN = "given"  # the name of rewards that are passed to update()
 class OpenRun:
     """What `with trainer.open_run() as run` gives."""
 
-    def __init__(self, run: Run, hooks: Hooks, is_open: Callable[[], bool]) -> None:
+    def __init__(self, run: Run, hooks: Hooks) -> None:
         self._run = run
         self._hooks = hooks
-        self._is_open = is_open
 
     @property
     def should_stop(self) -> bool:
@@ -37,9 +38,45 @@ class OpenRun:
 
     def save_checkpoint(self) -> Path:
         """Saves one now, between two updates, and returns its folder. Call it on every process."""
-        if not self._is_open():
+        if not self._run.open_folder:
             raise UsageError("This run is closed. Save a checkpoint inside its `with trainer.open_run()` block.")
         return snapshots.save(self._run)
+
+
+class InRolloutFunc:
+    """Samples for one call of a user's `rollout_func`, which each process makes alone."""
+
+    def __init__(self, run: Run, group_size: int) -> None:
+        self.run = run
+        self.group_size = group_size
+        self._calls = itertools.count()
+
+    def sample(self, prompts: list[trace.Prompt], group_size: int | None) -> list[trace.Group]:
+        run = self.run
+        if run.engine.shards_weights:
+            raise UsageError(f"Under {run.engine.name} a rollout_func cannot sample. Use tools or an environment.")
+        key = (run.seed, IN_ROLLOUT_FUNC, run.counters.draws, run.world.rank, next(self._calls))
+        with run.world.alone():
+            sampler = replace(run.sampler, rollout_func=None)
+            return sampler.sample(prompts, checked_group_size(group_size) or self.group_size, key)[0]
+
+
+def checked_group_size(num_generations: int | None) -> int | None:
+    if num_generations is not None and not (isinstance(num_generations, int) and num_generations > 0):
+        raise UsageError(f"num_generations is {num_generations!r}, but must be 1 or more.")
+    return num_generations
+
+
+def encoded(run: Run, prompts: Any) -> list[trace.Prompt]:
+    """From a list of texts, chats or rows; or from one of them alone."""
+    if prompts is None:
+        raise UsageError("Inside a rollout_func, sample() needs prompts.")
+    column = run.output.prompt_column  # type: ignore[attr-defined]
+    items = [prompts] if isinstance(prompts, str | Mapping) else list(prompts)
+    if items and all(isinstance(item, Mapping) and "role" in item and column not in item for item in items):
+        items = [items]
+    rows = [row if isinstance(row, Mapping) else {column: row} for row in items]
+    return list(run.open_held_out(rows)[""].each())
 
 
 @dataclass

@@ -11,8 +11,10 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\u
 
 
 def printable(text: str) -> str:
-    """The text with control characters, but for newline and tab, written out as escapes."""
-    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
+    """The text with control characters but newline and tab, and any that stdout cannot encode, as escapes."""
+    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+    shown = _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
+    return shown.encode(encoding, "backslashreplace").decode(encoding)
 
 
 def is_main_process() -> bool:
@@ -30,6 +32,14 @@ log = logging.getLogger("covey")
 log.setLevel(logging.INFO)
 log.addHandler(_AboveProgressBar())
 log.propagate = False
+
+
+def set_level(name: str) -> None:
+    """A config's `log_level`, for Covey and for transformers. "passive" leaves both as they are."""
+    if name != "passive":
+        level = logging.getLevelNamesMapping().get(name.upper(), logging.DEBUG)
+        for logger in (log, logging.getLogger("transformers")):
+            logger.setLevel(level)
 
 
 def warn_once(said: set[str], key: str, message: str) -> None:

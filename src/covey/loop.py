@@ -1,5 +1,6 @@
 """The one loop. `train()` runs it to the end, and `update()` runs it on one rollout."""
 
+import math
 from collections.abc import Callable
 
 from covey.run.hooks import Hooks
@@ -7,8 +8,8 @@ from covey.run.metrics import Metrics, RunningMeans
 from covey.run.run import Rollout, Run
 
 
-def learn(run: Run, hooks: Hooks, next_rollout: Callable[[], Rollout], last_step: int) -> Metrics:
-    """Takes steps up to `last_step`, and returns the means of their metrics.
+def learn(run: Run, hooks: Hooks, next_rollout: Callable[[], Rollout], last_step: float = math.inf) -> Metrics:
+    """Takes steps until the hooks stop it, or up to `last_step`, and returns the means of their metrics.
 
     A rollout may feed several steps, and a checkpoint may fall between them, so the run holds those that are left.
     """
@@ -17,8 +18,7 @@ def learn(run: Run, hooks: Hooks, next_rollout: Callable[[], Rollout], last_step
         hooks.before_step()
 
         if not run.steps_left:
-            with hooks.interruptible():
-                rollout = next_rollout()  # sampled with the present weights, and scored
+            rollout = next_rollout()  # sampled with the present weights, and scored
             with run.meter.timing("estimate"):
                 batch, measured, model_metrics = run.measurer.measure(rollout.groups, run.needs_old_logprobs)
                 experience, algorithm_metrics = run.algorithm.estimate(batch, measured, rollout.rewards)

@@ -1,10 +1,9 @@
-"""The public trainers: TRL's surface over one run."""
+"""The public trainers. Each is a face over one run; what they have only because TRL's have it is in `compat`."""
 
 import dataclasses
 import functools
 import itertools
-import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, ClassVar
@@ -17,8 +16,12 @@ from covey.algorithms.grpo import GRPO
 from covey.algorithms.ppo import PPO
 from covey.algorithms.rloo import RLOO
 from covey.arguments import Arguments, listed
-from covey.build import build, build_baseline
-from covey.by_hand import OpenRun, Rollouts
+from covey.build import Builder
+from covey.by_hand import InRolloutFunc, OpenRun, Rollouts
+from covey.compat.attributes import Attributes
+from covey.compat.overrides import refuse_overrides
+from covey.compat.trainer_keywords import respelt
+from covey.compat.trainer_surface import TrainerSurface
 from covey.config.algorithms import GRPOConfig, PPOConfig, RLOOConfig
 from covey.config.common import TrainerConfig
 from covey.console import log
@@ -26,16 +29,19 @@ from covey.errors import UsageError
 from covey.loop import learn
 from covey.models.overrides import overridden
 from covey.rollout.rewards import Rewards
-from covey.run import evaluation, files, hub
-from covey.run.hooks import Hooks
+from covey.run import evaluation, saving
+from covey.run.hooks import Hooks, OpenRunHooks, Owner
 from covey.run.metrics import group_records
 from covey.run.opening import opened, start_schedule
 from covey.run.randomness import random_state_kept
-from covey.run.terminal import completion_rows, show_completions, show_table
+from covey.run.terminal import completion_rows, show_completions
 
 
-class Trainer:
-    """What GRPOTrainer, RLOOTrainer and PPOTrainer share, which is all but the algorithm."""
+class Trainer(TrainerSurface):
+    """What GRPOTrainer, RLOOTrainer and PPOTrainer share, which is all but the algorithm.
+
+    Each method first makes the run follow whatever has been assigned to the trainer or to its `args`.
+    """
 
     _config: ClassVar[type[TrainerConfig]]
     _algorithm: ClassVar[type[Algorithm[Any]]]
@@ -64,88 +70,111 @@ class Trainer:
         objective: Callable[..., Any] | None = None,
         **older: Any,
     ) -> None:
-        name = type(self).__name__
-        args = older.pop("config", args)
-        model = older.pop("policy", model)
-        ref_model = older.pop("ref_policy", ref_model)
-        processing_class = older.pop("tokenizer", processing_class)
-        if older.pop("data_collator", None) is not None:
-            log.info("Accepted, but with no job in Covey: data_collator.")
-        if unknown := [key for key, value in older.items() if value is not None]:
-            raise UsageError(f"{name} takes no {', '.join(unknown)}. Options go in {self._config.__name__}.")
-        self.args = self._config() if args is None else args
-        if not isinstance(self.args, self._config):
-            raise UsageError(
-                f"args must be a covey.{self._config.__name__}, not a {type(args).__module__}.{type(args).__name__}."
-            )
+        refuse_overrides(self)
+        main = respelt(self, older, args=args, model=model, ref_model=ref_model, processing_class=processing_class)
+        self.args = self._config() if main["args"] is None else main["args"]
+        self._check_config()
         if value_model is not None and not self._algorithm.has_critic:
-            raise UsageError(f"{name} has no critic, so it takes no value_model.")
-
-        self._given = Arguments(
-            model=model,
+            raise UsageError(f"{type(self).__name__} has no critic, so it takes no value_model.")
+        given = Arguments(
+            model=main["model"],
             rewards=listed(reward_funcs) + listed(reward_model),
             reward_tokenizers=listed(reward_processing_classes),
             train_dataset=train_dataset,
             eval_dataset=eval_dataset,
-            tokenizer=processing_class,
+            tokenizer=main["processing_class"],
             callbacks=list(callbacks or ()),
             optimizer=optimizers[0],
             scheduler=optimizers[1],
-            ref_model=ref_model,
+            ref_model=main["ref_model"],
             value_model=value_model,
             peft_config=peft_config,
             quantization_config=quantization_config,
             tools=tools,
             environment=environment,
-            rollout_func=rollout_func and functools.partial(self._call_rollout_func, rollout_func),
+            rollout_func=self._given_the_trainer(rollout_func),
             advantage_estimator=advantage_estimator,
             objective=objective,
+            trainer_class=None if type(self).__module__ == __name__ else type(self),
         )
-        self._run = build(self.args, self._algorithm, self._given)
-        self._is_open = False
+        self._builder = Builder(self.args, self._algorithm, given)
+        self._run = self._builder.run
         self._hooks: Hooks | None = None  # inside open_run(), between its updates
-        self.state = self._run.state
-        self.model = self._run.engine.network.policy.model
-        self.processing_class = self._run.tokenizer
-        self.train_dataset = train_dataset
-        self.eval_dataset = eval_dataset
-        self.num_generations = self.args.num_generations
-        self.num_generations_eval = self.args.num_generations_eval or self.args.num_generations
+        self._in_rollout_func: InRolloutFunc | None = None
+        self._run.logbook.send = lambda metrics: self.log(metrics)  # looked up each time, as scripts patch it
+        self._attributes = Attributes(self)
+        self._show()
         self._run.callbacks.fire("on_init_end")
 
-    def _call_rollout_func(self, function: Callable[..., Any], prompts: list[Any], group_size: int) -> Any:
-        self.num_generations = group_size  # so that it is right in evaluation too
-        try:
-            return function(prompts, self)
-        finally:
-            self.num_generations = self.args.num_generations
+    def _check_config(self) -> None:
+        if not isinstance(self.args, self._config):
+            kind = f"{type(self.args).__module__}.{type(self.args).__name__}"
+            raise UsageError(f"args must be a covey.{self._config.__name__}, not a {kind}.")
 
-    @functools.cached_property
-    def accelerator(self) -> Any:
-        """An `accelerate.Accelerator` for the same processes, for scripts that use its helpers."""
-        from accelerate import Accelerator
+    def _show(self) -> None:
+        given = self._builder.given
+        users_own = dataclasses.replace(given, rollout_func=getattr(given.rollout_func, "__wrapped__", None))
+        self._attributes.show(self._run, self.args, users_own)
 
-        return Accelerator(cpu=self._run.world.device.type == "cpu")
+    def _follow_edits(self, will_train: bool = False) -> None:
+        refuse_overrides(self)
+        self._check_config()
+        replaced = self._attributes.take_edits(self._run, self.args)
+        if "rollout_func" in replaced:
+            replaced["rollout_func"] = self._given_the_trainer(replaced["rollout_func"])
+        self._builder.follow(self.args, replaced, will_train)
+        self._show()
 
-    def add_callback(self, callback: Any) -> None:
-        self._run.callbacks.handler.add_callback(callback)
+    def _given_the_trainer(self, rollout_func: Callable[..., Any] | None) -> Callable[..., Any] | None:
+        if rollout_func is None:
+            return None
 
-    def train(self, resume_from_checkpoint: bool | str | Path | None = None) -> TrainOutput:
-        """Trains to the configured length. Unless save_strategy is "no", the final model is saved in output_dir."""
+        @functools.wraps(rollout_func, updated=())
+        def call(prompts: list[Any], group_size: int) -> Any:
+            with (
+                overridden("num_generations", [(self, group_size)]),  # so that it is right in evaluation too
+                overridden("_in_rollout_func", [(self, InRolloutFunc(self._run, group_size))]),
+            ):
+                return rollout_func(prompts, self)
+
+        return call
+
+    # Training
+
+    def train(
+        self,
+        resume_from_checkpoint: bool | str | Path | None = None,
+        trial: None = None,
+        ignore_keys_for_eval: list[str] | None = None,
+    ) -> TrainOutput:
+        """Trains to the configured length. Unless save_strategy is "no", the final model is saved in output_dir.
+
+        ignore_keys_for_eval: taken because TRL's method has it. No output of the model enters an evaluation.
+        """
+        if trial is not None:
+            raise UsageError("train() takes no trial. Build a trainer for each set of options.")
+        self._follow_edits(will_train=True)
         run = self._run
-        if run.prompts is None:
+        own_stages = [name for name in ("sample", "score", "update") if self._overrides(name)]
+        if run.prompts is None and "sample" not in own_stages:
             raise UsageError("train() needs a train_dataset.")
-        started = time.perf_counter()
+        if own_stages and run.refill_factor:
+            raise UsageError(f"dynamic_sampling would not call your {own_stages[0]}(). Refill the groups there.")
         with self._opened(resume_from_checkpoint) as hooks:
-            first_step = run.step
-            learn(run, hooks, run.next_rollout, last_step=run.state.max_steps)
-            seconds = time.perf_counter() - started
-        metrics = run.logbook.losses.means() | {
-            "train_runtime": seconds,
-            "train_steps_per_second": (run.step - first_step) / seconds,
-            "epoch": run.state.epoch,
-        }
-        return TrainOutput(run.step, metrics.get("train_loss", 0.0), metrics)
+            if own_stages:
+                self._train_by_hand(hooks, scores="score" in own_stages)
+            else:
+                learn(run, hooks, run.next_rollout)
+        return TrainOutput(run.step, hooks.summary["train_loss"], hooks.summary)
+
+    def _overrides(self, name: str) -> bool:
+        return getattr(getattr(self, name), "__func__", None) is not _STAGES[name]
+
+    def _train_by_hand(self, hooks: Hooks, scores: bool) -> None:
+        with self._updating_with(hooks):
+            while not hooks.should_stop:
+                rollouts = self.sample()
+                self.update(rollouts, *[self.score(rollouts)] if scores else [])
 
     @contextmanager
     def open_run(self, resume_from_checkpoint: bool | str | Path | None = None) -> Iterator[OpenRun]:
@@ -153,44 +182,60 @@ class Trainer:
 
         It gives a handle with `should_stop` and `save_checkpoint()`. The final model is saved as by `train()`.
         """
-        run = self._run
-        with self._opened(resume_from_checkpoint) as hooks:
-            learn(run, hooks, run.next_rollout, last_step=run.step + len(run.steps_left))  # if saved inside a rollout
-            with overridden("_hooks", [(self, hooks)]):
-                yield OpenRun(run, hooks, is_open=lambda: self._is_open)
+        self._follow_edits(will_train=True)
+        with self._opened(resume_from_checkpoint) as hooks, self._updating_with(hooks):
+            yield OpenRun(self._run, hooks)
 
     @contextmanager
-    def _opened(self, resume: bool | str | Path | None) -> Iterator[Hooks]:
-        if self._is_open:
+    def _updating_with(self, hooks: Hooks) -> Iterator[None]:
+        run = self._run
+        learn(run, hooks, run.next_rollout, last_step=run.step + len(run.steps_left))  # if saved inside a rollout
+        with overridden("_hooks", [(self, hooks)]):
+            yield
+
+    @contextmanager
+    def _opened(self, resume: bool | str | Path | None) -> Iterator[OpenRunHooks]:
+        if self._run.open_folder:
             raise UsageError("This trainer's run is open already. Inside open_run(), use sample() and update().")
-        self.args._check()
-        self._run.tokenizer = self.processing_class
-        resume = self.args.resume_from_checkpoint if resume is None else resume
-        with (
-            overridden("_is_open", [(self, True)]),
-            opened(self._run, resume, self.evaluate, self.generate_completions) as hooks,
-        ):
+        owner = Owner(
+            evaluate=lambda: self.evaluate(),
+            show_completions=lambda: self.generate_completions(),
+            follow_edits=functools.partial(self._follow_edits, will_train=True),
+            upload_checkpoint=self._upload_checkpoint,
+            save_final_model=self._save_final_model,
+        )
+        with opened(self._run, self.args.resume_from_checkpoint if resume is None else resume, owner) as hooks:
             yield hooks
+
+    def _save_final_model(self, is_there: bool) -> None:
         if self.args.push_to_hub:
-            log.info(f"Uploaded: {self.push_to_hub()}")
-        elif self.args.save_strategy != "no":
+            url = self._upload(Path(self.args.output_dir), "End of training") if is_there else self.push_to_hub()
+            log.info(f"Uploaded: {url}")
+        elif self.args.save_strategy != "no" and not is_there:
             self.save_model()
 
-    def sample(self, prompts: Sequence[Any] | None = None) -> Rollouts:
-        """A group of completions for each prompt: texts, chats or dataset rows; by default train_dataset's next."""
+    # A loop by hand
+
+    def sample(self, prompts: Sequence[Any] | None = None, *, num_generations: int | None = None) -> Rollouts:
+        """A group of completions for each prompt: texts, chats or dataset rows; by default train_dataset's next.
+
+        Inside a `rollout_func` it samples from the present policy, on this process alone.
+        """
         run = self._run
-        if prompts is not None:
-            rows = [row if isinstance(row, dict) else {self.args.prompt_column: row} for row in prompts]
-            encoded = list(run.open_held_out(rows)[""].each())
-        elif run.prompts is not None:
-            encoded = run.next_prompts(run.plan.prompts)
-        else:
+        if inside := self._in_rollout_func:
+            return by_hand.handed_out(inside.sample(by_hand.encoded(run, prompts), num_generations))
+        self._follow_edits()
+        if prompts is None and run.prompts is None:
             raise UsageError("sample() needs prompts, as the trainer has no train_dataset.")
-        return by_hand.handed_out(run.sample(encoded))
+        encoded = run.next_prompts(run.plan.prompts) if prompts is None else by_hand.encoded(run, prompts)
+        return by_hand.handed_out(run.sample(encoded, by_hand.checked_group_size(num_generations)))
 
     def score(self, rollouts: Rollouts) -> list[float]:
         """Runs the reward functions. Returns each completion's weighted reward, NaN where it has none."""
-        if not self._run.scorer.sources and self._given.environment is None:
+        if self._in_rollout_func:
+            raise UsageError("Inside a rollout_func, call your reward functions yourself, not score().")
+        self._follow_edits()
+        if not self._run.scorer.sources and self._builder.given.environment is None:
             raise UsageError("The trainer has no reward functions. Pass your own rewards to update().")
         scored, logged = self._run.score(by_hand.taken_back(rollouts))
         by_hand.write_scores(rollouts, scored, logged)
@@ -200,6 +245,8 @@ class Trainer:
         """All the updates that the rollouts feed. rewards: one per completion; by default the reward functions'."""
         run = self._run
         hooks = self._hooks
+        run.steps_left = []  # of a rollout that train() stopped in
+        self._follow_edits(will_train=True)
         if hooks and hooks.should_stop:
             raise UsageError(f"The run ended at step {run.step}. Go on only while its `should_stop` is false.")
         if rewards is not None:
@@ -209,30 +256,45 @@ class Trainer:
         rollout = by_hand.rollout_of(rollouts, run.reward_rule)
         if not run.schedule.started:
             start_schedule(run, run.length.max_steps if run.length.max_steps > 0 else None)
-        run.steps_left = []  # of a rollout that train() stopped in
+            self._show()
         with overridden("_hooks", [(self, None)]):  # so that a callback's own update does not call the callbacks
             metrics = learn(run, hooks or Hooks(), lambda: rollout, last_step=run.step + run.plan.steps_per_rollout)
         if hooks is None:
             run.log()
         return metrics
 
+    # Results
+
     def evaluate(
-        self, eval_dataset: Any = None, metric_key_prefix: str = "eval", *, compare_to: Any = None
+        self,
+        eval_dataset: Any = None,
+        metric_key_prefix: str = "eval",
+        *,
+        compare_to: Any = None,
+        ignore_keys: list[str] | None = None,
     ) -> dict[str, float]:
-        """Scores each prompt once. compare_to: a second model, for the same prompts and the paired gain over it."""
+        """Scores each prompt once. compare_to: a second model, for the same prompts and the paired gain over it.
+
+        eval_dataset: also the name of one of the trainer's own. ignore_keys: as `ignore_keys_for_eval` in `train`.
+        """
+        self._follow_edits()
         run = self._run
+        own = self._builder.given.eval_dataset
+        if isinstance(eval_dataset, str) and isinstance(own, Mapping) and eval_dataset in own:
+            eval_dataset = own[eval_dataset]
         streams = run.held_out if eval_dataset is None else run.open_held_out(eval_dataset)
         if not streams:
             raise UsageError("evaluate() needs an eval_dataset.")
         with random_state_kept(run.world.device):
-            baseline = None if compare_to is None else build_baseline(self.args, self._given, run, compare_to)
-        return evaluation.evaluate_and_log(run, streams, metric_key_prefix, baseline)
+            baseline = None if compare_to is None else self._builder.baseline(compare_to)
+        return evaluation.evaluate_and_log(run, streams, metric_key_prefix or "eval", baseline)
 
     def generate_completions(self, sampling: bool = True) -> list[dict[str, Any]]:
         """Shows and returns a table of prompt, completion and score, for the first held-out or training prompts.
 
         sampling: taken because TRL's method has it. The table is always short, and sampled as training is.
         """
+        self._follow_edits()
         run = self._run
         stream = next(iter(run.held_out.values()), run.prompts)
         if stream is None:
@@ -243,57 +305,16 @@ class Trainer:
         show_completions(f"Step {run.step}", rows)
         return rows
 
-    def save_model(self, output_dir: str | Path | None = None) -> None:
-        """An ordinary Hugging Face folder: the policy or its adapter, and the tokenizer. Call it on every process."""
-        self._run.tokenizer = self.processing_class
-        self._run.write_model(Path(output_dir or self.args.output_dir))
+    def save_model(self, output_dir: str | Path | None = None, _internal_call: bool = False) -> None:
+        """An ordinary Hugging Face folder: `model` or its adapter, and the tokenizer. Call it on every process."""
+        run = self._run
+        model = vars(self).get("model")
+        other = None if model is run.engine.network.policy.model else model  # a merged adapter, for one
+        with overridden("tokenizer", [(run, vars(self).get("processing_class") or run.tokenizer)]):
+            saving.save_model(run, Path(output_dir or self.args.output_dir), other)
 
-    def create_model_card(
-        self, model_name: str | None = None, dataset_name: str | None = None, tags: str | list[str] | None = None
-    ) -> None:
-        """Writes README.md in output_dir."""
-        card = hub.model_card(
-            name=model_name or Path(self.args.output_dir).resolve().name,
-            algorithm=self._algorithm.name,
-            base=self._run.model_name,
-            dataset=dataset_name,
-            tags=listed(tags),
-            adapter=hasattr(self.model, "peft_config"),
-            config=self.args.to_dict(),
-            state=self.state,
-        )
-        self._write("README.md", card)
 
-    def push_to_hub(self, commit_message: str = "End of training", token: str | None = None, **card: Any) -> str:
-        """Saves the model and its card, and uploads those alone. card: for `create_model_card`."""
-        args = self.args
-        folder = Path(args.output_dir)
-        self.save_model()
-        self.create_model_card(**card)
-        upload = functools.partial(
-            hub.upload,
-            folder,
-            repository=args.hub_model_id or folder.resolve().name,
-            message=commit_message,
-            token=token or args.hub_token,
-            private=args.hub_private_repo,
-            revision=args.hub_revision,
-        )
-        return self._run.world.on_main(upload)
-
-    def log_metrics(self, split: str, metrics: dict[str, float]) -> None:
-        show_table(f"{split} metrics", ("metric", "value"), sorted(metrics.items()))
-
-    def save_metrics(self, split: str, metrics: dict[str, float]) -> None:
-        self._write(f"{split}_results.json", files.to_json(metrics, indent=2))
-
-    def save_state(self) -> None:
-        self._write("trainer_state.json", files.to_json(dataclasses.asdict(self.state), indent=2))
-
-    def _write(self, name: str, text: str) -> None:
-        if self._run.world.is_main:
-            Path(self.args.output_dir).mkdir(parents=True, exist_ok=True)
-            files.replace(Path(self.args.output_dir) / name, [text])
+_STAGES = {name: getattr(Trainer, name) for name in ("sample", "score", "update")}
 
 
 class GRPOTrainer(Trainer):

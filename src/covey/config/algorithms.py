@@ -1,8 +1,9 @@
 """Each algorithm's own options and defaults."""
 
 from dataclasses import dataclass
+from types import NoneType
 
-from covey.config.common import COUNT, NOT_NEGATIVE, POSITIVE, SHARE, TrainerConfig
+from covey.config.common import COUNT, LENGTH_HELP, NOT_NEGATIVE, POSITIVE, SHARE, TrainerConfig
 from covey.config.fields import option
 
 LOSS_TYPES = ("dapo", "grpo", "dr_grpo", "bnpo", "luspo", "cispo", "sapo", "vespo")
@@ -69,7 +70,7 @@ class PPOConfig(TrainerConfig):
     """The options of PPOTrainer. A step is one rollout, with all its epochs and mini-batches."""
 
     num_generations: int = option(1, "Completions per prompt.", COUNT)
-    max_completion_length: int = option(53, "The most tokens in a completion, replies included.", COUNT)
+    max_completion_length: int = option(53, LENGTH_HELP, COUNT, also=NoneType)
     temperature: float = option(0.7, "For sampling and every log-prob.", POSITIVE)
     learning_rate: float = option(3e-6, "The peak learning rate.", NOT_NEGATIVE)
     beta: float = option(0.05, "The weight of the per-token KL penalty.", NOT_NEGATIVE)

@@ -1,8 +1,9 @@
 """The options that GRPO, RLOO and PPO share."""
 
-import os
 from dataclasses import dataclass
+from types import NoneType
 
+from covey.compat.training_arguments import TrainingArgumentsSurface
 from covey.config.fields import Options, option
 
 Dictionary = str | dict | None  # text is JSON, from a flag, and is parsed when the config is made
@@ -23,6 +24,9 @@ SCHEDULES = (
     *("cosine_with_min_lr", "cosine_warmup_with_min_lr", "warmup_stable_decay"),
 )
 CORRECTIONS = ("token_truncate", "token_mask", "sequence_truncate", "sequence_mask")
+LOG_LEVELS = ("passive", "detail", "debug", "info", "warning", "error", "critical")
+UPLOADS = ("end", "every_save", "checkpoint", "all_checkpoints")
+LENGTH_HELP = "The most tokens in a completion, replies included. None leaves it to the model's context."
 
 
 @dataclass(kw_only=True)
@@ -66,7 +70,7 @@ class Sampling(Options):
     """Sampling"""
 
     num_generations: int = option(8, "Completions per prompt.", COUNT)
-    max_completion_length: int = option(512, "The most tokens in a completion, replies included.", COUNT)
+    max_completion_length: int = option(512, LENGTH_HELP, COUNT, also=NoneType)
     temperature: float = option(1.0, "For sampling and every log-prob. For greedy text set top_k=1.", POSITIVE)
     top_p: float = option(1.0, "Draw from the likeliest tokens that hold this much probability.", "(0, 1]")
     top_k: int | None = option(0, "Draw from this many tokens; 0 is all.", "[-1, inf)")
@@ -131,6 +135,7 @@ class ModelAndDevice(Options):
     gradient_checkpointing: bool | None = option(None, "Recompute activations. By default on CUDA only.", free=True)
     gradient_checkpointing_kwargs: Dictionary = option(None, "For torch's non-reentrant checkpoint.", free=True)
     torch_compile: bool = option(False, "Compile the MLPs and norms of the training pass.", free=True)
+    full_determinism: bool = option(False, "Let torch use deterministic kernels only.", free=True)
 
 
 @dataclass(kw_only=True)
@@ -173,16 +178,24 @@ class Output(Options):
     project: str = option("covey", "For trackers that take a project's name.", free=True)
     report_to: list[str] | str | None = option("none", "Trackers, such as tensorboard or wandb.", free=True)
     disable_tqdm: bool | None = option(None, "No progress bars.", free=True)
+    log_level: str = option("passive", "Of Covey's messages and of transformers'.", LOG_LEVELS, free=True)
+    logging_dir: str | None = option(None, "TensorBoard's folder; by default in output_dir.", free=True)
     logging_strategy: str = option("steps", "When to log.", WHEN, free=True)
     logging_steps: float = option(10, "Steps between logs; below 1, a share of the run.", POSITIVE, free=True)
     logging_first_step: bool = option(False, "Log the first step too.", free=True)
-    log_completions: bool = option(False, "Show a table of completions at each log.", free=True)
-    num_completions_to_print: int | None = option(None, "Rows in that table; 8 by default.", COUNT, free=True)
+    log_completions: bool = option(False, "A table of completions at each log, in trackers too.", free=True)
+    num_completions_to_print: int | None = option(None, "Rows of it to print; 8 by default.", NOT_NEGATIVE, free=True)
+    log_unique_prompts: bool = option(False, "The trackers' table has one row for each prompt.", free=True)
     num_sample_generations: int = option(0, "Times in a run that generate_completions runs.", NOT_NEGATIVE, free=True)
     save_strategy: str = option("steps", "When to save a checkpoint.", (*WHEN, "best"), free=True)
-    save_steps: float = option(500, "Steps between checkpoints; below 1, a share of the run.", POSITIVE, free=True)
+    save_steps: float = option(500, "Steps between checkpoints; below 1, a share; 0, none.", NOT_NEGATIVE, free=True)
     save_total_limit: int | None = option(None, "Checkpoints to keep, beside the best.", NOT_NEGATIVE, free=True)
+    save_only_model: bool = option(False, "Checkpoints leave out the optimizer, so they cannot resume.", free=True)
     resume_from_checkpoint: str | None = option(None, "A checkpoint, or true for the latest.", free=True, also=bool)
+    ignore_data_skip: bool = option(False, "A resume starts train_dataset afresh, so it may be another.", free=True)
+    restore_callback_states_from_checkpoint: bool = option(
+        False, "A resume restores callbacks' `args` too. Their `attributes` it always does.", free=True
+    )
     eval_strategy: str = option("no", "When to evaluate.", WHEN, free=True)
     eval_steps: float | None = option(None, "Steps between evaluations; logging_steps by default.", POSITIVE, free=True)
     eval_delay: float = option(0, "Steps or epochs before the first evaluation.", NOT_NEGATIVE, free=True)
@@ -194,6 +207,7 @@ class Output(Options):
     greater_is_better: bool | None = option(None, "Its direction; true unless it ends in loss.", free=True)
     load_best_model_at_end: bool = option(False, "End with the best checkpoint's weights.", free=True)
     push_to_hub: bool = option(False, "Upload the final model.", free=True)
+    hub_strategy: str = option("end", "Whether it also uploads at each checkpoint, and what.", UPLOADS, free=True)
     hub_model_id: str | None = option(None, "By default the run folder's name.", free=True)
     hub_private_repo: bool | None = option(None, "Whether a new repository is private.", free=True)
     hub_revision: str | None = option(None, "The branch to upload to.", free=True)
@@ -204,7 +218,7 @@ SECTIONS = (LengthAndBatch, Prompts, Sampling, Learning, Optimizer, ModelAndDevi
 
 
 @dataclass(kw_only=True)
-class TrainerConfig(Output, ScalingOut, ModelAndDevice, Optimizer, Learning, Sampling, Prompts, LengthAndBatch):
+class TrainerConfig(Output, ScalingOut, ModelAndDevice, Optimizer, Learning, Sampling, Prompts, LengthAndBatch, TrainingArgumentsSurface):
     """Every section at once. Each algorithm's config adds its own options."""
 
     def _check(self) -> None:
@@ -233,19 +247,13 @@ class TrainerConfig(Output, ScalingOut, ModelAndDevice, Optimizer, Learning, Sam
             and self.vllm_mode != "colocate",
             "the best checkpoint is found by evaluating, so set eval_strategy": wants_best
             and self.eval_strategy == "no",
+            "dr_grpo divides by max_completion_length, so set that": self.max_completion_length is None
+            and getattr(self, "loss_type", None) == "dr_grpo",
             "reward_weights must be finite numbers": not all(map(_is_number, self.reward_weights or ())),
         }
         for name in dictionaries:
             rules[f"{name}_kwargs must be a dictionary or JSON"] = isinstance(getattr(self, f"{name}_kwargs"), str)
         return [rule for rule, broken in rules.items() if broken]
-
-    @property
-    def world_size(self) -> int:
-        return int(os.environ.get("WORLD_SIZE", 1))
-
-    @property
-    def process_index(self) -> int:
-        return int(os.environ.get("RANK", 0))
 
 
 def _is_number(value: object) -> bool:

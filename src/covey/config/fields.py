@@ -1,23 +1,28 @@
 """What all configs share: fields that carry their help and their limits, and older spellings of their names."""
 
+import copy
 import dataclasses
 import enum
+import inspect
 import json
 import math
 import numbers
 import os
 import types
 import typing
-from typing import Any
+from collections.abc import Collection
+from typing import Any, TypeVar
 
-from covey.config.spellings import ALIASES, NO_JOB, translate
+from covey.config.spellings import ALIASES, NO_JOB, NOT_FOLLOWED, ONLY_OFF, misspelt, tell_of_idle, translate, unset_value, unsupported
 from covey.errors import UsageError
+
+Config = TypeVar("Config", bound="Options")
 
 
 def option(
     default: Any, help: str, within: str | tuple[Any, ...] | None = None, *, free: bool = False, also: Any = None
 ) -> Any:
-    """within: the choices, or an interval such as "(0, 1]". free: it may change when a run is resumed.
+    """within: the choices, or an interval such as "(0, 1]". free: it does not shape what a step learns.
 
     also: types that it takes beside those declared, which HfArgumentParser could not digest.
     """
@@ -89,13 +94,30 @@ class _Translating(type):
 
     def __call__(cls, *args: Any, **given: Any) -> Any:
         fields = [field.name for field in dataclasses.fields(cls)]  # type: ignore[arg-type]
-        if len(args) == 1 and "output_dir" in fields:
+        own = _own_parameters(cls, fields)
+        if len(args) == 1 and "output_dir" in fields and not _takes_positions(cls):
             given["output_dir"] = args[0]
             args = ()
-        options, idle = translate(given, fields, cls.__name__)
-        config = super().__call__(*args, **options)
-        vars(config).update(idle)
+        options, idle = translate(given, [*fields, *own], cls.__name__)
+        config = cls.__new__(cls)  # type: ignore[call-overload]
+        vars(config).update(idle)  # first, since a subclass's __post_init__ may read them
+        config.__init__(*args, **options)
+        tell_of_idle(idle)
         return config
+
+
+def _own_parameters(cls: type, fields: list[str]) -> list[str]:
+    """Those of any __init__ that a subclass has written by hand."""
+    written = (vars(base)["__init__"] for base in cls.__mro__[:-1] if "__init__" in vars(base))
+    parameters = (each for init in written for each in list(inspect.signature(init).parameters.values())[1:])
+    named = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
+    return [each.name for each in parameters if each.kind in named and each.name not in fields]
+
+
+def _takes_positions(cls: type) -> bool:
+    """Whether the first parameter of its __init__ is one that a subclass has written by hand, and can be positional."""
+    first = list(inspect.signature(cls.__init__).parameters.values())[1]  # type: ignore[misc]
+    return first.kind is first.POSITIONAL_OR_KEYWORD and first.name not in cls.__dataclass_fields__  # type: ignore[attr-defined]
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -108,8 +130,7 @@ class Options(metaclass=_Translating):
     def _check(self) -> None:
         """Trainers call this again, as options can be assigned to."""
         problems = []
-        ours = {f.name: f for cls in type(self).__mro__[::-1] for f in _fields(cls) if isinstance(f, _Option)}
-        for name, field in ours.items():
+        for name, field in _options(self).items():
             kinds = {typing.get_origin(kind) or kind for kind in kinds_of(field.hint)}
             try:
                 value = _tidied(getattr(self, name), kinds)
@@ -118,6 +139,7 @@ class Options(metaclass=_Translating):
             setattr(self, name, value)
             if problem := _problem(value, kinds, field.within):
                 problems.append(f"{name} is {value!r}, but {problem}")
+        problems += unsupported({name: getattr(self, name) for name in ONLY_OFF})
         if problems := problems or self._conflicts():
             raise UsageError(f"{type(self).__name__}: {'; '.join(problems)}.")
 
@@ -129,11 +151,13 @@ class Options(metaclass=_Translating):
         def __getattr__(self, name: str) -> Any:
             if name in ALIASES:
                 return getattr(self, ALIASES[name])
-            if name in NO_JOB:
-                return None
+            if name in NO_JOB or name in ONLY_OFF:
+                return unset_value(name)
             raise AttributeError(f"{type(self).__name__} has no option {name!r}")
 
         def __setattr__(self, name: str, value: Any) -> None:
+            if name in NOT_FOLLOWED and value != getattr(self, name):
+                tell_of_idle({name: value})
             if name in ALIASES:
                 super().__setattr__(ALIASES[name], value)
             if name not in ALIASES or name in self.__dataclass_fields__:
@@ -148,8 +172,10 @@ class Options(metaclass=_Translating):
         return json.dumps(self.to_dict(), indent=2)
 
 
-def _fields(cls: type) -> list[dataclasses.Field[Any]]:
-    return list(vars(cls).get("__dataclass_fields__", {}).values())
+def _options(config: Options) -> dict[str, _Option]:
+    """Covey's own fields, even where a subclass has declared one again."""
+    declared = (vars(cls).get("__dataclass_fields__", {}) for cls in type(config).__mro__[::-1])
+    return {name: field for fields in declared for name, field in fields.items() if isinstance(field, _Option)}
 
 
 def _as_json(value: Any) -> Any:
@@ -163,7 +189,38 @@ def _without_tokens(value: Any) -> Any:
 
 
 def fixed_options(config: Options) -> dict[str, Any]:
-    """Covey's own options that a resumed run must share with the first."""
+    """Covey's own options that shape what a run learns."""
     values = config.to_dict()
-    ours = [f for cls in type(config).__mro__ for f in _fields(cls) if isinstance(f, _Option)]
-    return {field.name: values[field.name] for field in ours if not field.free}
+    return {name: values[name] for name, field in _options(config).items() if not field.free}
+
+
+def snapshot(config: Config) -> Config:
+    """A copy that no later edit reaches, not even one inside a list or a dictionary."""
+
+    def copied(value: Any) -> Any:
+        if type(value) is dict:
+            return {key: copied(item) for key, item in value.items()}
+        return list(map(copied, value)) if type(value) is list else value
+
+    twin = copy.copy(config)
+    vars(twin).update({name: copied(getattr(config, name)) for name in _options(config)})
+    return twin
+
+
+def edited(before: Options, after: Options) -> list[str]:
+    """The options that differ."""
+    return [name for name in _options(before) if getattr(before, name) != getattr(after, name)]
+
+
+def refuse_stray_options(config: Options, elsewhere: Collection[str]) -> None:
+    """Scripts may keep their own values on a config, but not under a name that is meant for an option.
+
+    elsewhere: the options of other algorithms.
+    """
+    fields = [field.name for field in dataclasses.fields(config)]
+    own = {*fields, *_own_parameters(type(config), fields), *NO_JOB, *ONLY_OFF}
+    for name in vars(config).keys() - own:
+        if name in elsewhere:
+            raise UsageError(f"{name} was assigned, but {type(config).__name__} has no such option. Remove that line.")
+        if meant := misspelt(name, fields, likeness=0.92):
+            raise UsageError(f"{name} was assigned, but is no option. Did you mean {meant}?")

@@ -1,7 +1,8 @@
 """Every name that a config takes beside its own fields: older spellings, and options that have no job here."""
 
 import difflib
-from collections.abc import Collection
+import os
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from covey.console import log
@@ -23,30 +24,46 @@ ALIASES = {
     "activation_checkpointing_kwargs": "gradient_checkpointing_kwargs",
     "evaluation_strategy": "eval_strategy",
     "normalize_advantage": "normalize_advantages",
+    "wandb_log_unique_prompts": "log_unique_prompts",
     "log_with": "report_to",
     "vllm_importance_sampling_cap": "vllm_importance_sampling_clip_max",
 }
 
-NO_JOB = frozenset(
-    """
-    accelerator_config auto_find_batch_size average_tokens_across_devices batch_eval_metrics bf16_full_eval
-    cache_implementation dataloader_drop_last dataloader_in_order dataloader_multiprocessing_context
-    dataloader_num_workers dataloader_persistent_workers dataloader_pin_memory dataloader_prefetch_factor
-    dataset_num_proc ddp_broadcast_buffers ddp_bucket_cap_mb ddp_find_unused_parameters ddp_static_graph debug
-    deepspeed3 do_eval do_predict do_train enable_jit_checkpoint eval_accumulation_steps eval_do_concat_batches
-    eval_use_gather_object exp_name fp16_full_eval fsdp_config full_determinism hub_always_push hub_strategy
-    ignore_bias_buffers ignore_data_skip include_for_metrics include_num_input_tokens_seen label_names
-    length_column_name liger_kernel_config local_rank log_completions_hub_repo log_level log_level_replica
-    log_multimodal log_on_each_node log_unique_prompts logging_dir logging_nan_inf_filter pad_to_multiple_of
-    prediction_loss_only remove_unused_columns restore_callback_states_from_checkpoint save_on_each_node
-    save_only_model save_safetensors skip_memory_metrics torch_compile_backend torch_compile_mode
-    torch_empty_cache_steps trackio_bucket_id trackio_space_id trackio_static_space_id train_sampling_strategy
-    transformers_continuous_batching_config use_cache use_liger_kernel use_liger_loss
-    use_transformers_continuous_batching use_transformers_paged vllm_device vllm_group_port vllm_server_base_url
-    vllm_server_host vllm_server_port vllm_server_timeout wandb_log_unique_prompts
-    entropy_coef_min entropy_coef_max entropy_coef_delta entropy_target
+# In TRL these choose how the work is done, or are read by scripts and trackers. No value of one changes a result.
+_IDLE = """
+    accelerator_config auto_find_batch_size average_tokens_across_devices batch_eval_metrics cache_implementation
+    dataloader_in_order dataloader_multiprocessing_context dataloader_num_workers dataloader_persistent_workers
+    dataloader_pin_memory dataloader_prefetch_factor dataset_num_proc ddp_broadcast_buffers ddp_bucket_cap_mb
+    ddp_find_unused_parameters ddp_static_graph do_eval do_predict do_train enable_jit_checkpoint entropy_coef_delta
+    entropy_coef_max entropy_coef_min entropy_target eval_accumulation_steps eval_do_concat_batches
+    eval_use_gather_object exp_name hub_always_push ignore_bias_buffers include_for_metrics label_names
+    length_column_name liger_kernel_config local_rank log_level_replica log_multimodal log_on_each_node
+    logging_nan_inf_filter pad_to_multiple_of prediction_loss_only torch_empty_cache_steps trackio_bucket_id
+    trackio_space_id trackio_static_space_id transformers_continuous_batching_config use_cache use_liger_kernel
+    use_liger_loss use_transformers_continuous_batching use_transformers_paged vllm_device vllm_group_port
+    vllm_server_base_url vllm_server_host vllm_server_port vllm_server_timeout
     """.split()  # noqa: SIM905
-)
+_READ_AS = {"dataloader_num_workers": 0, "do_eval": False, "do_predict": False, "do_train": False}
+
+# Covey does what the first value says. Another gets a warning, and no error, since released programs may pass it.
+NOT_FOLLOWED: dict[str, tuple[Any, str]] = {
+    "bf16_full_eval": (False, "evaluation has training's precision"),
+    "fp16_full_eval": (False, "evaluation has training's precision"),
+    "dataloader_drop_last": (False, "an epoch's last prompts share a rollout with the next one's first"),
+    "debug": ("", "steps that are not finite are always skipped and counted"),
+    "deepspeed3": (False, "set deepspeed='zero3'"),
+    "fsdp_config": (None, "FSDP2 shards layer by layer"),
+    "include_num_input_tokens_seen": ("no", "every log has num_tokens"),
+    "log_completions_hub_repo": (None, "completions go to completions.jsonl in output_dir"),
+    "remove_unused_columns": (False, "reward functions get every column"),
+    "save_on_each_node": (False, "checkpoints go to one output_dir, which all machines must share"),
+    "save_safetensors": (True, "weights are always saved as safetensors"),
+    "skip_memory_metrics": (True, "measure memory in a callback"),
+    "torch_compile_backend": (None, "torch_compile uses torch's default"),
+    "torch_compile_mode": (None, "torch_compile uses torch's default"),
+    "train_sampling_strategy": ("random", "shuffle_dataset sets the order"),
+}
+NO_JOB = frozenset((*_IDLE, *NOT_FOLLOWED))
 
 # These would change the update and Covey lacks them, so only the value that switches them off is taken.
 ONLY_OFF: dict[str, tuple[Any, str]] = {
@@ -59,6 +76,7 @@ ONLY_OFF: dict[str, tuple[Any, str]] = {
     "optim_args": (None, "pass optimizers= to the trainer"),
     "optim_target_modules": (None, "pass optimizers= to the trainer"),
     "parallelism_config": (None, "use fsdp or deepspeed"),
+    "gradient_checkpointing_use_reentrant": (False, "activations are checkpointed without it"),
     "model_adapter_name": (None, "the active adapter is trained"),
     "ref_adapter_name": (None, "the reference is the starting policy, or ref_model"),
     "vllm_tensor_parallel_size": (1, "each process runs a whole vLLM engine"),
@@ -81,16 +99,45 @@ def translate(given: dict[str, Any], fields: Collection[str], owner: str) -> tup
                 problems.append("warmup_ratio must be below 1")
             options[name] = value
             spelt[name] = key
-        elif key in NO_JOB or (key in ONLY_OFF and value in (None, ONLY_OFF[key][0])):
+        elif key in NO_JOB or key in ONLY_OFF:
             idle[key] = value
-        elif key in ONLY_OFF:
-            problems.append(f"{key}={value!r} is not supported: {ONLY_OFF[key][1]}")
         else:
-            known = [*fields, *(old for old, new in ALIASES.items() if new in fields)]
-            nearest = difflib.get_close_matches(key, known, n=1, cutoff=0.4)
-            problems.append(f"unknown option {key}" + (f" (did you mean {nearest[0]}?)" if nearest else ""))
-    if problems:
+            meant = misspelt(key, fields)
+            problems.append(f"unknown option {key}" + (f" (did you mean {meant}?)" if meant else ""))
+    if problems := problems + unsupported(idle):
         raise UsageError(f"{owner}: {'; '.join(problems)}.")
-    if idle:
-        log.info(f"Accepted, but with no job in Covey: {', '.join(idle)}.")
     return options, idle
+
+
+def misspelt(name: str, fields: Collection[str], likeness: float = 0.8) -> str | None:
+    """The option that the name is a slip for, if any."""
+    known = [*fields, *(old for old, new in ALIASES.items() if new in fields)]
+    return next(iter(difflib.get_close_matches(name, known, n=1, cutoff=likeness)), None)
+
+
+def unsupported(values: Mapping[str, Any]) -> list[str]:
+    return [
+        f"{name}={values[name]!r} is not supported: {why}"
+        for name, (off, why) in ONLY_OFF.items()
+        if values.get(name) not in (None, off)
+    ]
+
+
+def tell_of_idle(values: Mapping[str, Any]) -> None:
+    """Says which of these options are taken and do nothing."""
+    harmless = []
+    for name, value in values.items():
+        done, why = NOT_FOLLOWED.get(name, (value, ""))
+        if value is None or value == done or not (value or done is True):
+            harmless.append(name)
+        else:
+            log.warning(f"{name}={value!r} is not followed: {why}.")
+    if harmless:
+        log.info(f"Accepted, but with no job in Covey: {', '.join(harmless)}.")
+
+
+def unset_value(name: str) -> Any:
+    """What a script reads for an option with no job that it never set."""
+    if name == "local_rank":
+        return int(os.environ.get("LOCAL_RANK", -1))
+    return (ONLY_OFF | NOT_FOLLOWED).get(name, [_READ_AS.get(name)])[0]

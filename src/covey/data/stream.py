@@ -2,14 +2,17 @@
 
 import hashlib
 from array import array
+from collections import Counter
 from collections.abc import Iterator
 from itertools import islice
+from typing import Any
 
 import numpy as np
 
 from covey.console import log
 from covey.data.encoding import PromptEncoder
 from covey.data.rows import Row, Rows, progress_bar
+from covey.digests import digest, spelt
 from covey.errors import UsageError
 from covey.trace import Prompt
 
@@ -31,10 +34,13 @@ class PromptStream:
         self._epoch = self._position = 0  # a stream's position counts skipped rows too
         self._order: tuple[int, np.ndarray] | None = None  # an epoch, and its row indices
         self._reader: Iterator[tuple[str, Row]] | None = None  # a stream's rows from the position on
+        self._read = ("", "")  # digests of the prompts, and of the whole rows, that a stream has given in this epoch
+        self._sums: Counter[str] = Counter()
         if rows.size is None:
             where, row = next(iter(rows))
             first = encoder.encode(row, where)
             self.fingerprint = hashlib.sha256(ascii(first and first.content).encode()).hexdigest()[:16]
+            self._add_to_sums(first)
         else:
             self._scan(progress)
 
@@ -42,6 +48,18 @@ class PromptStream:
     def epoch(self) -> float:
         """Epochs consumed. A stream counts whole passes, each once it has been restarted."""
         return self._epoch + (self._position / self.size if self.size else 0.0)
+
+    @property
+    def column_digests(self) -> dict[str, str]:
+        """Of each column's values, each with its prompt, in any order. A stream's cover its first row."""
+        return {name: f"{total % 2**64:016x}" for name, total in self._sums.items()}
+
+    def _add_to_sums(self, prompt: Prompt | None) -> None:
+        if prompt is not None:
+            key = digest(spelt(prompt.content))
+            self._sums["prompt"] += int(key, 16)
+            for name, value in prompt.columns.items():
+                self._sums[str(name)] += int(digest(key + spelt(value)), 16)
 
     def take(self, n: int) -> list[Prompt]:
         """The next n prompts, running on into the next epoch. They all have the same columns."""
@@ -64,34 +82,73 @@ class PromptStream:
         if self.size is None:
             self._report(rows, cut, skipped)
 
-    def state_dict(self) -> dict[str, int]:
-        return {"epoch": self._epoch, "position": self._position, "cut": self.cut, "skipped": self.skipped}
+    def end_epoch(self) -> None:
+        self._epoch += 1
+        self._position = 0
+        self._reader = None
+        self._read = ("", "")
 
-    def load_state_dict(self, state: dict[str, int]) -> None:
+    def state_dict(self) -> dict[str, Any]:
+        counts = {"cut": self.cut, "skipped": self.skipped}
+        return {"epoch": self._epoch, "position": self._position, "read": list(self._read), **counts}
+
+    def go_on_from(self, other: "PromptStream") -> None:
+        """Takes the place of a stream over the same rows, some of which may now be skipped that were not."""
+        if other is not self:
+            self.load_state_dict(other.state_dict())
+            if self.size and self._position >= self.size:
+                self.end_epoch()
+
+    def resume(self, state: dict[str, Any]) -> None:
+        """From a checkpoint's position. A stream is read up to it now, and must give the prompts that it gave then."""
+        if self.size is not None:
+            return self.load_state_dict(state)
+        self.load_state_dict(state | {"position": 0, "read": ("", "")})
+        self._reader = self._read_from_position()
+        for _, row in islice(self._reader, state["position"]):
+            self._note_read(row)
+        prompts, rows = state.get("read", self._read)
+        if self._position < state["position"] or prompts != self._read[0]:
+            self.load_state_dict(state | {"epoch": 0, "position": 0, "read": ("", "")})
+            raise UsageError(
+                f"{self.rows.name} gives other prompts than it gave this run. Restore it, or set ignore_data_skip=True "
+                "to go on from its start."
+            )
+        if rows != self._read[1]:
+            log.warning(f"{self.rows.name} gives the same prompts as before, but other values in its other columns.")
+
+    def _note_read(self, row: Row) -> None:
+        prompts, rows = self._read
+        self._read = digest(prompts + spelt(row.get("prompt", row.get("input_ids")))), digest(rows + spelt(row))
+        self._position += 1
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
         """Go to a saved position. A stream gets there by reading its rows again, without tokenising them."""
         if (state["epoch"], state["position"]) != (self._epoch, self._position):
             self._epoch = state["epoch"]
             self._position = state["position"]
             self._reader = None
         if self.size is None:
+            self._read = tuple(state["read"])
             self.cut = state["cut"]
             self.skipped = state["skipped"]
 
     def _scan(self, progress: bool) -> None:
         lengths = array("i")
-        digest = hashlib.sha256()
+        ordered = hashlib.sha256()
         with progress_bar(self.rows, "Checking prompts", self.rows.size, progress) as rows:
             for encoded in self.encoder.encode_many(rows):
                 ids = encoded.prompt.ids if encoded.prompt else []
                 lengths.append(len(ids))
                 # The text, not the ids: some chat templates hold today's date, and a resume may come days later.
-                digest.update(ascii(encoded.prompt and encoded.prompt.content).encode())
+                ordered.update(ascii(encoded.prompt and encoded.prompt.content).encode())
+                self._add_to_sums(encoded.prompt)
                 self.cut += encoded.cut
         self._usable = np.flatnonzero(lengths)
         self.lengths = np.asarray(lengths)[self._usable]
         self.size = len(self._usable)
         self.skipped = len(lengths) - len(self._usable)
-        self.fingerprint = digest.hexdigest()[:16]
+        self.fingerprint = ordered.hexdigest()[:16]
         self._report(len(lengths), self.cut, self.skipped)
 
     def _report(self, rows: int, cut: int, skipped: int, so_far: str = "") -> None:
@@ -119,8 +176,7 @@ class PromptStream:
         index = int(self._order[1][self._position])
         self._position += 1
         if self._position == self.size:
-            self._epoch = self._epoch + 1
-            self._position = 0
+            self.end_epoch()
         return index
 
     def _read_from_position(self) -> Iterator[tuple[str, Row]]:
@@ -143,11 +199,10 @@ class PromptStream:
                     raise UsageError(f"{self.rows.name} gave no rows when read again. Its __iter__ must restart it.")
                 if not self._epoch:
                     self._report(self._position, self.cut, self.skipped)
-                self._epoch = self._epoch + 1
-                self._position = 0
+                self.end_epoch()
                 continue
             (encoded,) = self.encoder.encode_many([located])
-            self._position = self._position + 1
+            self._note_read(located[1])
             self._reader = reader
             if not self._epoch and (encoded.cut or not encoded.prompt):
                 self.cut = self.cut + encoded.cut

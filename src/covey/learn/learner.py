@@ -40,7 +40,7 @@ class Learner:
     passes: Passes
     measurer: Measurer
     objective: Objective
-    announce: Callable[[str], None]  # tells the callbacks of an event
+    before_optimizer_step: Callable[[], None]  # for callbacks that read the gradient
     dropout: bool = False
     checkpointing: dict[str, Any] | None = None
     compiled: list[tuple[Any, Any]] = field(default_factory=list)  # modules, with their compiled `forward`
@@ -77,10 +77,25 @@ class Learner:
         has_gradient = batch.mask & (experience.advantages != 0) if self.objective.needs_only_advantage else batch.mask
         needed = has_gradient.any(1).tolist()
         sums = self.passes.run(network, batch, minibatch.rows, needed, work, in_lockstep=self.engine.in_lockstep)
-        self.announce("on_pre_optimizer_step")
+        self.before_optimizer_step()
         norm = self.engine.step()
-        self.announce("on_optimizer_step")
         return _metrics(sums, step_tokens=int(batch.mask[minibatch.rows].sum())) | {"grad_norm": norm}
+
+    def loss_at_rest(self, experience: Experience) -> float:
+        """The loss of a whole rollout under the weights that sampled it, from its measurements and with no pass."""
+        measured = experience.measured
+        mask = experience.batch.mask
+        assert measured.old is not None
+        if not mask.any():
+            return math.nan
+        rows = list(range(len(mask)))
+        targets = self._targets(Minibatch(experience, rows, per_epoch=1, on_policy=True)).map(lambda x: x[mask])
+        with torch.enable_grad():  # a user's objective is checked to depend on the log-probs
+            logprobs, entropy = (x[mask].requires_grad_() for x in (measured.old, measured.entropy))
+            loss = self.objective.policy_loss(logprobs, entropy, targets)
+        if targets.values is not None:
+            loss = loss + self.objective.vf_coef * self.objective.value_loss(targets.values, targets)[0]
+        return float(loss.detach())
 
     def _targets(self, minibatch: Minibatch) -> Targets:
         experience = minibatch.experience

@@ -13,19 +13,14 @@ from covey.errors import UsageError
 
 
 class Schedule:
-    """The config's schedule, or the user's scheduler. It is replayed from step 0, so it needs no saved state.
+    """The config's schedule, or the user's scheduler. It is replayed from step 0, so it needs no saved state."""
 
-    has_value_head: the optimizer's last group is a value head, which joined it after a user's scheduler was made.
-    """
-
-    def __init__(
-        self, optimizer: torch.optim.Optimizer, options: Optimizer, users_scheduler: Any, has_value_head: bool
-    ) -> None:
+    def __init__(self, optimizer: torch.optim.Optimizer, options: Optimizer, users_scheduler: Any) -> None:
         self.optimizer = optimizer
         self.options = options
         self.scheduler = users_scheduler
-        self.has_value_head = has_value_head
         self.started = False
+        self.total_steps: int | None = None
         self._users_first_state = users_scheduler and copy.deepcopy(users_scheduler.state_dict())
 
     @property
@@ -45,6 +40,7 @@ class Schedule:
         else:
             self._rewind_users_scheduler()
         self.started = True
+        self.total_steps = total_steps
         for _ in range(done):
             self.advance()
 
@@ -67,11 +63,19 @@ class Schedule:
     def _rewind_users_scheduler(self) -> None:
         groups = self.optimizer.param_groups
         self.scheduler.load_state_dict(copy.deepcopy(self._users_first_state))
-        for group, rate in zip(groups, self.scheduler.get_last_lr(), strict=False):
+        rates = list(self.scheduler.get_last_lr())
+        for group, rate in zip(groups, rates, strict=False):
             group["lr"] = rate
-        if not self.has_value_head:
-            return
-        for per_group in vars(self.scheduler).values():
-            if isinstance(per_group, list) and len(per_group) == len(groups) - 1:
-                per_group.append(per_group[0])  # the head follows the first group
-                groups[-1].update(lr=groups[0]["lr"], initial_lr=groups[0]["initial_lr"])
+        for group in groups[len(rates) :]:  # a critic's, which joined after the scheduler was made, follows the first
+            group.update(lr=groups[0]["lr"], initial_lr=groups[0]["initial_lr"])
+        _cover_groups(self.scheduler, known=len(rates), now=len(groups))
+
+
+def _cover_groups(scheduler: Any, known: int, now: int) -> None:
+    """Lengthens each list in which a scheduler, or one inside it, has an entry per group."""
+    for name, per_group in vars(scheduler).items():
+        if name == "_schedulers":
+            for inner in per_group:
+                _cover_groups(inner, known, now)
+        elif name != "_milestones" and isinstance(per_group, list) and len(per_group) == known:
+            per_group += per_group[:1] * (now - known)

@@ -50,6 +50,10 @@ def _launched_zero() -> Any:
     return {"zero_optimization": options}
 
 
+def world_of(use_cpu: bool, backend: str | None, timeout: float) -> World:
+    return World(use_cpu or launcher_flag("ACCELERATE_USE_CPU"), backend, timeout)
+
+
 def choose_engine(world: World, fsdp: Any, deepspeed: Any, max_norm: float) -> Engine:
     deepspeed = deepspeed or _launched_zero()
     fsdp = fsdp or launcher_flag("ACCELERATE_USE_FSDP")

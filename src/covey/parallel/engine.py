@@ -19,6 +19,7 @@ class Engine(Protocol):
 
     name: str
     world: World
+    max_norm: float  # of the gradient; 0 is no limit
     shards_weights: bool  # a forward pass needs every process
     in_lockstep: bool  # and so does a backward pass
     layout: str  # of its state in a checkpoint

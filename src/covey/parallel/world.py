@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -18,11 +18,13 @@ from torch import nn
 from covey.concurrency import in_thread
 from covey.console import printable
 from covey.errors import RewardError, TrainingError, UsageError
+from covey.models.overrides import overridden
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 _GRACE_SECONDS = 30  # for the others to reach a point where all can stop in order
+_MEETING_SECONDS = 5  # for the others to fail too, as they do when the cause is in code that all of them run
 
 
 def deal(costs: Sequence[float], hands: int) -> list[list[int]]:
@@ -100,15 +102,15 @@ class World:
         result = failure = None
         try:
             result = work()
-        except Exception as error:
+        except BaseException as error:
             if error is self._agreed:
                 raise
             failure = error
             self._announce(error)
         kind = next((kind for kind in (RewardError, UsageError) if isinstance(failure, kind)), TrainingError)
-        outcomes = self.gather((result, failure and (kind, self._describe(failure))))
+        outcomes = self.gather((result, None if failure is None else (kind, self._describe(failure))))
         if causes := [cause for _, cause in outcomes if cause]:
-            self._agreed = failure or causes[0][0](causes[0][1])
+            self._agreed = causes[0][0](causes[0][1]) if failure is None else failure
             raise self._agreed
         return [result for result, _ in outcomes]  # type: ignore[misc]
 
@@ -132,6 +134,46 @@ class World:
         finally:
             while self.max(False):
                 idle()
+
+    def leave(self) -> None:
+        """Waits for the others. Nothing can be exchanged after it."""
+        if self.size > 1 and dist.is_initialized():
+            self.max(0)
+            dist.destroy_process_group()
+
+    @contextmanager
+    def alone(self) -> Iterator[None]:
+        """In the block, this process acts as if there were no other."""
+        with overridden("size", [(self, 1)]), overridden("rank", [(self, 0)]):
+            yield
+
+    @contextmanager
+    def after_failure(self, error: BaseException, reaches_all: bool) -> Iterator[Literal["all", "alone", "none"]]:
+        """Who can act on an error: all processes together, this one alone, or none but another, which is waited for.
+
+        A process that has not failed is stuck in its next exchange, so the others cannot count on it.
+        """
+        if self.size == 1 or reaches_all or error is self._agreed:
+            self._agreed = error
+            yield "all"
+            return
+        store = _store()
+        store.add("covey/failed", 1)
+        deadline = time.monotonic() + _MEETING_SECONDS
+        while (missing := self.size - store.add("covey/failed", 0)) and time.monotonic() < deadline:
+            time.sleep(0.05)
+        actor = store.compare_set("covey/actor", "", str(self.rank) if missing else "all").decode()
+        if actor == "all":
+            self._agreed = error
+            yield "all"
+        elif actor == str(self.rank):
+            try:
+                yield "alone"
+            finally:
+                store.set("covey/acted", "yes")
+        else:
+            store.wait(["covey/acted"])  # a launcher ends all processes once one has gone
+            yield "none"
 
     def _describe(self, error: BaseException) -> str:
         return f"Process {self.rank} failed: {type(error).__name__}: {error}"
@@ -162,15 +204,15 @@ class World:
                         os._exit(1)
                     return
 
-        if self.is_main:
-            store.delete_key("covey/failure")
+        for key in ("failure", "failed", "actor", "acted") if self.is_main else ():
+            store.delete_key(f"covey/{key}")
         self._agreed = None
         self.max(0)
         in_thread(watch)
         try:
             yield
-        except Exception as error:
-            if error is not self._agreed and not cause():
+        except BaseException as error:
+            if self._agreed is None and not cause():
                 self._announce(error)
                 time.sleep(3)  # the others read the cause before the launcher takes the store down
             raise

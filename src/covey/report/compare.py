@@ -5,9 +5,10 @@ from pathlib import Path
 
 from covey.console import log
 from covey.errors import UsageError
+from covey.keeping import keep_unless_marked
 from covey.report.charts import Chart, Series
 from covey.report.curves import Axis, band
-from covey.report.document import write_page
+from covey.report.document import MARK, write_page
 from covey.report.labels import bands, differing, settings
 from covey.report.page import RunPage
 
@@ -59,6 +60,7 @@ def write_report(runs: list[Path], output: Path, *, x: Axis = "step", metrics: l
     _warn_of_short_runs(labelled)
     try:
         output.parent.mkdir(parents=True, exist_ok=True)
+        keep_unless_marked(output, MARK.encode())
         if suffix != ".html":
             from covey.report.figure import write_figure  # matplotlib is slow to import, and pages do without it
 

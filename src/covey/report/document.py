@@ -15,6 +15,8 @@ from covey.errors import UsageError
 from covey.report.charts import COLORS, X_TITLES, Chart, Series
 from covey.report.curves import Axis
 
+MARK = "Covey report"  # near the start of every page and figure
+
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:

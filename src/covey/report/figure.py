@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from covey.console import printable
 from covey.report.charts import COLORS, X_TITLES, Chart
 from covey.report.curves import Axis
-from covey.report.document import replacing
+from covey.report.document import MARK, replacing
 
 DASHES = ("-", "--", ":", "-.")
 
@@ -39,4 +39,4 @@ def write_figure(path: Path, charts: list[Chart], x: Axis) -> None:
         across = max(1, int(13 * figure.get_figwidth()) // (max(map(len, legend)) + 7))
         figure.legend(list(legend.values()), list(legend), loc="outside lower center", ncols=across, frameon=False)
         with replacing(path) as partial:
-            figure.savefig(partial, format=path.suffix[1:].lower(), dpi=300, metadata={"Date": None})
+            figure.savefig(partial, format=path.suffix[1:].lower(), dpi=300, metadata={"Date": None, "Title": MARK})

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -22,6 +22,8 @@ class Run:
     model: str
     config: dict[str, Any]
     versions: dict[str, str]
+    given: dict[str, str] = field(default_factory=dict)  # the data, the rewards and the hooks
+    changes: list[Any] = field(default_factory=list)
 
 
 def read_run(folder: Path) -> Run:
@@ -36,7 +38,8 @@ def read_run(folder: Path) -> Run:
         raise UsageError(f"{path} is damaged or not Covey's: it must be a JSON object with format_version and config.")
     algorithm = str(record.get("algorithm", ""))
     model = str(record.get("model", ""))
-    return Run(folder, algorithm, model, record["config"], record.get("versions") or {})
+    versions = record.get("versions") or {}
+    return Run(folder, algorithm, model, record["config"], versions, record.get("given") or {}, record.get("changes") or [])
 
 
 def _parse(text: bytes) -> dict[str, Any]:

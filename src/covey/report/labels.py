@@ -9,12 +9,15 @@ from covey.report.folder import Run
 MAX_LABEL = 48
 # Settings that do not change what is learnt, or how fast.
 INCIDENTAL = ("seed", "data_seed", "output_dir", "run_name", "resume_from_checkpoint", "report_to", "disable_tqdm")
-INCIDENTAL_PREFIXES = ("logging_", "log_", "save_", "hub_", "push_to_hub", "max_cache_tokens")
+INCIDENTAL_PREFIXES = ("logging_", "log_", "save_", "hub_", "push_to_hub", "max_cache_tokens", "restore_", "ignore_data_skip")
 
 
 def settings(run: Run) -> dict[str, str]:
     config = {k: v for k, v in run.config.items() if k not in INCIDENTAL and not k.startswith(INCIDENTAL_PREFIXES)}
-    return {name: _show(value) for name, value in {**config, "algorithm": run.algorithm, "model": run.model}.items()}
+    made_from = config | run.given | {"algorithm": run.algorithm, "model": run.model}
+    if run.changes:
+        made_from["changes"] = run.changes
+    return {name: _show(value) for name, value in made_from.items()}
 
 
 def _show(value: Any) -> str:

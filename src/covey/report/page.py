@@ -63,7 +63,12 @@ class RunPage:
             figures=self._figures(),
             findings=self.findings,
             groups=sample_groups(run.folder),
-            tables={"Settings": list(settings.items()), "Versions": list(run.versions.items())},
+            tables={
+                "Settings": list(settings.items()),
+                "Made from": list(run.given.items()),
+                "Changes": [[str(change.get(key)) for key in ("step", "name", "was", "is")] for change in run.changes],
+                "Versions": list(run.versions.items()),
+            },
         )
 
     def _figures(self) -> list[tuple[str, str]]:

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import re
 import shutil
 from collections.abc import Callable, Iterator, Mapping
@@ -12,9 +13,11 @@ import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
+from covey import keeping
 from covey.errors import TrainingError, UsageError
 from covey.parallel.world import World
 from covey.run import files
+from covey.run.model_files import in_order_of_arrival, model_files
 
 FORMAT_VERSION = 2  # schema.py has what each version holds
 MANIFEST = "checkpoint.json"
@@ -25,19 +28,46 @@ def step_of(path: Path) -> int:
     return int(path.name.rpartition("-")[2])
 
 
-def checkpoints_in(folder: Path) -> list[Path]:
-    """Oldest first."""
+def named_as_checkpoints(folder: Path) -> list[Path]:
+    """Oldest first, whoever wrote them."""
     return sorted((p for p in folder.glob("checkpoint-*") if re.fullmatch(r"checkpoint-\d+", p.name)), key=step_of)
 
 
-def _digest(path: Path) -> str:
+def is_ours(path: Path) -> bool:
+    return any(path.glob("covey_state*"))
+
+
+def checkpoints_in(folder: Path) -> list[Path]:
+    """Covey's own, oldest first."""
+    return list(filter(is_ours, named_as_checkpoints(folder)))
+
+
+def digest_of(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _discard(path: Path) -> None:
-    """Renamed first, so that a half-deleted checkpoint never bears a checkpoint's name."""
-    shutil.rmtree(path.rename(path.with_name(f".{path.name}.old.partial")))
+    """Removes the files that Covey wrote there, and no others. What is left is never taken for a checkpoint."""
+    try:
+        digests = digests_in(path)
+    except (OSError, ValueError, KeyError, TypeError):
+        return
+    written = (path / MANIFEST).stat().st_mtime_ns
+
+    def is_as_written(file: Path) -> bool:
+        name = file.relative_to(path).as_posix()
+        if file.is_symlink() or name not in digests:
+            return name == MANIFEST
+        return file.stat().st_mtime_ns < written or digest_of(file) == digests[name]
+
+    found = [file for file in path.rglob("*") if file.is_symlink() or not file.is_dir()]
+    ours = list(filter(is_as_written, found))
+    if len(ours) == len(found):
+        shutil.rmtree(path.rename(path.with_name(f".{path.name}.old.partial")))
+        return
+    for file in sorted(ours, key=lambda file: not file.name.startswith("covey_state")):
+        file.unlink()
 
 
 def _write_tensors(path: Path, state: dict[str, Any]) -> None:
@@ -69,14 +99,20 @@ def save(
             files.sync(part)
 
     def finish() -> None:
-        (draft / STATE).write_text(json.dumps(state, default=str), encoding="utf-8")
+        (draft / STATE).write_text(files.to_json(state, strict=False), encoding="utf-8")
         found = sorted(file for file in draft.rglob("*") if file.is_file())
-        digests = {file.relative_to(draft).as_posix(): _digest(file) for file in found}
+        digests = {file.relative_to(draft).as_posix(): digest_of(file) for file in found}
         manifest = {"format_version": FORMAT_VERSION, "sha256": digests}
         (draft / MANIFEST).write_text(json.dumps(manifest, indent=2), encoding="utf-8")
         for file in (*found, draft / MANIFEST, draft):
             files.sync(file)
-        draft.rename(path)
+        if path.is_dir():  # a callback has put files there
+            names = sorted(in_order_of_arrival(draft), key=lambda name: name.name.startswith("covey_state"))
+            keeping.install(draft, names, path, outdated=model_files(path))
+            shutil.rmtree(draft)
+        else:
+            keeping.move_aside(path.parent, [path] if os.path.lexists(path) else [])
+            draft.rename(path)
         files.sync(path.parent)
 
     try:
@@ -90,7 +126,9 @@ def save(
 
 
 def prune(folder: Path, limit: int | None, best: str | None) -> None:
-    for path in checkpoints_in(folder)[:-limit] if limit else ():
+    """One that the user has moved elsewhere, and linked back, is theirs."""
+    here = [path for path in checkpoints_in(folder) if not path.is_symlink()]
+    for path in here[:-limit] if limit else ():
         if best is None or path.name != Path(best).name:
             _discard(path)
 
@@ -113,8 +151,12 @@ def verify(path: Path) -> None:
     if version > FORMAT_VERSION:
         raise UsageError(f"{path} has format {version}, from a newer Covey; this one reads {FORMAT_VERSION}. Upgrade.")
     for name in {STATE, *digests}:
-        if not (path / name).is_file() or _digest(path / name) != digests.get(name):
+        if not (path / name).is_file() or digest_of(path / name) != digests.get(name):
             raise UsageError(f"{path} is damaged: {name} is missing or has changed.{advice}")
+
+
+def digests_in(path: Path) -> dict[str, str]:
+    return dict(json.loads((path / MANIFEST).read_bytes())["sha256"])
 
 
 def version_of(path: Path) -> int:
@@ -128,7 +170,8 @@ def read_state(path: Path) -> dict[str, Any]:
 def is_final(path: Path) -> bool:
     """Whether the run had done all its steps. One that cannot be read might not have."""
     try:
-        return bool(step_of(path) >= read_state(path)["trainer_state"]["max_steps"])
+        state = read_state(path)
+        return bool(step_of(path) >= state["trainer_state"]["max_steps"]) and not state.get("due")
     except (OSError, ValueError, KeyError):
         return False
 

@@ -1,5 +1,6 @@
 """Scoring a model on held-out prompts, each once, without touching the training run's random streams."""
 
+import copy
 import itertools
 import math
 from dataclasses import dataclass, replace
@@ -54,7 +55,7 @@ def sample_and_score(
     run: Run, prompts: list[Prompt], group_size: int, first_place: int = 0, rows: int | None = None
 ) -> tuple[list[ScoredGroup], Metrics]:
     """With the same random numbers every time."""
-    with random_state_kept(run.world.device):
+    with random_state_kept(run.world.device), run.signals.interruptible():
         groups, _ = run.sampler.sample(prompts, group_size, (run.seed, EVALUATING, 0), first_place, rows)
         return run.scorer.score(groups, run.state)
 
@@ -65,11 +66,13 @@ def evaluate(run: Run, prompts: PromptStream) -> Evaluation:
     chunk_size = max(1, _ROWS_PER_PROCESS // group_size) * run.world.size
     groups: list[ScoredGroup] = []
     logged = RunningMeans()
+    losses: list[float] = []  # for each prompt, that of its chunk
     remaining = prompts.each()
     bar = tqdm(total=prompts.size, desc="Evaluating", unit="prompt", leave=False, disable=not run.logbook.shows_bars)
     with bar:
         while chunk := list(itertools.islice(remaining, chunk_size)):
             scored, extra = sample_and_score(run, chunk, group_size, len(groups), output.per_device_eval_batch_size)
+            losses += [_loss_of(run, scored)] * len(chunk)
             groups += map(_without_logprobs, scored)
             logged.add(extra)
             bar.update(len(chunk))
@@ -77,10 +80,22 @@ def evaluate(run: Run, prompts: PromptStream) -> Evaluation:
     rewards = Rewards(groups, run.reward_rule)
     totals = rewards.totals.numpy()
     metrics = logged.means() | describe(groups, rewards)
+    metrics["loss"] = float(prompt_means(np.array([losses]))[0])
     metrics["reward_ci_low"], metrics["reward_ci_high"] = interval(prompt_means(totals))
     for k in sorted({1 << power for power in range(group_size.bit_length())} | {group_size}):
         metrics[f"pass@{k}"] = pass_at(k, totals >= output.pass_threshold)
     return Evaluation(metrics | {"prompts": len(totals)}, totals, group_records(groups, rewards))
+
+
+def _loss_of(run: Run, groups: list[ScoredGroup]) -> float:
+    """What a step on these groups would log as its loss. The run is left as it was."""
+    with random_state_kept(run.world.device), run.signals.interruptible():
+        try:
+            batch, measured, _ = run.measurer.measure(groups, needs_old=True)
+        finally:
+            run.measurer.passes.take_token_counts()
+        experience, _ = copy.copy(run.algorithm).estimate(batch, measured, Rewards(groups, run.reward_rule))
+        return run.learner.loss_at_rest(experience)
 
 
 def _without_logprobs(group: ScoredGroup) -> ScoredGroup:

@@ -7,20 +7,31 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-
-def _strict(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {str(key): _strict(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_strict(item) for item in value]
-    if hasattr(value, "tolist"):
-        return _strict(value.tolist())
-    return None if isinstance(value, float) and not math.isfinite(value) else value
+MAX_DEPTH = 64
 
 
-def to_json(value: Any, indent: int | None = None) -> str:
-    """Strict JSON: a number that is not finite becomes null."""
-    return json.dumps(_strict(value), indent=indent, default=str)
+def _plain(value: Any, strict: bool, around: tuple[int, ...] = ()) -> Any:
+    """Any value at all, in JSON's own types. around: the ids of the containers that it lies in."""
+    if isinstance(value, float):
+        return None if strict and not math.isfinite(value) else value
+    if isinstance(value, str | None) or (isinstance(value, int) and value.bit_length() < 1024):
+        return value
+    if id(value) in around or len(around) >= MAX_DEPTH:
+        return "..."
+    around = (*around, id(value))
+    try:
+        if isinstance(value, dict):
+            return {str(key): _plain(item, strict, around) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [_plain(item, strict, around) for item in value]
+        return _plain(value.tolist(), strict, around) if hasattr(value, "tolist") else str(value)
+    except Exception:  # a user's object may raise anything, and is not worth the run
+        return f"<{type(value).__name__}>"
+
+
+def to_json(value: Any, indent: int | None = None, *, strict: bool = True, ascii_only: bool = True) -> str:
+    """It never fails: what JSON cannot hold is written as text. strict: a number that is not finite becomes null."""
+    return json.dumps(_plain(value, strict), indent=indent, ensure_ascii=ascii_only)
 
 
 def sync(path: Path) -> None:

@@ -1,27 +1,32 @@
 """The run folder: who may write in it, and its logs. Only the main process uses this."""
 
-import itertools
+import functools
 import json
+import os
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
 
+from covey import keeping
 from covey.console import log
 from covey.errors import UsageError
+from covey.parallel.world import World
 from covey.report.folder import FORMAT_VERSION
 from covey.run import files
-from covey.run.checkpoints import checkpoints_in, is_final, step_of
+from covey.run.checkpoints import checkpoints_in, digest_of, digests_in, is_final, named_as_checkpoints, step_of
+from covey.run.model_files import model_files, weight_files
 
 _LOGS = ("run.json", "metrics.jsonl", "completions.jsonl", "report.html")
-_MODEL = ("*.safetensors", "*.safetensors.index.json", "config.json", "adapter_config.json", "generation_config.json")
-_TOKENIZER = ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
+_RESULTS = ("README.md", "trainer_state.json", "*_results.json")  # which a script may have asked for
+_LOCK = ".lock"
 
 
+@functools.cache
 def versions() -> dict[str, str]:
     names = ("covey", "torch", "transformers", "accelerate", "peft", "numpy")
     return {name: found.version for name in names for found in metadata.distributions(name=name)}
@@ -33,19 +38,34 @@ class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
 
+    def is_a_runs(self) -> bool:
+        """Whether its run.json is Covey's, and so its logs are."""
+        try:
+            return {"format_version", "algorithm", "config"} <= set(json.loads((self.path / "run.json").read_bytes()))
+        except (OSError, ValueError, TypeError):
+            return False
+
     def holds_a_run(self) -> bool:
         """One that got as far as a logged step, a checkpoint or a model."""
-        logged = any(step for _, step in _whole_lines(self.path / "metrics.jsonl"))
-        return logged or bool(checkpoints_in(self.path)) or any(self.path.glob("*.safetensors"))
+        logged = self.is_a_runs() and any(step for _, step in _whole_lines(self.path / "metrics.jsonl"))
+        return logged or bool(named_as_checkpoints(self.path) or weight_files(self.path))
+
+    def holds_model(self, model: str) -> bool:
+        folder = self.path.resolve()
+        return bool(model) and Path(model).resolve() in (folder, *named_as_checkpoints(folder))
+
+    def went_beyond(self, step: int) -> bool:
+        logged = any(at > step for _, at in _whole_lines(self.path / "metrics.jsonl"))
+        return logged or any(step_of(path) > step for path in checkpoints_in(self.path))
 
     def refuse_if_taken(self, model: str) -> None:
         """A finished run may be set aside unasked. One that could go on may not, nor a model that is no run's."""
         if not self.holds_a_run():
             return
         held = None
-        if not (self.path / "run.json").exists():
+        if not self.is_a_runs():
             held = "a model"
-        elif model and Path(model).resolve() in (self.path.resolve(), *checkpoints_in(self.path.resolve())):
+        elif self.holds_model(model):
             held = "the model that this run starts from"
         elif (saved := checkpoints_in(self.path)) and not is_final(saved[-1]):
             held = "an unfinished run, which resume_from_checkpoint=True goes on with"
@@ -57,7 +77,7 @@ class RunFolder:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        lock = FileLock(self.path / ".lock", timeout=0)
+        lock = FileLock(self.path / _LOCK, timeout=0)
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             lock.acquire()
@@ -70,45 +90,72 @@ class RunFolder:
         finally:
             lock.release()
 
-    def _new_previous(self) -> Path:
-        folder = next(path for n in itertools.count(1) if not (path := self.path / f"previous-{n}").exists())
-        folder.mkdir()
-        return folder
+    @contextmanager
+    def borrowed(self, world: World, held: "RunFolder | None") -> Iterator[None]:
+        """Locked, if it is any run's folder but the one that is held already. Every process must enter it."""
+        with ExitStack() as stack:
+
+            def lock() -> None:
+                if (self.path / _LOCK).exists() and not (held and held.path.samefile(self.path)):
+                    stack.enter_context(self.locked())
+
+            world.on_main(lock)
+            yield
 
     def set_aside(self) -> None:
         """Moves the run that is here to previous-N/."""
         if self.holds_a_run():
-            folder = self._new_previous()
-            named = {path for pattern in (*_LOGS, *_MODEL, *_TOKENIZER) for path in self.path.glob(pattern)}
-            for path in (*named, *checkpoints_in(self.path)):
-                path.rename(folder / path.name)
-            log.warning(f"The earlier run in {self.path} was moved to {folder}.")
+            previous = keeping.new_previous(self.path)
+            beside = (path for pattern in (*_LOGS, *_RESULTS) for path in self.path.glob(pattern))
+            ours = [path for path in beside if path.name in _LOGS or keeping.is_ours(self.path, path)]
+            keeping.move_into(previous, [*ours, *model_files(self.path), *named_as_checkpoints(self.path)])
+            log.warning(f"The earlier run in {self.path} was moved to {previous}.")
 
-    def rewind(self, step: int, history: list[dict[str, Any]]) -> None:
-        """Makes the logs end where a checkpoint does. If the run had got further, that part goes to previous-N/."""
+    def move_foreign_logs(self) -> None:
+        if not self.is_a_runs():
+            keeping.move_aside(self.path, [path for name in _LOGS if os.path.lexists(path := self.path / name)])
+
+    def rewind(self, step: int, history: list[dict[str, Any]], checkpoint: Path | None) -> None:
+        """Makes the folder stand as it did at a step. Whatever the run did later goes to previous-N/.
+
+        checkpoint: that step's, if the run resumes from one in this folder.
+        """
         metrics = self.path / "metrics.jsonl"
         completions = self.path / "completions.jsonl"
-        later = [path for path in checkpoints_in(self.path) if step_of(path) > step]
+        later = [path for path in named_as_checkpoints(self.path) if step_of(path) > step]
+        if checkpoint is not None and not self._adopt_model_of(checkpoint):
+            later += model_files(self.path)
         if later or sum(1 for _ in _whole_lines(metrics)) > len(history):
-            folder = self._new_previous()
-            for path in later:
-                path.rename(folder / path.name)
+            previous = keeping.new_previous(self.path)
+            keeping.move_into(previous, later)
             for path in filter(Path.exists, (metrics, self.path / "run.json")):
-                shutil.copy(path, folder)
-            files.replace(folder / completions.name, (line for line, at in _whole_lines(completions) if at > step))
-            log.info(f"What the run did after step {step} is kept in {folder}.")
+                shutil.copy(path, previous)
+            files.replace(previous / completions.name, (line for line, at in _whole_lines(completions) if at > step))
+            log.info(f"What the run did after step {step} is kept in {previous}.")
         files.replace(completions, (line for line, at in _whole_lines(completions) if at <= step))
         files.replace(metrics, (files.to_json(line) + "\n" for line in history))
 
-    def describe(self, algorithm: str, model: str, config: dict[str, Any]) -> None:
-        run = {"format_version": FORMAT_VERSION, "algorithm": algorithm, "model": model, "config": config}
-        files.replace(self.path / "run.json", [files.to_json(run | {"versions": versions()}, indent=2), "\n"])
-        for name in ("metrics.jsonl", "completions.jsonl"):
-            (self.path / name).touch()
+    def _adopt_model_of(self, checkpoint: Path) -> bool:
+        """Whether the model here, if any, only repeats the checkpoint's, so that the next may take its place."""
+        digests = digests_in(checkpoint)
+        copies = [path for path in model_files(self.path) if digest_of(path) == digests.get(path.name)]
+        if not set(weight_files(self.path)) <= set(copies):
+            return False
+        keeping.note_as_ours(self.path, [path for path in copies if not path.is_symlink()])
+        return True
 
-    def write(self, metrics: dict[str, Any], split: str, groups: list[dict[str, Any]]) -> None:
-        files.append(self.path / "completions.jsonl", ({"step": metrics["step"], "split": split} | g for g in groups))
-        files.append(self.path / "metrics.jsonl", [metrics])
+    def describe(
+        self, algorithm: str, model: str, config: dict[str, Any], given: dict[str, str], changes: list[dict[str, Any]]
+    ) -> None:
+        run = {"format_version": FORMAT_VERSION, "algorithm": algorithm, "model": model, "config": config}
+        run |= {"given": given, "changes": changes, "versions": versions()}
+        files.replace(self.path / "run.json", [files.to_json(run, indent=2), "\n"])
+
+    def write_completions(self, step: int, split: str, groups: list[dict[str, Any]]) -> None:
+        files.append(self.path / "completions.jsonl", ({"step": step, "split": split} | group for group in groups))
+
+    def write_metrics(self, line: dict[str, Any]) -> None:
+        files.append(self.path / "metrics.jsonl", [line])
 
 
 def _whole_lines(path: Path) -> Iterator[tuple[str, int]]:

@@ -1,14 +1,30 @@
 """What happens between the loop's steps."""
 
 import math
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
 
 from covey.errors import UsageError
 from covey.run import snapshots
+from covey.run.callbacks import best_metric_of
 from covey.run.metrics import Metrics
 from covey.run.run import Run
-from covey.run.signals import Signals, Stop
+
+_OWED = ("should_log", "should_evaluate")
+
+
+@dataclass(frozen=True)
+class Owner:
+    """What an open run asks of its trainer, whose methods a subclass may have overridden."""
+
+    evaluate: Callable[[], Metrics]
+    show_completions: Callable[[], object]
+    follow_edits: Callable[[], None]  # to the trainer and its config
+    upload_checkpoint: Callable[[Path], None]  # if the config asks for that
+    save_final_model: Callable[[bool], None]  # is told whether output_dir has it already
 
 
 class Hooks:
@@ -21,27 +37,17 @@ class Hooks:
     def before_step(self) -> None:
         """Before any sampling for it."""
 
-    def interruptible(self) -> AbstractContextManager[None]:
-        """Round work that can be thrown away and done again."""
-        return nullcontext()
-
     def after_step(self) -> None:
         """The run is then in a state that can be saved."""
 
 
 class OpenRunHooks(Hooks):
-    """Callbacks, logs, evaluations, checkpoints and signals, each when it is due.
+    """Callbacks, logs, evaluations, checkpoints and signals, each when it is due."""
 
-    evaluate, show_completions: the trainer's own methods, which a subclass may override.
-    """
-
-    def __init__(
-        self, run: Run, signals: Signals, evaluate: Callable[[], Metrics], show_completions: Callable[[], object]
-    ) -> None:
+    def __init__(self, run: Run, owner: Owner) -> None:
         self.run = run
-        self.signals = signals
-        self._evaluate = evaluate
-        self._show_completions = show_completions
+        self.owner = owner
+        self.summary: Metrics = {}  # of the whole run, once it has ended
         self._epoch = 0  # at the start of the step under way
 
     @property
@@ -50,70 +56,107 @@ class OpenRunHooks(Hooks):
 
     def begin(self) -> None:
         run = self.run
-        run.callbacks.fire("on_train_begin")
-        if run.output.eval_on_start and not run.step and not run.state.log_history:
+        self._started = time.perf_counter()
+        self._first_step = run.step
+        self._first_episode = run.counters.episodes
+        self.owner.follow_edits()
+        self._fire("on_train_begin")
+        has_evaluated = any("eval_" in name for line in run.state.log_history for name in line)
+        if run.output.eval_on_start and not run.step and not has_evaluated:
             self._evaluate_and_rank()
-        run.callbacks.fire("on_epoch_begin")
-        run.callbacks.agree(run.world)
+        if run.due:
+            with self._owing():
+                vars(run.callbacks.control).update(dict.fromkeys(run.due, True))
+                self._log_evaluate_and_save()
+        self._fire("on_epoch_begin")
         run.keep_position()
 
     def before_step(self) -> None:
         self._epoch = int(self.run.state.epoch or 0)
         self.run.callbacks.fire("on_step_begin")
-
-    def interruptible(self) -> AbstractContextManager[None]:
-        return self.signals.at_once()
+        self.owner.follow_edits()
 
     def after_step(self) -> None:
-        try:
+        with self._owing():
             self._after_step()
+        if not self.should_stop:
+            self.run.signals.stop_if_received()
+
+    def end(self) -> None:
+        run = self.run
+        if not self.should_stop:
+            run.signals.stop_if_received()
+        seconds = time.perf_counter() - self._started
+        self.summary = {
+            "train_runtime": seconds,
+            "train_samples_per_second": (run.counters.episodes - self._first_episode) / run.plan.group_size / seconds,
+            "train_steps_per_second": (run.step - self._first_step) / seconds,
+            "train_loss": run.logbook.losses.means().get("train_loss", 0.0),
+            "epoch": run.state.epoch,
+        }
+        run.logbook.close_with(self.summary, run.totals())
+
+    def _fire(self, event: str) -> None:
+        """Whatever the callbacks then ask for, or change, holds."""
+        self.run.callbacks.fire(event)
+        self.run.callbacks.agree(self.run.world)
+        self.owner.follow_edits()
+
+    @contextmanager
+    def _owing(self) -> Iterator[None]:
+        """If the block is cut short, the run notes the log or the evaluation that it has not made."""
+        run = self.run
+        try:
+            yield
+        except BaseException:
+            run.due = [flag for flag in _OWED if getattr(run.callbacks.control, flag)]
+            raise
         finally:
-            self.run.keep_position()  # whatever a callback has sampled belongs to the step that is done
-        self.stop_if_signalled()
+            run.keep_position()  # whatever a callback has sampled belongs to the step that is done
 
     def _after_step(self) -> None:
         run = self.run
-        callbacks = self.run.callbacks
-        callbacks.fire("on_step_end")
-        callbacks.agree(run.world)
+        self._fire("on_step_end")
+        epoch_ended = int(run.state.epoch or 0) > self._epoch
+        if run.callbacks.control.should_epoch_stop and not epoch_ended:
+            run.end_epoch()
+            epoch_ended = True
         is_last = self.should_stop
-        epoch_ended = int(run.state.epoch or 0) > self._epoch or callbacks.control.should_epoch_stop
         if epoch_ended or is_last:
-            callbacks.fire("on_epoch_end")
-            callbacks.agree(run.world)
+            self._fire("on_epoch_end")
         self._log_evaluate_and_save()
         if epoch_ended and not is_last:
-            callbacks.fire("on_epoch_begin")
-        callbacks.agree(run.world)
-
-    def stop_if_signalled(self) -> None:
-        self.signals.received = self.run.world.max(self.signals.received)
-        if self.signals.received and not self.should_stop:
-            raise Stop
+            run.callbacks.fire("on_epoch_begin")
+        run.callbacks.agree(run.world)
+        self.owner.follow_edits()
 
     def _log_evaluate_and_save(self) -> None:
         run = self.run
-        output = self.run.output
+        output = run.output
+        run.due = []
         is_final = run.step >= run.state.max_steps
         if run.callbacks.control.should_log or (is_final and output.logging_strategy != "no"):
             run.log()
         if (tables := output.num_sample_generations) and (run.step - 1) % max(1, run.state.max_steps // tables) == 0:
-            self._show_completions()
+            self.owner.show_completions()
+        run.callbacks.agree(run.world)
         is_best = run.callbacks.control.should_evaluate and self._evaluate_and_rank()
+        run.callbacks.agree(run.world)
         if is_best or run.callbacks.control.should_save:
-            snapshots.save(run)
+            self.owner.follow_edits()
+            self.owner.upload_checkpoint(snapshots.save(run))
 
     def _evaluate_and_rank(self) -> bool:
         """True if the model is now the best so far, and that is being kept."""
-        output = self.run.output
         state = self.run.state
-        metrics = self._evaluate()
-        if not (output.metric_for_best_model or output.load_best_model_at_end or output.save_strategy == "best"):
+        metrics = self.owner.evaluate()
+        self.run.callbacks.control.should_evaluate = False
+        name, greater_is_better = best_metric_of(self.run.output)
+        if name is None:
             return False
-        name = "eval_" + (output.metric_for_best_model or "reward").removeprefix("eval_")
+        name = "eval_" + name.removeprefix("eval_")
         if name not in metrics:
             raise UsageError(f"metric_for_best_model: there is no {name}. The metrics are {', '.join(metrics)}.")
-        greater_is_better = not name.endswith("loss") if output.greater_is_better is None else output.greater_is_better
         sign = 1 if greater_is_better else -1
         is_no_better = state.best_metric is not None and sign * metrics[name] <= sign * state.best_metric
         if is_no_better or math.isnan(metrics[name]):

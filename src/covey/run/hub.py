@@ -47,11 +47,20 @@ def model_card(
 
 
 def upload(
-    folder: Path, repository: str, message: str, token: str | None, private: bool | None, revision: str | None
+    folder: Path,
+    repository: str,
+    message: str,
+    whole_as: str | None,
+    token: str | None,
+    private: bool | None,
+    revision: str | None,
 ) -> str:
+    """The folder's model; or, with `whole_as`, all of it, into a folder of that name."""
     from huggingface_hub import HfApi
 
     api = HfApi(token=token)
     name = api.create_repo(repository, private=private, exist_ok=True).repo_id
-    options: dict[str, Any] = {"commit_message": message, "revision": revision, "ignore_patterns": ["*/*"]}
-    return str(api.upload_folder(repo_id=name, folder_path=folder, allow_patterns=_UPLOADED, **options))
+    which: dict[str, Any] = {"allow_patterns": _UPLOADED, "ignore_patterns": ["*/*"]}
+    if whole_as:
+        which = {"path_in_repo": whole_as}
+    return str(api.upload_folder(repo_id=name, folder_path=folder, commit_message=message, revision=revision, **which))

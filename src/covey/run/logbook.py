@@ -1,6 +1,6 @@
 """Where metrics go: the history, the run folder and its report, the callbacks and the terminal."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -8,8 +8,10 @@ from transformers import TrainerState
 
 from covey.config.common import Output
 from covey.console import warn_once
+from covey.models.overrides import overridden
 from covey.report.findings import diagnose
 from covey.report.page import LiveReport
+from covey.run import trackers
 from covey.run.callbacks import Callbacks
 from covey.run.folder import RunFolder
 from covey.run.metrics import Metrics, RunningMeans
@@ -17,13 +19,16 @@ from covey.run.terminal import ProgressBar, completion_rows, show_completions
 
 
 class Logbook:
-    """Averages the steps between two logs, and writes each line. Nothing goes to disk until it is given a folder."""
+    """Averages the steps between two logs, and writes each line. Nothing goes to disk until it is given a folder.
+
+    Each line goes to `write` by way of `send`, for which a trainer puts its own `log`.
+    """
 
     def __init__(self, output: Output, state: TrainerState, callbacks: Callbacks) -> None:
         self.output = output
         self.state = state
         self.callbacks = callbacks
-        self.shows_bars = state.is_world_process_zero and not output.disable_tqdm
+        self.send: Callable[[Metrics], None] = self.write
         self.window = RunningMeans()  # since the last log
         self.losses = RunningMeans()  # since the start
         self.elapsed = 0.0  # in steps: not in evaluation or saving
@@ -31,7 +36,12 @@ class Logbook:
         self._report: LiveReport | None = None  # on the main process
         self._bar = ProgressBar(start=0, total=0, enabled=False)
         self._is_live = False
+        self._is_closing = False
         self._said: set[str] = set()
+
+    @property
+    def shows_bars(self) -> bool:
+        return self.state.is_world_process_zero and not self.output.disable_tqdm
 
     def warn_once(self, key: str, message: str) -> None:
         warn_once(self._said, key, message)
@@ -59,24 +69,46 @@ class Logbook:
             self._bar.step(metrics)
 
     def log_steps(self, totals: dict[str, int], groups: list[dict[str, Any]]) -> None:
-        line = self.window.means()
-        self.window = RunningMeans()
-        line["tokens_per_second"] = line.pop("tokens/sampled") / line["step_time"]
-        line |= totals
-        line["eps"] = totals["episode"] / self.elapsed
-        self._bar.logged(self.record(line, "train", groups))
+        if line := self._unlogged(totals):
+            self.window = RunningMeans()
+            self.record(line, "train", groups)
+            self._bar.logged(line | {"step": self.state.global_step})
 
-    def record(self, metrics: Metrics, split: str, groups: list[dict[str, Any]]) -> Metrics:
-        metrics = metrics | {"epoch": self.state.epoch, "elapsed": self.elapsed}
-        line = {"step": self.state.global_step} | metrics
-        self.state.log_history.append(line)
+    def _unlogged(self, totals: dict[str, int]) -> Metrics:
+        if line := self.window.means():
+            line["tokens_per_second"] = line.pop("tokens/sampled") / line["step_time"]
+            line |= totals
+            line["eps"] = totals["episode"] / self.elapsed
+        return line
+
+    def record(self, metrics: Metrics, split: str, groups: list[dict[str, Any]]) -> None:
+        step = self.state.global_step
         if self.folder and self._report:
-            self.folder.write(line, split, groups)
-            self._report.refresh(force=not self._is_live)  # after training, no later refresh will come
-        self.callbacks.fire("on_log", metrics)
-        if self.output.log_completions:
-            rows = completion_rows(groups)[: self.output.num_completions_to_print or 8]
-            show_completions(f"Step {self.state.global_step}, {split}", rows)
+            self.folder.write_completions(step, split, groups)
+        self.send(metrics | {"epoch": self.state.epoch, "elapsed": self.elapsed})
+        if self.output.log_completions and self.state.is_world_process_zero:
+            most = self.output.num_completions_to_print
+            if rows := completion_rows(groups)[: 8 if most is None else most]:
+                show_completions(f"Step {step}, {split}", rows)
+            trackers.log_completions(self.callbacks.handler.callbacks, step, groups, self.output.log_unique_prompts)
         for finding in diagnose(self.state.log_history, vars(self.output)):
             self.warn_once(finding.key, f"{finding.message} {finding.advice}")
-        return line
+
+    def close_with(self, summary: Metrics, totals: dict[str, int]) -> None:
+        """Ends the history with the run's summary, and with any steps that no log has covered."""
+        with overridden("_is_closing", [(self, True)]):
+            self.send(self._unlogged(totals) | summary)
+
+    def write(self, metrics: dict[str, Any]) -> None:
+        """The summary joins the last step's line, so that the history's last line has that step's metrics too."""
+        history = self.state.log_history
+        metrics = metrics | {"epoch": self.state.epoch}
+        line = {"step": self.state.global_step} | metrics
+        if self._is_closing and history and history[-1].get("step") == line["step"]:
+            history[-1] |= line
+        else:
+            history.append(line)
+        if self.folder and self._report and not self._is_closing:
+            self.folder.write_metrics(line)
+            self._report.refresh(force=not self._is_live)  # after training, no later refresh will come
+        self.callbacks.fire("on_log", metrics)

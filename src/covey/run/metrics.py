@@ -60,6 +60,15 @@ class Meter:
             torch.accelerator.synchronize()
         self.count(f"time/{stage}", time.perf_counter() - start)
 
+    def state(self) -> dict[str, Any]:
+        return {"values": dict(self._values), "updates": dict(self.updates.sums)}
+
+    def load(self, state: dict[str, Any] | None) -> None:
+        self._start()
+        if state:
+            self._values = dict(state["values"])
+            self.updates = RunningMeans(dict(state["updates"]))
+
     def take(self) -> Metrics:
         """All of them. It then starts afresh."""
         metrics = self._values | self.updates.means()
@@ -87,9 +96,9 @@ def describe(groups: Sequence[ScoredGroup], rewards: Rewards) -> Metrics:
 
 
 def group_records(
-    groups: Sequence[ScoredGroup], rewards: Rewards, experience: Experience | None = None
+    groups: Sequence[ScoredGroup], rewards: Rewards, experience: Experience | None = None, every: bool = False
 ) -> list[dict[str, Any]]:
-    """The first few groups, as completions.jsonl holds them."""
+    """The first few groups, or every one, as completions.jsonl holds them."""
     group_size = len(groups[0].traces)
 
     def advantage(row: int) -> float | None:
@@ -108,8 +117,8 @@ def group_records(
             "extra": dict(groups[place].scores[sibling].extra),
         }
 
-    siblings = range(min(group_size, LOGGED_COMPLETIONS))
+    siblings = range(group_size if every else min(group_size, LOGGED_COMPLETIONS))
     return [
         {"prompt": group.prompt.content, "completions": [completion(place, sibling) for sibling in siblings]}
-        for place, group in enumerate(groups[: max(LOGGED_GROUPS, 8 // group_size)])
+        for place, group in enumerate(groups if every else groups[: max(LOGGED_GROUPS, 8 // group_size)])
     ]

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-SAMPLING, SPLITTING, EVALUATING = range(3)  # independent streams of the one seed
+SAMPLING, SPLITTING, EVALUATING, IN_ROLLOUT_FUNC = range(4)  # independent streams of the one seed
 
 
 def random_state(device: torch.device) -> dict[str, Any]:

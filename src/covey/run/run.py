@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 from transformers import TrainerState
@@ -24,9 +23,12 @@ from covey.rollout.rewards import RewardRule, Rewards
 from covey.rollout.sampler import Sampler
 from covey.rollout.scorer import Scorer
 from covey.run.callbacks import Callbacks
+from covey.run.folder import RunFolder
 from covey.run.logbook import Logbook
 from covey.run.metrics import Meter, Metrics, RunningMeans, describe, group_records
 from covey.run.randomness import SAMPLING, SPLITTING, random_state, set_random_state
+from covey.run.record import Record
+from covey.run.signals import Signals
 from covey.trace import Group, Prompt, ScoredGroup, traces_of
 
 _MOST_SKIPS = 8  # in a row
@@ -61,11 +63,13 @@ class Counters:
 
 @dataclass(frozen=True)
 class _Position:
-    """All that sampling and scoring move."""
+    """All that moves between two updates."""
 
-    prompts: dict[str, int] | None
+    prompts: dict[str, Any] | None
     draws: int
     random: dict[str, Any]
+    kl_coefficient: float
+    meter: dict[str, Any]
 
 
 @dataclass(kw_only=True, eq=False)
@@ -93,8 +97,10 @@ class Run:
     callbacks: Callbacks
     logbook: Logbook
     meter: Meter
+    signals: Signals
+    record: Record
 
-    length: LengthAndBatch  # two sections of the config, read each time, so that a trainer can be told to go on
+    length: LengthAndBatch  # two sections of the config as it is in use
     output: Output
     seed: int
     refill_factor: int | None  # dynamic sampling's bound
@@ -106,7 +112,11 @@ class Run:
     steps_left: list[list[list[int]]] = field(default_factory=list)  # that it feeds: minibatches of rows
     on_policy: bool = True  # no update has been made since it was sampled
     shown_groups: list[dict[str, Any]] = field(default_factory=list)  # a few of it, for the logs
-    _before_rollout: _Position | None = None
+    due: list[str] = field(default_factory=list)  # the flags for a log or an evaluation that was cut short
+    open_folder: RunFolder | None = None  # while the run is open
+    holds_the_best: bool = False  # the weights are the best checkpoint's, and not this step's
+    unannounced: bool = False  # the callbacks have not heard of the newest checkpoint
+    _position: _Position | None = None  # to go back to, if the work under way comes to no update
 
     @property
     def world(self) -> World:
@@ -128,13 +138,23 @@ class Run:
     def next_prompts(self, count: int) -> list[Prompt]:
         assert self.prompts is not None
         self._note_position()
-        return self.prompts.take(count)
+        with self.signals.interruptible():  # a stream may keep us waiting
+            return self.prompts.take(count)
 
-    def sample(self, prompts: list[Prompt]) -> list[Group]:
+    def end_epoch(self) -> None:
+        """Passes over the rest of its prompts. A run whose length is in epochs ends with its last."""
+        if self.prompts:
+            self.prompts.end_epoch()
+            self.state.epoch = self.prompts.epoch
+            counts_epochs = self.length.max_steps <= 0 and self.length.total_episodes is None
+            if counts_epochs and self.state.epoch >= self.length.num_train_epochs:
+                self.callbacks.control.should_training_stop = True
+
+    def sample(self, prompts: list[Prompt], group_size: int | None = None) -> list[Group]:
         self._note_position()
         key = (self.seed, SAMPLING, self.counters.draws)
-        with self.meter.timing("sample"):
-            groups, computed = self.sampler.sample(prompts, self.plan.group_size, key)
+        with self.signals.interruptible(), self.meter.timing("sample"):
+            groups, computed = self.sampler.sample(prompts, group_size or self.plan.group_size, key)
         self.counters.draws += 1
         traces = traces_of(groups)
         padded_width = max(len(prompt.ids) for prompt in prompts) + max(trace.length for trace in traces) - 1
@@ -144,7 +164,7 @@ class Run:
         return groups
 
     def score(self, groups: Sequence[Group]) -> tuple[list[ScoredGroup], Metrics]:
-        with self.meter.timing("score"):
+        with self.signals.interruptible(), self.meter.timing("score"):
             return self.scorer.score(groups, self.state)
 
     def next_rollout(self) -> Rollout:
@@ -176,22 +196,26 @@ class Run:
         return Rollout.of(kept or groups, self.reward_rule, logged.means(), drawn)
 
     def _note_position(self) -> None:
-        if self._before_rollout is None:
+        if self._position is None:
             prompts = self.prompts.state_dict() if self.prompts else None
-            self._before_rollout = _Position(prompts, self.counters.draws, random_state(self.world.device))
+            random = random_state(self.world.device)
+            kl_coefficient = self.algorithm.kl_coefficient
+            self._position = _Position(prompts, self.counters.draws, random, kl_coefficient, self.meter.state())
 
     def keep_position(self) -> None:
         """What has been sampled so far stays spent, whatever happens next."""
-        self._before_rollout = None
+        self._position = None
 
     def rewind(self) -> None:
-        """Makes the run stand as if a rollout that never reached an update had not begun."""
-        if (before := self._before_rollout) is not None:
+        """Makes the run stand as if the rollout or the update that was under way had not begun."""
+        if (before := self._position) is not None:
             if self.prompts and before.prompts:
                 self.prompts.load_state_dict(before.prompts)
             self.counters.draws = before.draws
             set_random_state(before.random, self.world.device)
-            self.meter.take()
+            self.algorithm.kl_coefficient = before.kl_coefficient
+            self.meter.load(before.meter)
+            self.learner.passes.take_token_counts()
         self.keep_position()
 
     # Steps
@@ -208,33 +232,46 @@ class Run:
         self.experience = experience
         self.steps_left = self.plan.steps(len(rollout.groups), experience.batch.group_size, key)
         self.on_policy = True
-        self.shown_groups = group_records(rollout.groups, rollout.rewards, experience)
+        self.shown_groups = group_records(rollout.groups, rollout.rewards, experience, self.output.log_completions)
         for group in rollout.drawn:
             self.counters.episodes += len(group.traces)
             self.counters.tokens += sum(len(group.prompt.ids) + trace.length for trace in group.traces)
         self.meter.note(
             rollout.logged | metrics | describe(rollout.drawn, Rewards(rollout.drawn, rollout.rewards.rule))
         )
+        self._count_tokens()
         self.keep_position()
 
+    def _count_tokens(self) -> None:
+        for name, tokens in self.learner.passes.take_token_counts().items():
+            self.meter.count(name, tokens)
+
     def next_minibatches(self) -> Iterator[Minibatch]:
-        """Those of the next step."""
+        """Those of the next step. Each stays in hand until `count_update` has counted it."""
         assert self.experience is not None
         self.meter.note({"learning_rate": self.schedule.rate})
-        for rows in self.steps_left.pop(0):
-            yield Minibatch(self.experience, rows, self.plan.minibatches, self.on_policy)
-            self.on_policy = False
+        while updates := self.steps_left[0]:
+            self._note_position()
+            yield Minibatch(self.experience, updates[0], self.plan.minibatches, self.on_policy)
+        self.steps_left.pop(0)
         if not self.steps_left:
             self.experience = None
 
     def count_update(self, found: Metrics) -> None:
+        self.steps_left[0].pop(0)
+        self.on_policy = False
         self.meter.updates.add(self.algorithm.step_metrics(found))
+        self._count_tokens()
+        self.keep_position()
         if math.isfinite(found["grad_norm"]):
             self.counters.skips_in_a_row = 0
-            return
+        else:
+            self._count_skip(found["loss"])
+        self.callbacks.fire("on_optimizer_step")
+
+    def _count_skip(self, loss: float) -> None:
         self.counters.skipped_steps += 1
         self.counters.skips_in_a_row += 1
-        loss = found["loss"]
         cause = "the loss was finite but its gradient was not" if math.isfinite(loss) else f"the loss was {loss}"
         if self.counters.skips_in_a_row >= _MOST_SKIPS:
             raise TrainingError(
@@ -244,12 +281,11 @@ class Run:
         self.logbook.warn_once("skip", f"An update was skipped, as {cause}. skipped_steps counts these.")
 
     def end_step(self) -> Metrics:
-        for name, tokens in self.learner.passes.take_token_counts().items():
-            self.meter.count(name, tokens)
         metrics = self.meter.take()
         self.logbook.add_step(metrics)
         self.schedule.advance()
         self.state.global_step += 1
+        self.holds_the_best = False
         self.state.num_input_tokens_seen = self.counters.tokens
         if self.prompts:
             self.state.epoch = self.prompts.epoch
@@ -259,18 +295,10 @@ class Run:
 
     # Output
 
+    def totals(self) -> dict[str, int]:
+        counters = self.counters
+        return {"num_tokens": counters.tokens, "episode": counters.episodes, "skipped_steps": counters.skipped_steps}
+
     def log(self) -> None:
         """One line for the steps since the last."""
-        counters = self.counters
-        totals = {"num_tokens": counters.tokens, "episode": counters.episodes, "skipped_steps": counters.skipped_steps}
-        self.logbook.log_steps(totals, self.shown_groups)
-
-    def write_model(self, folder: Path) -> None:
-        """The policy or its adapter, and the tokenizer. Every process must call it."""
-        with self.engine.whole(for_saving=True) as network:
-
-            def write() -> None:
-                network.policy.model.save_pretrained(folder)  # type: ignore[operator]
-                self.tokenizer.save_pretrained(folder)
-
-            self.world.on_main(write)
+        self.logbook.log_steps(self.totals(), self.shown_groups)

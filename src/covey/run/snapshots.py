@@ -1,14 +1,19 @@
 """From a run to a checkpoint, and back. Every process must make these calls."""
 
+import functools
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from covey.console import log
-from covey.run import checkpoints, schema
+from covey.errors import UsageError
+from covey.run import checkpoints, files, schema
 from covey.run.checkpoints import SavedTensors
-from covey.run.identity import check_continues, identity_of
+from covey.run.identity import check_continues, edits_to_repeat, identity_of, tell_of_changes
 from covey.run.metrics import RunningMeans
 from covey.run.randomness import random_state, set_random_state
 from covey.run.run import Counters, Run
+from covey.run.saving import write_model
 
 
 def path_of(run: Run) -> Path:
@@ -16,13 +21,17 @@ def path_of(run: Run) -> Path:
 
 
 def save(run: Run) -> Path:
+    """One that the config or a callback has asked for."""
+    path = write(run, only_model=run.output.save_only_model)
+    announce(run)
+    return path
+
+
+def write(run: Run, only_model: bool = False) -> Path:
     world = run.world
     path = path_of(run)
-    if world.on_main(path.exists):  # this run has saved or resumed this very step
+    if world.on_main(lambda: checkpoints.is_ours(path)):  # this run has saved or resumed this very step
         return path
-    tensors = run.engine.state() | (run.reference.state() if run.reference else {})
-    if world.is_main and run.experience is not None:
-        tensors |= schema.stored_experience(run.experience)
     state = {
         "identity": identity_of(run),
         "trainer_state": schema.stored(schema.TRAINER_STATE, run.state),
@@ -30,22 +39,71 @@ def save(run: Run) -> Path:
         "stream": run.prompts and run.prompts.state_dict(),
         "beta": run.algorithm.kl_coefficient,
         "random": world.gather(random_state(world.device)),
+        "callbacks": world.gather(run.callbacks.exported()),
+        "due": run.due,
+        "step_so_far": run.meter.state(),
         "window": run.logbook.window.sums,
         "losses": run.logbook.losses.sums,
         "elapsed": run.logbook.elapsed,
+        "only_model": only_model,
     }
-    has_own_part = world.is_main or run.engine.layout != "whole"
-    checkpoints.save(world, path, run.write_model, state, tensors if has_own_part else None)
-    world.on_main(lambda: checkpoints.prune(path.parent, run.output.save_total_limit, run.state.best_model_checkpoint))
-    run.callbacks.fire("on_save")
+
+    def write_for_others(folder: Path) -> None:
+        write_model(run, folder)
+        world.on_main(lambda: (folder / "trainer_state.json").write_text(trainer_state_json(run), encoding="utf-8"))
+
+    checkpoints.save(world, path, write_for_others, state, _own_tensors(run, only_model))
+    run.unannounced = True
     return path
 
 
-def restore(run: Run, path: Path) -> int:
-    """Returns the length that the run had then."""
+def announce(run: Run) -> None:
+    """Once a new checkpoint is whole, old ones can go, and the callbacks hear of it."""
+    if run.unannounced:
+        run.unannounced = False
+        folder = Path(run.output.output_dir)
+        limit = run.output.save_total_limit
+        run.world.on_main(lambda: checkpoints.prune(folder, limit, run.state.best_model_checkpoint))
+        run.callbacks.fire("on_save")
+
+
+def trainer_state_json(run: Run) -> str:
+    """As transformers writes it, for scripts to read. A resume does not."""
+    exported = {name: states[0] if len(states) == 1 else states for name, states in run.callbacks.exported().items()}
+    return files.to_json(vars(run.state) | {"stateful_callbacks": exported}, indent=2) + "\n"
+
+
+def _own_tensors(run: Run, only_model: bool) -> dict[str, Any] | None:
+    """This process's part, if it has one."""
+    if only_model and not run.output.load_best_model_at_end:
+        return None
+    tensors = run.engine.state() | (run.reference.state() if run.reference else {})
+    if run.world.is_main and run.experience is not None:
+        tensors |= schema.stored_experience(run.experience)
+    if only_model:
+        tensors = {name: value for name, value in tensors.items() if name.startswith("weights/")}
+    return tensors if run.world.is_main or run.engine.layout != "whole" else None
+
+
+def restore(run: Run, path: Path, follow_edits: Callable[[], None]) -> int:
+    """Returns the length that the run had then. follow_edits: for options that were edited while it ran."""
     saved = checkpoints.read_state(path)
-    check_continues(saved["identity"], identity_of(run), path)
-    if (plan := schema.read_plan(saved["identity"]["plan"])) != run.plan:
+    if saved.get("only_model"):
+        raise UsageError(f"{path} was saved with save_only_model, so it cannot resume. Pass it as the model.")
+    then = saved["identity"]
+    now = identity_of(run)
+    if edits := edits_to_repeat(then, now):
+        log.info(f"As the run had set them: {', '.join(f'{name}={value!r}' for name, value in edits.items())}.")
+        vars(run.callbacks.config).update(edits)
+        follow_edits()
+        run.record.edits = edits
+        now = identity_of(run)
+    afresh = run.output.ignore_data_skip
+    check_continues(then, now, path, in_a_rollout=bool(saved["progress"]["steps"]), data_starts_afresh=afresh)
+    if run.prompts and not afresh:
+        run.prompts.resume(saved["stream"])
+    tell_of_changes(run, then, now, saved["trainer_state"]["global_step"])
+    if (plan := schema.read_plan(then["plan"])) != run.plan:
         log.info(f"The number of processes has changed; the run keeps its {plan}.")
         run.plan = plan
 
@@ -53,14 +111,17 @@ def restore(run: Run, path: Path) -> int:
     run.engine.load_state(tensors)
     if run.reference:
         run.reference.load_state(tensors)
-    run.algorithm.kl_coefficient = saved["beta"]
+    if then["options"]["beta"] == now["options"]["beta"]:
+        run.algorithm.kl_coefficient = saved["beta"]
 
     run.counters = Counters(**schema.attributes(schema.COUNTERS, saved["progress"]))
     vars(run).update(schema.attributes(schema.IN_HAND, saved["progress"]))
     run.experience = schema.read_experience(SavedTensors(path, rank=0), checkpoints.version_of(path))
-    if run.prompts:
-        run.prompts.load_state_dict(saved["stream"])
-    set_random_state(saved["random"][run.world.rank % len(saved["random"])], run.world.device)
+    run.due = saved.get("due", [])
+    run.meter.load(saved.get("step_so_far"))
+    own = functools.partial(_of_this_process, run)
+    run.callbacks.restore(own(saved.get("callbacks", [{}])), run.output.restore_callback_states_from_checkpoint)
+    set_random_state(own(saved["random"]), run.world.device)
 
     vars(run.state).update(schema.attributes(schema.TRAINER_STATE, saved["trainer_state"]))
     if best := run.state.best_model_checkpoint:  # the folder may have moved
@@ -69,6 +130,10 @@ def restore(run: Run, path: Path) -> int:
     run.logbook.losses = RunningMeans(saved["losses"])
     run.logbook.elapsed = saved["elapsed"]
     return int(run.state.max_steps)
+
+
+def _of_this_process(run: Run, per_process: list[Any]) -> Any:
+    return per_process[run.world.rank % len(per_process)]
 
 
 def load_weights(run: Run, path: Path) -> None:

@@ -1,14 +1,66 @@
 """A trainer's arguments, held against its config."""
 
 import dataclasses
+from collections.abc import Collection
+
+import torch
 
 from covey.arguments import Arguments
+from covey.config.algorithms import GRPOConfig, PPOConfig, RLOOConfig
 from covey.config.common import TrainerConfig
+from covey.config.fields import edited, refuse_stray_options, snapshot
 from covey.console import log
 from covey.errors import UsageError
 from covey.generate import options as sampling
 from covey.models.loading import is_name
 from covey.rollout.reward_model import RewardModel
+
+
+# A script may well keep a value of its own under a plain word, such as `target`.
+_ANY_ALGORITHMS = {f.name for c in (GRPOConfig, RLOOConfig, PPOConfig) for f in dataclasses.fields(c) if "_" in f.name}
+
+
+def checked_config(config: TrainerConfig, before: TrainerConfig | None = None) -> TrainerConfig:
+    """A copy of it as it is now. before: such a copy from the last time."""
+    config._check()
+    refuse_stray_options(config, _ANY_ALGORITHMS)
+    assigned = snapshot(config)
+    if before is None or edited(before, config):
+        sampling.apply_generation_kwargs(config)
+        config._check()
+    if before and (lost := set(edited(before, assigned)) & set(edited(assigned, config))):
+        raise UsageError(f"{', '.join(sorted(lost))} was assigned, but generation_kwargs sets it. Change it there.")
+    return snapshot(config)
+
+
+def in_use(config: TrainerConfig, context: int | None) -> TrainerConfig:
+    """A copy in which what was left to the model has been filled in."""
+    args = snapshot(config)
+    if args.max_completion_length is None:
+        if context is None:
+            raise UsageError("max_completion_length is None, but the model states no context length. Set it.")
+        args.max_completion_length = context - 1
+    return args
+
+
+def with_a_tokenizer_each(given: Arguments, changed: Collection[str]) -> Arguments:
+    """After an edit. A reward model that is loaded has its tokenizer, so it is loaded again only to get another."""
+    if "reward_tokenizers" not in changed:
+        return dataclasses.replace(given, reward_tokenizers=[None] * len(given.rewards))
+    pairs = zip(given.rewards, given.reward_tokenizers, strict=False)
+    if any(isinstance(source, RewardModel) and source.tokenizer is not own for source, own in pairs):
+        raise UsageError("A reward model that is loaded keeps its tokenizer. Pass reward_processing_classes at first.")
+    return given
+
+
+def tell_of_unused(args: TrainerConfig, given: Arguments) -> None:
+    if given.ref_model is not None and not args.beta:
+        log.warning("ref_model is not used, as beta (kl_coef) is 0. Raise that, or leave ref_model out.")
+    if given.optimizer is not None:
+        first = given.optimizer.param_groups[0]
+        default = type(args).__dataclass_fields__["learning_rate"].default
+        if args.learning_rate not in (default, rate := first.get("initial_lr", first["lr"])):
+            log.warning(f"learning_rate is not used, as the optimizer that you passed has its own, {rate}.")
 
 
 def completed(args: TrainerConfig, given: Arguments) -> Arguments:
@@ -30,7 +82,7 @@ def completed(args: TrainerConfig, given: Arguments) -> Arguments:
     )
 
 
-def check(args: TrainerConfig, given: Arguments) -> None:
+def check(args: TrainerConfig, given: Arguments, is_built: bool = False) -> None:
     rewards = len(given.rewards)
     only_in_generate = ", ".join(sampling.only_in_generate(args))
     rules = {
@@ -59,8 +111,11 @@ def check(args: TrainerConfig, given: Arguments) -> None:
             given.eval_dataset is None and (args.eval_strategy != "no" or args.eval_on_start)
         ),
         "quantization_config needs the model by name.": given.quantization_config and not is_name(given.model),
+        "ReduceLROnPlateau needs a metric. Lower args.learning_rate in a callback's on_evaluate.": (
+            isinstance(given.scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau)
+        ),
         "A scheduler needs its optimizer: pass optimizers=(optimizer, scheduler).": (
-            given.scheduler is not None and given.optimizer is None
+            given.scheduler is not None and given.optimizer is None and not is_built
         ),
     }
     if broken := [rule for rule, is_broken in rules.items() if is_broken]:

@@ -1,0 +1,61 @@
+"""The policy, with its adapter and any critic."""
+
+import os
+from typing import Any
+
+import torch
+
+from covey.arguments import Arguments
+from covey.config.common import TrainerConfig
+from covey.console import log
+from covey.generate.probe import probe_decoding
+from covey.models import roles
+from covey.models.loading import Loader, adapted, is_name
+from covey.models.network import Network
+from covey.models.probe import probe_training
+from covey.parallel.engine import Engine
+
+
+def loader_of(args: TrainerConfig, given: Arguments, device: torch.device) -> Loader:
+    options: dict[str, Any] = dict(args.model_init_kwargs or {})  # type: ignore[arg-type]
+    if options and not is_name(given.model):
+        log.warning("model_init_kwargs does not apply to a model that is already loaded.")
+    if quantization := given.quantization_config or options.get("quantization_config"):
+        options = {"device_map": {"": device}} | options | {"quantization_config": quantization}
+    return Loader(args.trust_remote_code, options)
+
+
+def network_of(
+    args: TrainerConfig,
+    given: Arguments,
+    engine: Engine,
+    loader: Loader,
+    tokenizer: Any,
+    longest: int | None,
+    has_critic: bool,
+) -> Network:
+    """longest: the most tokens that a row can have, if that is known."""
+    model = adapted(loader.causal(given.model), given.peft_config)
+    network = Network(model, args.temperature, _compute_type(args, engine.world.device))
+    if has_critic and given.value_model is None:
+        network.value_head = roles.value_head_for(network.policy)
+    elif has_critic:
+        network.critic = roles.load_critic(given.value_model, loader, tokenizer, given.rewards)
+    engine.world.broadcast_([weight for weight in network.parameters() if weight.requires_grad])
+    if not engine.shards_weights:
+        engine.place_frozen(network)  # so that it is probed on the device that it will run on
+    probe_training(network, longest)
+    probe_decoding(network)
+    return network
+
+
+def _compute_type(args: TrainerConfig, device: torch.device) -> torch.dtype | None:
+    if args.fp16:
+        return torch.float16
+    if args.bf16 is not None:
+        return torch.bfloat16 if args.bf16 else None
+    launched = os.environ.get("ACCELERATE_MIXED_PRECISION")
+    if launched == "fp16":
+        return torch.float16
+    has_bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(False)
+    return torch.bfloat16 if launched == "bf16" or has_bf16 else None
