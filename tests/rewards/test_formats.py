@@ -1,7 +1,7 @@
 import pytest
 
 from covey.errors import UsageError
-from covey.rewards import regex_format, tag_format, valid_json
+from covey.rewards import regex_format, tag_format, think_format_reward, valid_json
 
 GOOD = "<think>a\nb</think>\n<answer>4</answer>"
 BOTH = pytest.mark.parametrize("reward", [tag_format(), regex_format(r"<think>.*</think>\s*<answer>.*<\/answer>")])
@@ -59,3 +59,8 @@ def test_bad_options_are_refused_when_the_reward_is_built():
         regex_format("(")
     with pytest.raises(UsageError, match="bare names"):
         tag_format("<think>")
+
+
+def test_trls_think_format_wants_one_closed_block_at_the_start_of_the_first_message():
+    texts = "<think>a\nb</think>c", "<think></think>", " <think>a</think>", "<think>a", "<think></think><think>", None
+    assert think_format_reward([[{"content": text}, {"content": "b"}] for text in texts]) == [1, 1, 0, 0, 0, 0]

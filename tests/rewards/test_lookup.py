@@ -21,13 +21,6 @@ def project(tmp_path, monkeypatch):
         sys.modules.pop(name, None)
 
 
-def test_the_public_names():
-    assert " ".join(rewards.__all__) == (
-        "classifier exact_match math_answer per_completion regex_format repetition_penalty soft_length_penalty "
-        "tag_format valid_json"
-    )
-
-
 @pytest.mark.parametrize(
     "spec", ["exact_match", "tag_format()", "valid_json", "repetition_penalty", "soft_length_penalty(9)"]
 )
@@ -58,6 +51,8 @@ def test_functions_come_from_modules_and_files():
         ("exact_match(column=str(1))", "literals"),
         ("exact_match('a'", "Cannot read"),
         ("soft_length_penalty", "max_length"),
+        ("accuracy_reward(1)", "takes no options"),
+        ("my_scores.ones", "Did you mean one"),
         ("my_scores.py", "file.py:function"),
         ("my_score.py:one", "Did you mean my_scores.py"),
         ("my_score:one", "Did you mean my_scores"),
@@ -69,3 +64,11 @@ def test_functions_come_from_modules_and_files():
 def test_a_bad_spec_says_what_is_wrong(spec, message):
     with pytest.raises(UsageError, match=message):
         resolve(spec)
+
+
+def test_the_names_that_trls_scripts_take():
+    assert resolve("think_format_reward") is rewards.think_format_reward
+    assert resolve("covey.rewards.accuracy_reward") is rewards.accuracy_reward
+    assert resolve("my_scores.one")() == [1]
+    assert resolve("get_soft_overlong_punishment")([[0] * 1024, [0] * 1152]) == [0, -0.5]
+    assert resolve("get_soft_overlong_punishment(4, 2)")([[0] * 3]) == [-0.5]

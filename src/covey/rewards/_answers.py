@@ -3,12 +3,12 @@
 import re
 import unicodedata
 from decimal import Decimal
-from functools import lru_cache
 from typing import Any
 
 from covey.errors import UsageError
 from covey.rewards._contract import NOT_COLUMNS, Reward, Text, answer_text
 from covey.rewards._formats import compiled
+from covey.rewards._grader import grade, need_math_verify
 
 _USUAL_COLUMNS = ("answer", "solution", "ground_truth")
 # "####" also starts a Markdown heading, so it marks an answer only before a bare number or on the last line.
@@ -48,40 +48,38 @@ def math_answer(column: str | None = None) -> Reward:
     column: the references; by default `answer`, `solution` or `ground_truth`. Each is a number, LaTeX, or a worked
     solution that ends in `#### 72` or `\\boxed{72}`. A reference that is missing or cannot be parsed scores None.
     """
-    try:
-        from math_verify import parse, verify
-    except ImportError as error:
-        raise UsageError("math_answer needs math-verify. Install it with: pip install 'covey[math]'") from error
-
-    def parse_answer(text: str, alone: bool) -> list[Any]:
-        text = re.sub(r"(?<![\w)])\*\*([^*\n]+)\*\*", r"\1", text.rpartition("</think>")[2]).strip()  # Markdown bold
-        if "<answer>" in text:
-            text = text.rpartition("<answer>")[2].partition("</answer>")[0].strip()
-            alone = True
-        marks = list(_HASH_ANSWER.finditer(text))
-        if marks and "\\boxed" not in text[marks[-1].end() :]:
-            text = marks[-1][1].strip()
-            alone = True
-        # math-verify reads LaTeX only between delimiters, and would read words between them as products of letters.
-        if alone and not _PROSE.search(text) and not _DELIMITED.search(text):
-            text = f"${text.removesuffix('.')}$"
-        return parse(text, fallback_mode="no_fallback")
-
-    @lru_cache(maxsize=1024)  # a group shares its reference
-    def parse_reference(text: str) -> list[Any]:
-        return parse_answer(text, alone=True)
+    need_math_verify("math_answer")
 
     def score(text: str, reference: Any) -> float | None:
-        texts = [f"{Decimal(str(one)):f}" if isinstance(one, float) else str(one) for one in _alternatives(reference)]
-        if not (accepted := [parsed for one in texts for parsed in parse_reference(one)]):
-            return None
-        return float(verify(accepted, parse_answer(text, alone="\n" not in text.strip())))
+        accepted = [_final_answer(one, alone=True) for one in reference_texts(reference)]
+        return grade(accepted, _final_answer(text, alone="\n" not in text.strip()), marked_up=False).score
 
     def math_answer(completions: list[Text], **columns: Any) -> list[float | None]:
         references = _references(columns, column, "math_answer")
         return [score(answer_text(c), reference) for c, reference in zip(completions, references, strict=True)]
 
     return math_answer
+
+
+def _final_answer(text: str, alone: bool) -> str:
+    """The part of the text for math-verify to read. alone: the text may be an answer and nothing else."""
+    text = re.sub(r"(?<![\w)])\*\*([^*\n]+)\*\*", r"\1", text.rpartition("</think>")[2]).strip()  # Markdown bold
+    if "<answer>" in text:
+        text = text.rpartition("<answer>")[2].partition("</answer>")[0].strip()
+        alone = True
+    marks = list(_HASH_ANSWER.finditer(text))
+    if marks and "\\boxed" not in text[marks[-1].end() :]:
+        text = marks[-1][1].strip()
+        alone = True
+    # math-verify reads LaTeX only between delimiters, and would read words between them as products of letters.
+    if alone and not _PROSE.search(text) and not _DELIMITED.search(text):
+        text = f"${text.removesuffix('.')}$"
+    return text
+
+
+def reference_texts(reference: Any) -> list[str]:
+    """Each accepted answer as text, with no exponent in a number."""
+    return [f"{Decimal(str(one)):f}" if isinstance(one, float) else str(one) for one in _alternatives(reference)]
 
 
 def _alternatives(reference: Any) -> list[Any]:

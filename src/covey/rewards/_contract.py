@@ -15,3 +15,8 @@ def answer_text(completion: Text) -> str:
     if isinstance(completion, str):
         return completion
     return next((m.get("content") or "" for m in reversed(completion) if m.get("role") == "assistant"), "")
+
+
+def first_text(completion: Text) -> str:
+    """The completion itself, or its first message, which is what TRL's rewards read."""
+    return completion if isinstance(completion, str) else completion[0].get("content") or ""

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from covey.errors import UsageError
-from covey.rewards._contract import Reward, Text, answer_text
+from covey.rewards._contract import Reward, Text, answer_text, first_text
 
 _TAG_IN_PATTERN = re.compile(r"(?<!\?P)</?[\w|]+>")
 _STOP_TOKEN = re.compile(r"(<[^<>\s]+>|\[/?\w+\])\Z")
@@ -52,6 +52,12 @@ def valid_json(keys: Sequence[str] = ()) -> Reward:
         return wanted <= value.keys() if isinstance(value, dict) else isinstance(value, list) and not wanted
 
     return _format_reward("valid_json", [], matches)
+
+
+def think_format_reward(completions: list[Text], **_: Any) -> list[float]:
+    """1 if the completion begins with its only `<think>`, and closes it. This is TRL's, and a reward as it stands."""
+    texts = map(first_text, completions)
+    return [float(text.rfind("<think>") == 0 and "</think>" in text) for text in texts]
 
 
 def compiled(pattern: str, reward: str) -> re.Pattern[str]:

@@ -18,6 +18,8 @@ from covey import rewards
 from covey.errors import UsageError
 
 BUILT_INS = [name for name in rewards.__all__ if name != "per_completion"]  # that one takes a function, not literals
+_READY = ("accuracy_reward", "reasoning_accuracy_reward", "think_format_reward")  # rewards, and not factories
+_BARE = {"get_soft_overlong_punishment": "(1280, 256)"}  # what TRL's scripts mean by the name alone
 
 
 def is_built_in(spec: str) -> bool:
@@ -25,11 +27,15 @@ def is_built_in(spec: str) -> bool:
 
 
 def resolve(spec: str) -> Callable[..., Any]:
-    """The reward function that `built_in`, `built_in(option=...)`, `module:function` or `file.py:function` names."""
+    """The reward function that `built_in`, `built_in(option=...)`, `module:function` or `file.py:function` names.
+
+    `module.function` is TRL's spelling.
+    """
     spec = spec.strip()
     if is_built_in(spec):
         return _built_in(spec)
-    source, _, name = spec.rpartition(":")
+    is_dotted = ":" not in spec and not spec.endswith(".py")
+    source, _, name = spec.rpartition("." if is_dotted else ":")
     if not source or not name.isidentifier():
         raise UsageError(
             f"There is no reward {spec!r}.{_nearest(spec.partition('(')[0], BUILT_INS)} Give module:function, "
@@ -46,9 +52,13 @@ def resolve(spec: str) -> Callable[..., Any]:
 def _built_in(spec: str) -> Callable[..., Any]:
     name = spec.partition("(")[0].strip()
     factory = getattr(rewards, name)
+    if name in _READY:
+        if spec not in (name, f"{name}()"):
+            raise UsageError(f"{name} takes no options here. To give it some, call it from a function of your own.")
+        return factory
     parameters = inspect.signature(factory).parameters
     try:
-        call = ast.parse(spec if "(" in spec else f"{spec}()", mode="eval").body
+        call = ast.parse(spec if "(" in spec else name + _BARE.get(name, "()"), mode="eval").body
         if not (isinstance(call, ast.Call) and isinstance(call.func, ast.Name)):
             raise ValueError(spec)
         values = [ast.literal_eval(value) for value in call.args]
