@@ -8,6 +8,7 @@ from pathlib import Path
 
 import covey
 from covey.cli import _COMMANDS, demo, evaluate, train
+from covey.compat.names import PATHS
 from covey.config.spellings import ALIASES, NO_JOB
 from tests import tiny
 from tests.rollout.test_tool_updates import tool_trainer
@@ -22,10 +23,15 @@ def arguments(name, function):
         yield f"{name}({where}: {p.name}{'' if p.default is p.empty else f'={p.default!r}'})"
 
 
+def default_of(field):
+    return field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
+
+
 def names_and_arguments():
     yield from (f"command {name}" for name in _COMMANDS)
     yield from (f"spelling {old} = {new}" for old, new in ALIASES.items())
     yield from (f"accepted {name}" for name in NO_JOB)
+    yield from (f"covey.{path}.{name}" for path, names in PATHS.items() for name in names.split())
     for owner in (train.TrainInputs, evaluate.EvalInputs, demo.DemoModel):
         yield from (f"flag --{field.name}" for field in dataclasses.fields(owner))
     for module in (covey, covey.functional, covey.rewards):
@@ -33,9 +39,13 @@ def names_and_arguments():
             yield (name := f"{module.__name__}.{short}")
             thing = getattr(module, short)
             if dataclasses.is_dataclass(thing):
-                yield from (f"{name}.{field.name}={field.default!r}" for field in dataclasses.fields(thing))
+                yield from (f"{name}.{field.name}={default_of(field)!r}" for field in dataclasses.fields(thing))
             elif inspect.isfunction(thing):
                 yield from arguments(name, thing)
+            elif short == "ArgumentParser":
+                for method, function in vars(thing).items():
+                    if not method.startswith("_"):
+                        yield from arguments(f"{name}.{method}", function)
             elif short in ("GRPOTrainer", "Environment"):  # the other trainers share their methods with this one
                 for method, function in inspect.getmembers(thing, inspect.isfunction):
                     if not method.startswith("_") or (method, short) == ("__init__", "GRPOTrainer"):

@@ -1,15 +1,31 @@
 """Covey: fast, exact online RL for language models.
 
-The names here, in `covey.rewards` and in `covey.functional` are the public interface. Every other module is private.
+The names here, in `covey.rewards` and in `covey.functional` are the public interface, with the paths of TRL's that
+`compat/names.py` lists. Every other module is private.
 """
 
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from covey.compat import imports as _imports
+from covey.compat import names as _names
+
 if TYPE_CHECKING:
+    from covey.compat.chats import (
+        apply_chat_template,
+        extract_prompt,
+        is_conversational,
+        is_conversational_from_value,
+        maybe_apply_chat_template,
+        maybe_convert_to_chatml,
+        maybe_extract_prompt,
+    )
+    from covey.compat.mixture import DatasetMixtureConfig, get_dataset
+    from covey.compat.model_setup import clone_chat_template, create_reference_model, get_kbit_device_map
+    from covey.compat.parser import ArgumentParser
+    from covey.compat.parser import ArgumentParser as TrlParser
+    from covey.compat.verbosity import init_zero_verbose
     from covey.config.algorithms import GRPOConfig, PPOConfig, RLOOConfig
-    from covey.config.parser import ArgumentParser
-    from covey.config.parser import ArgumentParser as TrlParser
     from covey.config.scripts import ModelConfig, ScriptArguments, get_peft_config, get_quantization_config
     from covey.errors import RewardError, TrainingError, UsageError
     from covey.rollout.environments import Environment
@@ -18,6 +34,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = [
     "ArgumentParser",
+    "DatasetMixtureConfig",
     "Environment",
     "GRPOConfig",
     "GRPOTrainer",
@@ -31,22 +48,39 @@ __all__ = [
     "TrainingError",
     "TrlParser",
     "UsageError",
+    "apply_chat_template",
+    "clone_chat_template",
+    "create_reference_model",
+    "extract_prompt",
+    "get_dataset",
+    "get_kbit_device_map",
     "get_peft_config",
     "get_quantization_config",
+    "init_zero_verbose",
+    "is_conversational",
+    "is_conversational_from_value",
+    "maybe_apply_chat_template",
+    "maybe_convert_to_chatml",
+    "maybe_extract_prompt",
 ]
 
 # Lightest first: a name loads no more than it needs, so that configs and --help do without torch.
-_HOMES = ("errors", "config.algorithms", "config.scripts", "config.parser", "rollout.environments", "trainer")
+_HOMES = (
+    *("errors", "config.algorithms", "config.scripts", "compat.parser", "compat.chats", "compat.mixture"),
+    *("compat.verbosity", "rollout.environments", "compat.model_setup", "trainer"),
+)
+
+_imports.install()
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("rewards", "functional"):
+    if name in ("rewards", "functional") or name in _names.PATHS:
         return importlib.import_module(f"covey.{name}")
     for home in _HOMES if name in __all__ else ():
         module = importlib.import_module(f"covey.{home}")
-        if found := getattr(module, "ArgumentParser" if name == "TrlParser" else name, None):
+        if found := vars(module).get("ArgumentParser" if name == "TrlParser" else name):
             return found
-    raise AttributeError(f"module 'covey' has no attribute {name!r}")
+    raise AttributeError(f"module 'covey' has no attribute {name!r}. {_names.LACKING.get(name, '')}".strip())
 
 
 def __dir__() -> list[str]:

@@ -1,141 +1,350 @@
 """Flags and a YAML recipe into dataclasses."""
 
 import argparse
+import contextlib
 import dataclasses
-import json
 import os
 import sys
 import typing
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NoReturn
 
-from covey.config.fields import kinds_of
-from covey.config.recipe import read_recipe
-from covey.config.spellings import ALIASES, translate
+from covey.config.common import TrainerConfig
+from covey.config.fields import Options, kinds_of
+from covey.config.recipe import choices_of, guessed, read_recipe, typed
+from covey.config.scripts import IDLE_HINTS, ModelConfig, ScriptArguments, added_options
+from covey.config.spellings import ALIASES, NO_JOB, ONLY_OFF, translate
+from covey.console import log
 from covey.errors import UsageError
 
-_WORDS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+Field = dataclasses.Field[Any]
+_NO_FLAG = object()
 
 
-def typed(name: str, value: Any, hint: Any) -> Any:
-    """Text from a flag or a recipe as the field's type. The field decides, so `no` can be a save strategy."""
-    members = kinds_of(hint)
-    kinds = {typing.get_origin(member) or member: member for member in members}
-    sequence = kinds.get(list) or kinds.get(tuple)
-    if isinstance(value, list) and sequence:
-        return [typed(name, item, (typing.get_args(sequence) or (str,))[0]) for item in value]
-    if not isinstance(value, str):
-        return value
-    word = value.lower()
-    if type(None) in kinds and word in ("null", "~", *(() if str in kinds else ("none",))):
-        return None
-    if bool in kinds and (word in _WORDS or (word in ("0", "1") and str not in kinds)):
-        return _WORDS.get(word, word == "1")
-    try:
-        if dict in kinds and value.lstrip().startswith("{"):
-            return json.loads(value)
-        if str in kinds or Any in kinds:
-            return value
-        if sequence:
-            return typed(name, [value], hint)
-        if int in kinds or float in kinds:
-            number = float(value)
-            if int in kinds and number.is_integer():
-                return int(value) if value.isdigit() else int(number)
-            if float in kinds:
-                return number
-        elif typing.Literal in kinds:
-            return {str(choice): choice for choice in typing.get_args(kinds[typing.Literal])}[value]
-        elif not {bool, dict} & set(kinds):
-            return members[0](value)
-    except (ValueError, KeyError):
-        pass
-    wanted = " or ".join(getattr(member, "__name__", str(member)) for member in members if member is not type(None))
-    raise UsageError(f"{name} is {value!r}, but must be of type {wanted}.")
+@dataclasses.dataclass(frozen=True)
+class _Parsed:
+    options: dict[str, Any]  # for the dataclasses, as yet untyped
+    others: argparse.Namespace  # from add_argument and set_defaults
+    unknown_keys: dict[str, Any]
+    unknown_words: list[str]
+    recipe: str
 
 
 class ArgumentParser(argparse.ArgumentParser):
     """A flag for each field of the dataclasses, users' own included, and `--config recipe.yaml`, which flags override.
 
-    A field that several of them have is given to each.
+    A field that several of them have is given to each, except that an option which Covey has and TRL lacks gives way
+    to a script's own field or argument of that name.
     """
 
     def __init__(self, dataclass_types: Any | Iterable[Any] = (), **kwargs: Any) -> None:
-        super().__init__(allow_abbrev=False, argument_default=argparse.SUPPRESS, **kwargs)
-        self.dataclass_types = list(dataclass_types) if isinstance(dataclass_types, Iterable) else [dataclass_types]
-        self.hints: dict[str, Any] = {}
-        for owner in self.dataclass_types:
-            hints = typing.get_type_hints(owner)
-            group = self.add_argument_group(owner.__name__)
-            for field in dataclasses.fields(owner):
-                if field.init and field.name not in self.hints:
-                    self.hints[field.name] = getattr(field, "hint", hints[field.name])
-                    self._add_flag(group, field)
-        if "config" not in self.hints:
-            self.add_argument("--config", metavar="RECIPE", help="A YAML file of options.")
+        kwargs.setdefault("allow_abbrev", False)
+        super().__init__(**kwargs)
+        if not isinstance(dataclass_types, Iterable):
+            dataclass_types = [] if dataclass_types is None else [dataclass_types]
+        self.dataclass_types = list(dataclass_types)
+        self.from_flags: set[str] = set()  # the options that the last parse was given
+        self.from_recipe: set[str] = set()
+        self._fields: dict[type, dict[str, Field]] = {}  # those that each dataclass gets
+        self._hints: dict[str, Any] = {}  # of every option, with a field or not
+        self._declared: set[argparse.Action] = set()
+        self._spare = argparse.ArgumentParser(add_help=False, allow_abbrev=False)  # for options with no field
+        self._spare.error = self.error  # type: ignore[method-assign]
+        self._owns_config_flag = False
+        self._is_declared = False
 
-    def _add_flag(self, group: Any, field: dataclasses.Field[Any]) -> None:
-        kinds = {typing.get_origin(kind) or kind for kind in kinds_of(self.hints[field.name])}
-        options: dict[str, Any] = {"nargs": "?", "const": "true"} if bool in kinds else {}
-        options = options or ({"nargs": "+"} if kinds & {list, tuple} else {})
-        help = field.metadata.get("help", "")
-        if isinstance(choices := getattr(field, "within", None), tuple):
-            help += f" One of {', '.join(choice for choice in choices if isinstance(choice, str))}."
-        if field.default is not dataclasses.MISSING and field.default is not None:
-            help += f" [{field.default}]"
-        group.add_argument(f"--{field.name}", metavar="X", help=help.replace("%", "%%"), **options)
-        if field.default is True:
-            group.add_argument(f"--no_{field.name}", dest=field.name, action="store_false", help=argparse.SUPPRESS)
+    # Declaring the flags
+
+    def _declare(self) -> None:
+        """Left until first use, as only then is it known which names the script's own arguments take."""
+        if self._is_declared:
+            return
+        self._is_declared = True
+        scripts = set(self._actions)
+        self._fields = self._fields_by_owner()
+        for owner, fields in self._fields.items():
+            group = self.add_argument_group(getattr(owner, "_argument_group_name", owner.__name__))
+            for name, hint in _hints_of(owner, fields).items():
+                if name not in self._hints:
+                    self._hints[name] = hint
+                    _add_field(group, fields[name], hint)
+        taken = {*self._hints, *(action.dest for action in scripts)}
+        for name in self._without_a_field() - taken:
+            self._hints[name] = IDLE_HINTS.get(name, Any)
+            nargs = _shape(IDLE_HINTS.get(name, bool))
+            self._spare.add_argument(f"--{name}", default=argparse.SUPPRESS, **nargs)
+        if "--config" not in self._option_string_actions:
+            self.add_argument("--config", default=argparse.SUPPRESS, metavar="RECIPE", help="A YAML file of options.")
+            self._owns_config_flag = True
+        self._declared = set(self._actions) - scripts
+
+    def _own_arguments(self) -> list[argparse.Action]:
+        """Those that the script added."""
+        return [action for action in self._actions if action not in self._declared and action.dest != "help"]
+
+    def _fields_by_owner(self) -> dict[type, dict[str, Field]]:
+        every = {owner: [field for field in dataclasses.fields(owner) if field.init] for owner in self.dataclass_types}
+        scripts = {flag.lstrip("-").replace("-", "_") for flag in self._option_string_actions}
+        for owner, fields in every.items():
+            scripts |= {field.name for field in fields} - added_options(owner)
+        given_up = {owner: added_options(owner) & scripts for owner in every}
+        return {owner: {f.name: f for f in every[owner] if f.name not in given_up[owner]} for owner in every}
+
+    def _without_a_field(self) -> set[str]:
+        names = {name for name in (*NO_JOB, *ONLY_OFF) if self._keeper_of(name)}
+        return names | ({"trust_remote_code"} if self._first(ModelConfig) else set())
+
+    def _keeper_of(self, name: str) -> type | None:
+        """The dataclass on which a script looks for an option with no job."""
+        likeliest = ScriptArguments if name == "ignore_bias_buffers" else TrainerConfig
+        return self._first(likeliest) or self._first(Options)
+
+    def _first(self, base: type) -> type | None:
+        return next((owner for owner in self.dataclass_types if issubclass(owner, base)), None)
+
+    # What is called from outside
+
+    def parse_args_and_config(
+        self,
+        args: Iterable[str] | None = None,
+        return_remaining_strings: bool = False,
+        fail_with_unknown_args: bool = True,
+        separate_remaining_strings: bool = False,
+    ) -> tuple[Any, ...]:
+        """One instance per dataclass, and then a namespace if `add_argument` or `set_defaults` gave it anything.
+
+        return_remaining_strings: the recipe's unknown keys and the unknown flags follow, as one list of words.
+        fail_with_unknown_args: if false, the recipe's unknown keys are passed over, with a warning.
+        separate_remaining_strings: they follow as two lists.
+        """
+        parsed = self._parse(words_of(args), wants_recipe=True)
+        return self._outputs(parsed, return_remaining_strings, fail_with_unknown_args, separate_remaining_strings)
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> tuple[Any, list[str]]:  # type: ignore[override]
+        """As argparse's, so that `parse_args` and subcommands give every field, typed, in one namespace."""
+        parsed = self._parse(words_of(args), namespace)
+        self._judge(parsed.unknown_keys, parsed.recipe, refuse=True)
+        for owner in reversed(self.dataclass_types):
+            defaults = {name: _default_of(field) for name, field in self._fields[owner].items()}
+            vars(parsed.others).update(defaults | self._keywords(owner, parsed.options))
+        return parsed.others, parsed.unknown_words
+
+    def format_usage(self) -> str:
+        self._declare()
+        return super().format_usage()
+
+    def format_help(self) -> str:
+        self._declare()
+        return super().format_help()
 
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"{message}. See `{self.prog} --help`.")
 
-    def parse_args_and_config(
-        self,
-        args: Sequence[str] | None = None,
-        return_remaining_strings: bool = False,
-        fail_with_unknown_args: bool = True,
-    ) -> tuple[Any, ...]:
-        """One instance per dataclass. With `return_remaining_strings`, unknown flags follow as a list."""
-        flags, extra = self.parse_known_args([self._respelt(word) for word in (sys.argv[1:] if args is None else args)])
-        given = {name: value for name, value in vars(flags).items() if name in self.hints}
-        recipe = read_recipe(Path(flags.config), self.hints) if "config" in flags else {}
-        os.environ.update({key: str(value) for key, value in (recipe.pop("env", None) or {}).items()})
-        if not fail_with_unknown_args:
-            recipe = {key: value for key, value in recipe.items() if ALIASES.get(key, key) in self.hints}
-        recipe = translate(recipe, self.hints, flags.config if recipe else "")[0]
-        if not return_remaining_strings:
-            translate(self._as_options(extra), self.hints, self.prog)
-        values = {name: typed(name, value, self.hints[name]) for name, value in (recipe | given).items()}
+    # From words to options
 
-        outputs: list[Any] = []
-        for owner in self.dataclass_types:
-            fields = [field for field in dataclasses.fields(owner) if field.init]
-            for field in fields:
-                if field.name not in values and field.default is field.default_factory is dataclasses.MISSING:
-                    self.error(f"--{field.name} is required")
-            outputs.append(owner(**{field.name: values[field.name] for field in fields if field.name in values}))
-        return (*outputs, extra) if return_remaining_strings else tuple(outputs)
+    def _parse(self, words: list[str], namespace: Any = None, wants_recipe: bool = False) -> _Parsed:
+        """wants_recipe: --config names a recipe even if the script has declared that flag itself."""
+        self._declare()
+        words = [self._respelt(word) for word in words]
+        reads_recipe = self._owns_config_flag or (wants_recipe and "config" not in self._hints)
+        path = self._recipe_among(words) if reads_recipe else ""
+        recipe = self._read(path) if path else {}
+        _set_environment(recipe.pop("env", None) or {}, path)
+        recipe, unknown_keys = self._sorted_out(recipe, self._names(), path)
 
-    parse_args_into_dataclasses = parse_args_and_config
+        # argparse applies no default to what is already in the namespace.
+        namespace = namespace or argparse.Namespace()
+        vars(namespace).update(dict.fromkeys(self._hints, _NO_FLAG) | vars(namespace))
+        answered = [action for action in self._own_arguments() if action.dest in recipe.keys() - self._hints]
+        for action in answered:
+            value = recipe[action.dest]
+            setattr(
+                namespace,
+                action.dest,
+                action.type(value) if callable(action.type) and isinstance(value, str) else value,
+            )
+        namespace, words = self._spare.parse_known_args(words, namespace)
+        with _not_required(answered):
+            namespace, unknown_words = super().parse_known_args(words, namespace)
+        if self._owns_config_flag:
+            vars(namespace).pop("config", None)
+        return _Parsed(self._take_options(namespace, recipe), namespace, unknown_keys, unknown_words, path)
+
+    def _take_options(self, namespace: argparse.Namespace, recipe: dict[str, Any]) -> dict[str, Any]:
+        """Moves the dataclasses' options out of the namespace. Flags override the recipe, and that the defaults."""
+        defaults = {
+            action.dest: action.default
+            for action in self._own_arguments()
+            if action.nargs != 0 and action.default is not None and action.default is not argparse.SUPPRESS
+        }
+        for name, value in self._defaults.items():
+            defaults[self._present_name(name, self._names())] = value
+            if name not in self._names() and ALIASES.get(name) in self._hints:
+                delattr(namespace, name)
+        found = {name: vars(namespace).pop(name) for name in self._hints}
+        flags = {name: value for name, value in found.items() if value is not _NO_FLAG}
+        self.from_flags = set(flags)
+        self.from_recipe = set(recipe) - set(flags)
+        return {name: value for name, value in (defaults | recipe | flags).items() if name in self._hints}
 
     def _respelt(self, word: str) -> str:
         if not word.startswith("--") or word.partition("=")[0] in self._option_string_actions:
             return word
         name, equals, value = word[2:].partition("=")
         name = name.replace("-", "_")
-        return f"--{ALIASES[name] if ALIASES.get(name) in self.hints else name}{equals}{value}"
+        if name.startswith("no_") and not equals and f"--{name}" not in self._option_string_actions:
+            switch = self._present_name(name.removeprefix("no_"), self._hints)
+            if switch in self._hints and {bool, Any} & set(kinds_of(self._hints[switch])):
+                return f"--{switch}=false"
+        if f"--{name}" in self._option_string_actions:
+            return f"--{name}{equals}{value}"
+        name = self._present_name(name, self._hints)
+        return f"--{name}{equals}{value}" if name in self._hints else word
 
-    def _as_options(self, words: list[str]) -> dict[str, Any]:
-        """Flags that no field has, so that they are judged as a config's keywords are."""
-        options: dict[str, Any] = {}
-        for word in (part for text in words for part in (text.split("=", 1) if text.startswith("--") else [text])):
-            if word.startswith("--"):
-                options[word[2:]] = True
-            elif options:
-                number = word.replace(".", "", 1).isdigit()
-                options[next(reversed(options))] = float(word) if number else _WORDS.get(word.lower(), word)
-            else:
-                self.error(f"{word!r} follows no flag")
-        return options
+    def _recipe_among(self, words: list[str]) -> str:
+        """Its path, if there is one. After a subcommand's name it is that parser's to read."""
+        switchboards = [action for action in self._actions if action.nargs == argparse.PARSER]
+        commands = {name for action in switchboards for name in action.choices or ()}
+        ours = words[: next((place for place, word in enumerate(words) if word in commands), len(words))]
+        finder = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+        finder.add_argument("--config", nargs="?")
+        path = finder.parse_known_args(ours)[0].config or self._defaults.get("config")
+        return str(path or "")
+
+    def _read(self, path: str | os.PathLike[str]) -> dict[str, Any]:
+        self._declare()
+        hints = {name: hint for name, hint in self._hints.items() if hint is not Any}
+        return read_recipe(Path(path), dict.fromkeys(self._names()) | hints)
+
+    def _names(self) -> list[str]:
+        return [*self._hints, *(action.dest for action in self._own_arguments())]
+
+    @staticmethod
+    def _present_name(name: str, known: Iterable[str]) -> str:
+        return name if name in known else ALIASES.get(name, name)
+
+    def _sorted_out(
+        self, given: Mapping[str, Any], names: Iterable[str], source: str
+    ) -> tuple[dict[str, Any], dict[str, Any]]:
+        """(the known options under their present names, the unknown ones)."""
+        known = set(names)
+        unknown = {key: value for key, value in given.items() if self._present_name(key, known) not in known}
+        return translate({key: given[key] for key in given if key not in unknown}, known, source)[0], unknown
+
+    # From options to what is returned
+
+    def _outputs(self, parsed: _Parsed, remaining: bool, strict: bool, separate: bool = False) -> tuple[Any, ...]:
+        rest: list[list[str]] = []
+        if remaining:
+            keys = as_flags(parsed.unknown_keys)
+            rest = [keys, parsed.unknown_words] if separate else [keys + parsed.unknown_words]
+        else:
+            self._judge(parsed.unknown_keys, parsed.recipe, refuse=strict)
+            if parsed.unknown_words and not parsed.unknown_words[0].startswith("--"):
+                self.error(f"{parsed.unknown_words[0]!r} follows no flag")
+            flags = [word[2:].partition("=")[0] for word in parsed.unknown_words if word.startswith("--")]
+            self._judge([flag.replace("-", "_") for flag in flags], self.prog, refuse=True)
+        others = [parsed.others] if vars(parsed.others) else []
+        return (*self._instances(parsed.options), *others, *rest)
+
+    def _judge(self, unknown: Iterable[str], source: str, refuse: bool) -> None:
+        if not (names := list(unknown)):
+            return
+        if not refuse:
+            log.warning(f"{source}: passed over, as nothing takes them: {', '.join(names)}.")
+            return
+        misspelt = [name for name in names if name not in NO_JOB and name not in ONLY_OFF]
+        translate(dict.fromkeys(misspelt), self._names(), source)  # which raises, with the nearest names
+        raise UsageError(f"{source}: none of the dataclasses takes {', '.join(names)}.")
+
+    def _instances(self, options: dict[str, Any]) -> tuple[Any, ...]:
+        instances = tuple(owner(**self._keywords(owner, options)) for owner in self.dataclass_types)
+        for instance in instances:
+            if isinstance(instance, ModelConfig) and "trust_remote_code" in options:
+                vars(instance)["trust_remote_code"] = typed("trust_remote_code", options["trust_remote_code"], bool)
+        return instances
+
+    def _keywords(self, owner: type, options: dict[str, Any]) -> dict[str, Any]:
+        """The options that this dataclass gets, each as the type that it declares."""
+        fields = self._fields[owner]
+        keywords = {}
+        for name, hint in _hints_of(owner, fields).items():
+            if name in options:
+                keywords[name] = typed(name, options[name], hint)
+                if name in self.from_flags:
+                    _check_choice(fields[name], keywords[name])
+            elif _default_of(fields[name]) is dataclasses.MISSING and hint is bool:
+                keywords[name] = False
+            elif _default_of(fields[name]) is dataclasses.MISSING or fields[name].metadata.get("required"):
+                self.error(f"--{name} is required")
+        for name, value in options.items():
+            is_idle = (name in NO_JOB or name in ONLY_OFF) and f"--{name}" in self._spare._option_string_actions
+            if is_idle and self._keeper_of(name) is owner:
+                keywords[name] = typed(name, value, IDLE_HINTS[name]) if name in IDLE_HINTS else guessed(value)
+        return keywords
+
+
+def _hints_of(owner: type, fields: dict[str, Field]) -> dict[str, Any]:
+    declared = typing.get_type_hints(owner)
+    return {name: getattr(field, "hint", declared[name]) for name, field in fields.items()}
+
+
+def _default_of(field: Field) -> Any:
+    return field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
+
+
+def _shape(hint: Any) -> dict[str, Any]:
+    """How many words follow the flag."""
+    kinds = {typing.get_origin(kind) or kind for kind in kinds_of(hint)}
+    if bool in kinds:
+        return {"nargs": "?", "const": "true"}
+    return {"nargs": "+"} if kinds & {list, tuple} else {}
+
+
+def _add_field(group: Any, field: Field, hint: Any) -> None:
+    help = field.metadata.get("help", "")
+    within = getattr(field, "within", None)
+    choices = within if isinstance(within, tuple) else field.metadata.get("choices") or choices_of(hint)
+    if named := [choice for choice in choices if isinstance(choice, str)]:
+        help += f" One of {', '.join(named)}."
+    if field.default is not dataclasses.MISSING and field.default is not None:
+        help += f" [{field.default}]"
+    aliases = field.metadata.get("aliases", ())
+    aliases = [aliases] if isinstance(aliases, str) else aliases
+    flags = [f"--{field.name}", *(flag for flag in aliases if ALIASES.get(flag[2:]) != field.name)]
+    shape = _shape(hint) | {key: field.metadata[key] for key in ("nargs", "const") if key in field.metadata}
+    group.add_argument(*flags, default=argparse.SUPPRESS, metavar="X", help=help.replace("%", "%%"), **shape)
+
+
+def _check_choice(field: Field, value: Any) -> None:
+    if choices := field.metadata.get("choices"):
+        for each in value if isinstance(value, list) else [value]:
+            if each not in choices:
+                raise UsageError(f"{field.name} is {each!r}, but must be one of {', '.join(map(str, choices))}.")
+
+
+@contextlib.contextmanager
+def _not_required(actions: list[argparse.Action]) -> Iterator[None]:
+    required = [action for action in actions if action.required]
+    for action in required:
+        action.required = False
+    try:
+        yield
+    finally:
+        for action in required:
+            action.required = True
+
+
+def _set_environment(variables: Any, recipe: str) -> None:
+    if not isinstance(variables, dict):
+        raise UsageError(f"{recipe}: env must hold one `NAME: value` per line.")
+    os.environ.update({str(name): str(value) for name, value in variables.items()})
+
+
+def words_of(args: Iterable[str] | None) -> list[str]:
+    return list(sys.argv[1:] if args is None else args)
+
+
+def as_flags(options: Mapping[str, Any]) -> list[str]:
+    return [word for name, value in options.items() for word in (f"--{name}", str(value))]

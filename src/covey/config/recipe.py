@@ -1,5 +1,9 @@
-"""Reading a YAML recipe."""
+"""Reading a YAML recipe, and its text or a flag's as the type that the option has."""
 
+import contextlib
+import dataclasses
+import enum
+import json
 import re
 import typing
 from collections.abc import Mapping
@@ -14,6 +18,9 @@ from covey.errors import UsageError
 
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 32
+
+_WORDS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+_LETTERS = {"t": True, "y": True, "1": True, "f": False, "n": False, "0": False}
 
 
 class _Loader(yaml.SafeLoader):
@@ -39,7 +46,7 @@ def _refuse_nesting(text: str, path: Path) -> None:
 
 
 def read_recipe(path: Path, hints: Mapping[str, Any]) -> dict[str, Any]:
-    """The options by name. A field's single values stay text, for its own type to interpret."""
+    """The options by name. A field's single values stay text, for `typed`, unless its hint is None."""
     try:
         if path.stat().st_size > MAX_BYTES:
             raise UsageError(f"{path} is over {MAX_BYTES >> 20} MB, which no recipe is.")
@@ -71,3 +78,66 @@ def read_recipe(path: Path, hints: Mapping[str, Any]) -> dict[str, Any]:
         raise UsageError(f"Could not read the recipe {path}: {error.strerror}.") from error
     except yaml.YAMLError as error:
         raise UsageError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from error
+
+
+def typed(name: str, value: Any, hint: Any) -> Any:
+    """Text from a flag or a recipe as the field's type. The field decides, so `no` can be a save strategy."""
+    members = kinds_of(hint)
+    kinds = {typing.get_origin(member) or member: member for member in members}
+    sequence = kinds.get(list) or kinds.get(tuple)
+    if isinstance(value, list) and sequence:
+        return [typed(name, item, (typing.get_args(sequence) or (str,))[0]) for item in value]
+    if not isinstance(value, str):
+        return value
+    word = value.lower()
+    is_text = str in kinds or Any in kinds
+    if type(None) in kinds and (word in ("null", "~") or (word == "none" and not is_text)):
+        return None
+    if bool in kinds and word in _WORDS:
+        return _WORDS[word]
+    if bool in kinds and word in _LETTERS and not is_text:
+        return _LETTERS[word]
+    try:
+        if value.lstrip().startswith("{") and (dict in kinds or any(map(dataclasses.is_dataclass, kinds))):
+            return json.loads(value)
+        if is_text:
+            return value
+        if sequence:
+            return typed(name, [value], hint)
+        if int in kinds or float in kinds:
+            number = float(value)
+            if int in kinds and number.is_integer():
+                return int(value) if value.isdigit() else int(number)
+            if float in kinds:
+                return number
+        elif choices := choices_of(hint):
+            if value not in choices:
+                raise UsageError(f"{name} is {value!r}, but must be one of {', '.join(choices)}.")
+            return choices[value]
+        elif not {bool, dict} & set(kinds):
+            return members[0](value)
+    except UsageError:
+        raise
+    except (ValueError, TypeError):
+        pass
+    wanted = " or ".join(getattr(member, "__name__", str(member)) for member in members if member is not type(None))
+    raise UsageError(f"{name} is {value!r}, but must be of type {wanted}.")
+
+
+def choices_of(hint: Any) -> dict[str, Any]:
+    """The values of a Literal or an Enum, by their text."""
+    choices: dict[str, Any] = {}
+    for kind in kinds_of(hint):
+        if typing.get_origin(kind) is typing.Literal:
+            choices |= {str(choice): choice for choice in typing.get_args(kind)}
+        elif isinstance(kind, enum.EnumType):
+            choices |= {str(choice.value): choice for choice in kind.__members__.values()}  # type: ignore[var-annotated]
+    return choices
+
+
+def guessed(value: Any) -> Any:
+    """Text of no known type as what it looks like: a switch, None, a number or a dictionary, or else the text."""
+    for hint in (bool | None, int | float, dict):
+        with contextlib.suppress(UsageError):
+            return typed("", value, hint)
+    return value
