@@ -2,7 +2,9 @@ import json
 import subprocess
 import sys
 
+import peft
 import pytest
+import transformers
 from safetensors.torch import load_file
 
 from covey.cli import demo, main
@@ -77,6 +79,83 @@ def test_qlora(covey, tmp_path):
     assert second["sampling/sampling_logp_difference/mean"] < 0.02
 
 
+@pytest.fixture
+def adapter(covey, tmp_path):
+    tiny.saved(tmp_path / "model", tiny.model(hidden_size=64, intermediate_size=64, head_dim=32))
+    base = transformers.AutoModelForCausalLM.from_pretrained("model")
+    config = peft.LoraConfig(task_type="CAUSAL_LM", r=4, target_modules="all-linear", init_lora_weights=False)
+    tiny.saved("adapter", peft.get_peft_model(base, config))
+    return load_file("adapter/adapter_model.safetensors")
+
+
+@pytest.mark.parametrize("flags", ["--load_in_4bit", "--use_peft --lora_r 4 --lora_target_modules all-linear"])
+def test_an_adapter_is_trained_on(covey, adapter, flags):
+    code, said = covey(f"{TRAIN} --model_name_or_path adapter --max_steps 1 --learning_rate 1e-3 {flags}")
+    assert code == 0, said
+    trained = load_file("run/adapter_model.safetensors")
+    assert trained.keys() == adapter.keys()
+    assert max((trained[name] - adapter[name]).abs().max() for name in adapter) == pytest.approx(1e-3, rel=0.01)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--use_peft --lora_r 16", "has lora_r 4, not 16"),
+        ("--use_dora", "has use_dora False, not True"),
+        ("--lora_target_modules q_proj", "drop --lora_target_modules"),
+        ("--use_peft false", "adapter is an adapter"),
+    ],
+)
+def test_flags_may_not_contradict_the_adapter(covey, adapter, flags, message):
+    code, said = covey(f"{TRAIN} --model_name_or_path adapter {flags}")
+    assert code == 2 and message in said
+
+
+def test_a_quantised_adapter_is_evaluated(covey, adapter):
+    code, said = covey(f"eval {BASE} --model_name_or_path adapter --load_in_4bit --reward_funcs mine.length")
+    assert code == 0 and "7 prompts" in said
+
+
+def test_a_recipe_of_trls_with_a_mixture_trains_and_evaluates(covey, tmp_path):
+    (tmp_path / "more.jsonl").write_text('{"prompt": "fade", "level": 1}\n' * 3)
+    (tmp_path / "r.yaml").write_text(
+        """
+        model_name_or_path: model
+        datasets:
+          - {path: json, data_files: prompts.jsonl, columns: [prompt]}
+          - {path: json, data_files: more.jsonl, columns: [prompt]}
+        test_split_size: 2
+        reward_funcs: [think_format_reward, get_soft_overlong_punishment, mine.length]
+        max_completion_length: 4
+        use_peft: false
+        lora_r: 8
+        do_eval: true
+        max_steps: 1
+        """
+    )
+    code, said = covey("grpo --config r.yaml --dry_run")
+    assert code == 0 and "Prompts: 8 " in said and "rewards/soft_overlong_punishment_reward/mean: 0" in said
+    code, said = covey("grpo --config r.yaml --output_dir run")
+    assert code == 0 and "2 prompts" in said
+    code, said = covey("eval --config r.yaml")
+    assert code == 0 and "2 prompts" in said and "use for them: lora_r, max_steps." in said
+    code, said = covey("eval --config r.yaml --test_split_size none")
+    assert code == 0 and "10 prompts" in said
+    code, said = covey("grpo --config r.yaml --test_split_size none --eval_strategy steps")
+    assert code == 2 and "no split 'test'" in said
+
+
+@pytest.mark.parametrize("flag", ["--resume_from_checkpoint run", "--dataset_train_split train", "--lora_r 2"])
+def test_eval_refuses_a_flag_that_only_training_has_a_use_for(covey, flag):
+    code, said = covey(f"eval {BASE} --reward_funcs mine.length --report_to none {flag}")
+    assert code == 2 and f"Only training has a use for {flag.split()[0]}." in said
+
+
+def test_the_weights_type_may_come_from_model_init_kwargs(covey):
+    assert covey(TRAIN + ' --max_steps 1 --model_init_kwargs {"torch_dtype":"bfloat16"}')[0] == 0
+    assert {str(weight.dtype) for weight in load_file("run/model.safetensors").values()} == {"torch.bfloat16"}
+
+
 def test_a_dry_run_shows_its_checks_and_writes_nothing(covey, tmp_path):
     code, said = covey(f"{TRAIN} --dry_run --system_prompt be")
     assert code == 0 and not (tmp_path / "run").exists()
@@ -102,6 +181,17 @@ def test_a_dry_run_shows_its_checks_and_writes_nothing(covey, tmp_path):
         ("--eval_strategy steps", "--eval_dataset_name"),
         ("--output_dir model", "already holds"),
         ("--load_in_4bit", "--use_peft"),
+        ("--lora_r 16 --use_dora", "--lora_r, --use_dora would do nothing without --use_peft"),
+        ("--use_peft --use_bnb_nested_quant", "without --load_in_4bit"),
+        ("--model_revision v2", "model is a folder"),
+        ('--dtype float16 --model_init_kwargs {"torch_dtype":"bfloat16"}', "Keep one"),
+        ("--reward_model_path a --reward_model_name_or_path b", "are one option"),
+        ("--dataset_train_split train[:2]", "is a single split"),
+        ("--dataset_config main", "dataset_config is for a Hub dataset"),
+        ("--dataset_streaming", "dataset_streaming is for a Hub dataset"),
+        ("--streaming", "use --dataset_streaming"),
+        ("--test_split_size 2", "test_split_size is for a mixture"),
+        ('--datasets {"path":"a"}', "dataset_name or datasets"),
         ("--config absent.yaml", "Could not read"),
     ],
 )

@@ -1,13 +1,14 @@
-"""What the training and evaluation commands share: from flags to a trainer's model, prompts and rewards."""
+"""What the training and evaluation commands share: from flags to a trainer's model and rewards."""
 
-import dataclasses
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from covey.cli import policy
 from covey.config.common import TrainerConfig
 from covey.config.fields import option
 from covey.config.scripts import ModelConfig, ScriptArguments, get_peft_config, get_quantization_config
+from covey.console import log
 from covey.errors import UsageError
 
 
@@ -18,30 +19,25 @@ class Inputs(ScriptArguments):
     eval_dataset_name: str | None = option(None, "Held-out prompts; by default the dataset's test split.")
 
 
-def check(inputs: Inputs, model: ModelConfig, args: TrainerConfig) -> None:
-    args.reward_model_path = args.reward_model_path or inputs.reward_model_name_or_path
+def check(inputs: Inputs, model: ModelConfig, args: TrainerConfig, has_prompts: bool) -> None:
+    trls_spelling = inputs.reward_model_name_or_path
+    if trls_spelling and args.reward_model_path not in (None, trls_spelling):
+        raise UsageError(
+            "--reward_model_path and --reward_model_name_or_path are one option. List more in --reward_funcs."
+        )
+    args.reward_model_path = args.reward_model_path or trls_spelling
     needs = {
         "--model_name_or_path": model.model_name_or_path or args.sft_model_path,
-        "--dataset_name": inputs.dataset_name,
+        "--dataset_name": has_prompts,
         "--reward_funcs or --reward_model_path": inputs.reward_funcs or args.reward_model_path,
     }
     if missing := [flag for flag, value in needs.items() if not value]:
         raise UsageError(f"Give {', and '.join(missing)}.")
-    if (model.load_in_4bit or model.load_in_8bit) and not model.use_peft:
-        raise UsageError("Quantised weights cannot be trained. Add --use_peft, to train an adapter on them.")
-
-
-def rows(inputs: Inputs, args: TrainerConfig, name: str | None, split: str) -> Any:
-    from covey.data.rows import load_split
-
-    options = {"config": inputs.dataset_config, "streaming": inputs.dataset_streaming}
-    return load_split(str(name), split=split, prompt_column=args.prompt_column, **options)  # type: ignore[arg-type]
-
-
-def held_out_rows(inputs: Inputs, args: TrainerConfig) -> Any:
-    if inputs.eval_dataset_name is None and Path(str(inputs.dataset_name)).is_file():
-        raise UsageError(f"{inputs.dataset_name} is one file, with no test split. Give --eval_dataset_name.")
-    return rows(inputs, args, inputs.eval_dataset_name or inputs.dataset_name, inputs.dataset_test_split)
+    if trls_spelling and len(set(args.reward_weights or ())) > 1:
+        log.warning(
+            "The reward model takes the last of reward_weights, where in TRL it takes the first. To choose its place, "
+            "name it in --reward_funcs."
+        )
 
 
 def _reward(spec: str) -> Any:
@@ -53,15 +49,15 @@ def _reward(spec: str) -> Any:
     return spec if names_a_model else resolve(spec)
 
 
-def trainer_arguments(inputs: Inputs, model: ModelConfig, args: TrainerConfig) -> dict[str, Any]:
+def trainer_arguments(inputs: Inputs, model: ModelConfig, args: TrainerConfig, named: set[str]) -> dict[str, Any]:
+    """named: the options that the user gave."""
     rewards = [_reward(spec) for spec in inputs.reward_funcs or ()]
-    loading = {"dtype": model.dtype, "revision": model.model_revision, "attn_implementation": model.attn_implementation}
-    options = {name: value for name, value in loading.items() if value} | dict(args.model_init_kwargs or {})  # type: ignore[arg-type]
+    args.model_init_kwargs = policy.loading_options(model, args, named)
     return {
         "model": model.model_name_or_path,
         "reward_funcs": rewards,
         "reward_model": args.reward_model_path,
-        "args": dataclasses.replace(args, model_init_kwargs=options),
-        "peft_config": get_peft_config(model),
+        "args": args,
+        "peft_config": None if policy.adapter_folder(model, args) else get_peft_config(model),
         "quantization_config": get_quantization_config(model),
     }

@@ -4,11 +4,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import covey
-from covey.cli import inputs
+from covey.cli import inputs, policy, prompts
+from covey.compat.mixture import DatasetMixtureConfig
 from covey.config.fields import option
 from covey.config.parser import ArgumentParser
 from covey.config.scripts import ModelConfig
 from covey.console import log
+from covey.errors import UsageError
 
 
 @dataclass(kw_only=True)
@@ -22,17 +24,24 @@ class TrainInputs(inputs.Inputs):
 def run(command: str, words: list[str]) -> None:
     name = command.upper()
     parser = ArgumentParser(
-        (TrainInputs, ModelConfig, getattr(covey, f"{name}Config")), prog=f"covey {command}", usage="%(prog)s [options]"
+        (TrainInputs, DatasetMixtureConfig, ModelConfig, getattr(covey, f"{name}Config")),
+        prog=f"covey {command}",
+        usage="%(prog)s [options]",
     )
-    given, model, args = parser.parse_args_and_config(words)
-    inputs.check(given, model, args)
-    train = inputs.rows(given, args, given.dataset_name, given.dataset_train_split)
-    evaluates = given.eval_dataset_name or args.eval_strategy != "no" or args.eval_on_start
-    held_out = inputs.held_out_rows(given, args) if evaluates else None
+    given, mixture, model, args = parser.parse_args_and_config(words)
+    named = parser.from_flags | parser.from_recipe
+    inputs.check(given, model, args, has_prompts=bool(given.dataset_name or mixture.datasets))
+    policy.check(model, args, named)
+    if "use_peft" in named and not model.use_peft and (adapter := policy.adapter_folder(model, args)):
+        raise UsageError(f"use_peft is off, but {adapter} is an adapter. Drop it, or merge the adapter into its base.")
+    source = prompts.Source(given, mixture, args.prompt_column)
+    train = source.for_training()
+    evaluates = given.eval_dataset_name or mixture.test_split_size or args.eval_strategy != "no" or args.eval_on_start
+    held_out = source.held_out() if evaluates else None
     if given.sanity_check:
         train = train.head(1000)
         held_out = held_out and held_out.head(1000)
-    arguments = inputs.trainer_arguments(given, model, args)
+    arguments = inputs.trainer_arguments(given, model, args, named)
 
     from covey.run.folder import RunFolder
 
