@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, ClassVar
 
+from transformers import TrainerState
 from transformers.trainer_utils import TrainOutput
 
 from covey import by_hand
@@ -45,6 +46,9 @@ class Trainer(TrainerSurface):
 
     _config: ClassVar[type[TrainerConfig]]
     _algorithm: ClassVar[type[Algorithm[Any]]]
+
+    model: Any  # these two, and the others that TRL's trainers have, are set by `Attributes`
+    state: TrainerState
 
     def __init__(
         self,

@@ -93,7 +93,9 @@ class TrainerSurface:
 
     def get_num_trainable_parameters(self) -> int:
         trained = self._run.engine.trained.items()
-        return sum(getattr(weight, "ds_numel", weight.numel()) for name, weight in trained if name.startswith("policy."))
+        return sum(
+            getattr(weight, "ds_numel", weight.numel()) for name, weight in trained if name.startswith("policy.")
+        )
 
     # Logs
 
@@ -171,7 +173,11 @@ class TrainerSurface:
 
     def _upload(self, folder: Path, message: str, whole_as: str | None = None, **chosen: Any) -> str:
         args = self.args
-        options = {"token": args.hub_token, "revision": args.hub_revision, "private": args.hub_private_repo}
+        options: dict[str, Any] = {
+            "token": args.hub_token,
+            "revision": args.hub_revision,
+            "private": args.hub_private_repo,
+        }
         options |= {name: value for name, value in chosen.items() if value is not None}
         assigned = vars(self).get("hub_model_id")
         named = args.hub_model_id if assigned == self._run.output.hub_model_id else assigned

@@ -218,7 +218,9 @@ SECTIONS = (LengthAndBatch, Prompts, Sampling, Learning, Optimizer, ModelAndDevi
 
 
 @dataclass(kw_only=True)
-class TrainerConfig(Output, ScalingOut, ModelAndDevice, Optimizer, Learning, Sampling, Prompts, LengthAndBatch, TrainingArgumentsSurface):
+class TrainerConfig(
+    Output, ScalingOut, ModelAndDevice, Optimizer, Learning, Sampling, Prompts, LengthAndBatch, TrainingArgumentsSurface
+):
     """Every section at once. Each algorithm's config adds its own options."""
 
     def _check(self) -> None:

@@ -13,7 +13,17 @@ import typing
 from collections.abc import Collection
 from typing import Any, TypeVar
 
-from covey.config.spellings import ALIASES, NO_JOB, NOT_FOLLOWED, ONLY_OFF, misspelt, tell_of_idle, translate, unset_value, unsupported
+from covey.config.spellings import (
+    ALIASES,
+    NO_JOB,
+    NOT_FOLLOWED,
+    ONLY_OFF,
+    misspelt,
+    tell_of_idle,
+    translate,
+    unset_value,
+    unsupported,
+)
 from covey.errors import UsageError
 
 Config = TypeVar("Config", bound="Options")

@@ -39,7 +39,9 @@ def read_run(folder: Path) -> Run:
     algorithm = str(record.get("algorithm", ""))
     model = str(record.get("model", ""))
     versions = record.get("versions") or {}
-    return Run(folder, algorithm, model, record["config"], versions, record.get("given") or {}, record.get("changes") or [])
+    return Run(
+        folder, algorithm, model, record["config"], versions, record.get("given") or {}, record.get("changes") or []
+    )
 
 
 def _parse(text: bytes) -> dict[str, Any]:

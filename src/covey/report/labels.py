@@ -9,7 +9,16 @@ from covey.report.folder import Run
 MAX_LABEL = 48
 # Settings that do not change what is learnt, or how fast.
 INCIDENTAL = ("seed", "data_seed", "output_dir", "run_name", "resume_from_checkpoint", "report_to", "disable_tqdm")
-INCIDENTAL_PREFIXES = ("logging_", "log_", "save_", "hub_", "push_to_hub", "max_cache_tokens", "restore_", "ignore_data_skip")
+INCIDENTAL_PREFIXES = (
+    "logging_",
+    "log_",
+    "save_",
+    "hub_",
+    "push_to_hub",
+    "max_cache_tokens",
+    "restore_",
+    "ignore_data_skip",
+)
 
 
 def settings(run: Run) -> dict[str, str]:

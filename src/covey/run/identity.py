@@ -72,7 +72,9 @@ def check_continues(
         changed += [f"inside a rollout, {each}" for each in differences("options", _MEASURED_UNDER)]
     if then["plan"] != now["plan"]:
         changed += differences("batch_options")
-    changed += [f"the {k} was {then[k]} and is {now[k]}" for k in ("algorithm", "optimizer") if then.get(k, now[k]) != now[k]]
+    changed += [
+        f"the {k} was {then[k]} and is {now[k]}" for k in ("algorithm", "optimizer") if then.get(k, now[k]) != now[k]
+    ]
     if then["prompts"] != now["prompts"] and not data_starts_afresh:
         changed.append("train_dataset gives other prompts (ignore_data_skip=True goes on from their start)")
     has_reference = [bool(side["options"]["beta"]) for side in (then, now)]

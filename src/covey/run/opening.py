@@ -1,4 +1,4 @@
-"""Opening and closing a run: its folder, a checkpoint to resume, the final model, and a checkpoint if it is cut short."""
+"""Opening and closing a run: its folder, a checkpoint to resume, the final model, and a checkpoint if cut short."""
 
 import math
 import os

@@ -15,7 +15,6 @@ from covey.generate import options as sampling
 from covey.models.loading import is_name
 from covey.rollout.reward_model import RewardModel
 
-
 # A script may well keep a value of its own under a plain word, such as `target`.
 _ANY_ALGORITHMS = {f.name for c in (GRPOConfig, RLOOConfig, PPOConfig) for f in dataclasses.fields(c) if "_" in f.name}
 

@@ -94,7 +94,7 @@ def learner_of(
     if checkpoints is None:
         already = any(getattr(layer, "gradient_checkpointing", False) for layer in layers_of(engine.network))
         checkpoints = already or engine.world.device.type == "cuda" or launcher_flag("FSDP_ACTIVATION_CHECKPOINTING")
-    compiled = []
+    compiled: list[Any] = []
     if args.torch_compile:
         compiled = running.compiled if running and running.compiled else engine.network.compiled_parts()
     return Learner(
