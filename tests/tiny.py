@@ -147,7 +147,7 @@ def weights(module):
 
 
 def timeless(history):
-    clocks = ("time/", "step_time", "elapsed", "eps", "tokens_per_second")
+    clocks = ("time/", "step_time", "elapsed", "eps", "tokens_per_second", "train_runtime", "train_s")
     return [{name: value for name, value in line.items() if not name.startswith(clocks)} for line in history]
 
 
@@ -160,3 +160,12 @@ def watched_update(trainer, rollouts):
     metrics = trainer.update(rollouts)
     trainer._run.learner = learner
     return seen, metrics
+
+
+def on(event, function):
+    """A callback that gives the function all that it is given, by name."""
+
+    def method(self, args, state, control, **others):
+        function(args=args, state=state, control=control, **others)
+
+    return type(event, (transformers.TrainerCallback,), {event: method})()

@@ -166,18 +166,22 @@ class Builder:
 
     # Later edits
 
-    def follow(self, config: TrainerConfig, replaced: dict[str, Any], will_train: bool) -> None:
-        """Makes the run that of this config and these other arguments, or refuses. Every process must call it."""
+    def follow(self, config: TrainerConfig, replaced: dict[str, Any], will_train: bool) -> bool:
+        """Makes the run that of this config and these other arguments, or refuses. Every process must call it.
+
+        Returns whether there was anything to follow.
+        """
         run = self.run
         wanted = checked_config(config, before=self.seen)
-        for name in edits.AFTER_THE_ROLLOUT & vars(wanted).keys() if run.steps_left else ():
-            setattr(wanted, name, getattr(self.seen, name))
         changed = {*edited(self.seen, wanted), *replaced}
+        waiting = changed & edits.AFTER_THE_ROLLOUT if run.steps_left else set()
+        vars(wanted).update({name: getattr(self.seen, name) for name in waiting})
+        changed -= waiting
         if will_train and edits.weights_that_train(self.engine) != self.weights:
             changed.add(edits.WEIGHTS)
         run.callbacks.config = config
         if not (changed := self._on_any_process(changed, wanted)):
-            return
+            return bool(waiting)
 
         loaded: dict[str, Any] = {"rewards": list(run.scorer.sources.values())}
         given = with_a_tokenizer_each(dataclasses.replace(self.given, **loaded | replaced), changed)
@@ -188,6 +192,7 @@ class Builder:
         self._rewire(args, given, changed)
         self.seen = wanted
         self._record(before, changed)
+        return True
 
     def _on_any_process(self, changed: set[str], wanted: TrainerConfig) -> set[str]:
         world = self.engine.world

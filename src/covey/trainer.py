@@ -126,8 +126,9 @@ class Trainer(TrainerSurface):
         replaced = self._attributes.take_edits(self._run, self.args)
         if "rollout_func" in replaced:
             replaced["rollout_func"] = self._given_the_trainer(replaced["rollout_func"])
-        self._builder.follow(self.args, replaced, will_train)
-        self._show()
+        has_changed = self._builder.follow(self.args, replaced, will_train)
+        if has_changed or self._attributes.are_stale(self._run):
+            self._show()
 
     def _given_the_trainer(self, rollout_func: Callable[..., Any] | None) -> Callable[..., Any] | None:
         if rollout_func is None:

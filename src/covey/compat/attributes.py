@@ -1,5 +1,6 @@
 """The attributes that TRL's trainers have. They are plain ones, and what a script assigns to them is read back."""
 
+import copy
 from collections.abc import Sized
 from typing import Any
 
@@ -46,6 +47,7 @@ class Attributes:
         self.subclasses_own = set(dir(trainer)) - set(_IN_THE_RELEASE)
         self._shown: dict[str, Any] = {}
         self._marks: dict[str, Any] = {}
+        self._was_edited = False
 
     def show(self, run: Run, config: TrainerConfig, given: Arguments) -> None:
         values = {name: getattr(config, option) for name, option in _OPTIONS.items() if hasattr(config, option)}
@@ -54,6 +56,11 @@ class Attributes:
         self._shown = {name: value for name, value in values.items() if name not in self.subclasses_own}
         self._marks = {name: _mark(name, value) for name, value in self._shown.items()}
         self.values.update(self._shown)
+        self._was_edited = False
+
+    def are_stale(self, run: Run) -> bool:
+        """Though nothing has changed in the run's options: it has a new schedule, or an edit has come to nothing."""
+        return self._was_edited or self._shown.get("lr_scheduler") is not run.schedule.scheduler
 
     def take_edits(self, run: Run, config: TrainerConfig) -> dict[str, Any]:
         """Sets the options that were assigned on the config, and returns the other arguments that were."""
@@ -62,10 +69,11 @@ class Attributes:
             value = self.values.get(name, self._shown[name])
             if _mark(name, value) == mark:
                 continue
+            self._was_edited = True
             if name in _FIXED:
                 raise UsageError(f"trainer.{name} was changed, which a run cannot follow. {_FIXED[name]}.")
             if name == "generation_config":
-                _set_generation_options(config, before=mark, after=value.to_dict())
+                _set_generation_options(config, before=mark, after=vars(value))
             elif name in _OPTIONS:
                 setattr(config, _OPTIONS[name], value.tolist() if hasattr(value, "tolist") else value)
             else:
@@ -128,7 +136,7 @@ def _mark(name: str, value: Any) -> Any:
     if isinstance(value, str | int | float | None):
         return value
     if isinstance(value, GenerationConfig):
-        return value.to_dict()
+        return copy.deepcopy(vars(value))
     if isinstance(value, PreTrainedTokenizerBase):
         return id(value), value.chat_template, value.eos_token
     if name.endswith("dataset"):

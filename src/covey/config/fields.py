@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import enum
+import functools
 import inspect
 import json
 import math
@@ -140,7 +141,7 @@ class Options(metaclass=_Translating):
     def _check(self) -> None:
         """Trainers call this again, as options can be assigned to."""
         problems = []
-        for name, field in _options(self).items():
+        for name, field in _options(type(self)).items():
             kinds = {typing.get_origin(kind) or kind for kind in kinds_of(field.hint)}
             try:
                 value = _tidied(getattr(self, name), kinds)
@@ -182,9 +183,10 @@ class Options(metaclass=_Translating):
         return json.dumps(self.to_dict(), indent=2)
 
 
-def _options(config: Options) -> dict[str, _Option]:
+@functools.cache
+def _options(config: type) -> dict[str, _Option]:
     """Covey's own fields, even where a subclass has declared one again."""
-    declared = (vars(cls).get("__dataclass_fields__", {}) for cls in type(config).__mro__[::-1])
+    declared = (vars(cls).get("__dataclass_fields__", {}) for cls in config.__mro__[::-1])
     return {name: field for fields in declared for name, field in fields.items() if isinstance(field, _Option)}
 
 
@@ -201,7 +203,7 @@ def _without_tokens(value: Any) -> Any:
 def fixed_options(config: Options) -> dict[str, Any]:
     """Covey's own options that shape what a run learns."""
     values = config.to_dict()
-    return {name: values[name] for name, field in _options(config).items() if not field.free}
+    return {name: values[name] for name, field in _options(type(config)).items() if not field.free}
 
 
 def snapshot(config: Config) -> Config:
@@ -213,13 +215,13 @@ def snapshot(config: Config) -> Config:
         return list(map(copied, value)) if type(value) is list else value
 
     twin = copy.copy(config)
-    vars(twin).update({name: copied(getattr(config, name)) for name in _options(config)})
+    vars(twin).update({name: copied(getattr(config, name)) for name in _options(type(config))})
     return twin
 
 
 def edited(before: Options, after: Options) -> list[str]:
     """The options that differ."""
-    return [name for name in _options(before) if getattr(before, name) != getattr(after, name)]
+    return [name for name in _options(type(before)) if getattr(before, name) != getattr(after, name)]
 
 
 def refuse_stray_options(config: Options, elsewhere: Collection[str]) -> None:
@@ -227,9 +229,11 @@ def refuse_stray_options(config: Options, elsewhere: Collection[str]) -> None:
 
     elsewhere: the options of other algorithms.
     """
-    fields = [field.name for field in dataclasses.fields(config)]
-    own = {*fields, *_own_parameters(type(config), fields), *NO_JOB, *ONLY_OFF}
-    for name in vars(config).keys() - own:
+    if problems := unsupported(vars(config)):
+        raise UsageError(f"{type(config).__name__}: {'; '.join(problems)}.")
+    fields = list(config.__dataclass_fields__)
+    others = vars(config).keys() - {*fields, *NO_JOB, *ONLY_OFF}
+    for name in others - set(_own_parameters(type(config), fields) if others else ()):
         if name in elsewhere:
             raise UsageError(f"{name} was assigned, but {type(config).__name__} has no such option. Remove that line.")
         if meant := misspelt(name, fields, likeness=0.92):

@@ -20,13 +20,14 @@ _ANY_ALGORITHMS = {f.name for c in (GRPOConfig, RLOOConfig, PPOConfig) for f in 
 
 
 def checked_config(config: TrainerConfig, before: TrainerConfig | None = None) -> TrainerConfig:
-    """A copy of it as it is now. before: such a copy from the last time."""
-    config._check()
+    """A copy of it as it is now. before: such a copy from the last time, which serves again if nothing has changed."""
     refuse_stray_options(config, _ANY_ALGORITHMS)
+    if before is not None and not edited(before, config):
+        return before
+    config._check()
     assigned = snapshot(config)
-    if before is None or edited(before, config):
-        sampling.apply_generation_kwargs(config)
-        config._check()
+    sampling.apply_generation_kwargs(config)
+    config._check()
     if before and (lost := set(edited(before, assigned)) & set(edited(assigned, config))):
         raise UsageError(f"{', '.join(sorted(lost))} was assigned, but generation_kwargs sets it. Change it there.")
     return snapshot(config)

@@ -1,0 +1,66 @@
+import os
+import subprocess
+import sys
+
+import pytest
+
+from covey.digests import code_digest
+
+SOURCE = """
+import functools
+LIMIT = 3
+calls = 0
+seen = []
+def helper(x):
+    return x in {"p", "q", "r"}
+def reward(x, scale=1):
+    global calls
+    calls += 1
+    seen.append(x)
+    return [helper(y) * LIMIT for y in x]
+def factory(weight):
+    return lambda x: weight * len(x)
+class Judge:
+    def __init__(self, strict):
+        self.strict, self.asked, self.client = strict, 0, object()
+    def __call__(self, x):
+        self.asked += 1
+        return len(x) > 5
+things = [reward, factory(2), functools.partial(reward, scale=[7]), Judge(True), Judge(True).__call__, Judge]
+"""
+
+
+def digests(source, use=False):
+    space = {"__name__": "mine"}
+    exec(source, space)
+    for thing in space["things"] if use else ():
+        thing("pq")
+    return [code_digest(thing) for thing in space["things"]]
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "changed"),
+    [
+        ("LIMIT = 3", "LIMIT = 4", [0, 2]),
+        ('"r"}', '"s"}', [0, 2]),
+        ("scale=1", "scale=2", [0, 2]),
+        ("* LIMIT", "+ LIMIT", [0, 2]),
+        ("factory(2)", "factory(3)", [1]),
+        ("[7]", "[8]", [2]),
+        ("Judge(True)", "Judge(False)", [3, 4]),
+        ("> 5", "> 6", [3, 4, 5]),
+        ("\ndef ", "\n\n# A comment.\ndef ", []),
+        ("    calls += 1", "    calls += (\n1)", []),
+    ],
+)
+def test_a_digest_follows_what_the_code_computes(old, new, changed):
+    pairs = zip(digests(SOURCE), digests(SOURCE.replace(old, new)), strict=True)
+    assert [place for place, (before, after) in enumerate(pairs) if before != after] == changed
+
+
+def test_it_is_the_same_after_use_and_in_another_process():
+    script = "from tests.test_digests import *; print(digests(SOURCE))"
+    elsewhere = subprocess.check_output(
+        [sys.executable, "-c", script], env=os.environ | {"PYTHONHASHSEED": "1"}, text=True
+    )
+    assert elsewhere.strip() == str(digests(SOURCE, use=True))
