@@ -4,6 +4,7 @@ import asyncio
 import atexit
 import os
 import threading
+import time
 from collections import defaultdict
 from collections.abc import Callable, Coroutine, Iterable
 from concurrent.futures import Future, wait
@@ -61,11 +62,20 @@ def run_all(coroutines: Iterable[Coroutine[Any, Any, Result]]) -> list[Result]:
                 task.result()  # raises the first error, and not the cancellations that it is about to cause
         return [task.result() for task in tasks]
     finally:
-        if unfinished := [task for task in tasks if task.cancel()]:
-            _run_until(loop, asyncio.wait(unfinished, timeout=_CANCEL_SECONDS))
+        _cancel(loop, tasks)
         for task in tasks:
             mark_retrieved(task)
         idle.append(loop)
+
+
+def _cancel(loop: asyncio.AbstractEventLoop, tasks: list[asyncio.Task[Any]]) -> None:
+    deadline = time.monotonic() + _CANCEL_SECONDS
+    for task in tasks:
+        task.cancel()
+    while not all(task.done() for task in tasks) and (seconds := deadline - time.monotonic()) > 0:
+        # These two leave the loop anew from each task that they pass through, and the caller has its error already.
+        with suppress(SystemExit, KeyboardInterrupt):
+            _run_until(loop, asyncio.wait(tasks, timeout=seconds))
 
 
 def mark_retrieved(task: asyncio.Future[Any]) -> None:
