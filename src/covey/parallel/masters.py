@@ -4,14 +4,18 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
+from covey.errors import UsageError
 from covey.parallel.engine import State
 from covey.parallel.shards import full, local, placed_like
 
 _FIRST_LOSS_SCALE = 2.0**14
 _CLEAN_STEPS_TO_DOUBLE = 2000
+_CONTAINERS: dict[str, Any] = {"list": list, "tuple": tuple, "dict": dict}
+_NOT_THE_OPTIMIZERS = ("params", "lr", "initial_lr")  # a schedule sets the rates again
 
 
 class Masters:
@@ -28,10 +32,14 @@ class Masters:
         self.copies = {p: nn.Parameter(p.detach().float()) for p in trained.values() if p.element_size() < 4}
         for group in optimizer.param_groups:
             group["params"] = [self.copies.get(weight, weight) for weight in group["params"]]
+        for weight, master in self.copies.items():
+            if weight in optimizer.state:  # some make their state at once, and a user's may have stepped before
+                optimizer.state[master] = {key: _in_fp32(x) for key, x in optimizer.state.pop(weight).items()}
         self.weights = {name: self.copies.get(weight, weight) for name, weight in trained.items()}
         self.scales_loss = autocast == torch.float16 or any(weight.dtype == torch.float16 for weight in self.copies)
         self.loss_scale = _FIRST_LOSS_SCALE if self.scales_loss else 1.0
         self.clean_steps = 0
+        self.state_in_groups: set[tuple[int, str]] = set()  # a group's place, and a key that the optimizer writes
 
     def backward(self, loss: Tensor) -> None:
         (loss * self.loss_scale).backward()
@@ -60,12 +68,23 @@ class Masters:
             clip = min(1.0, max_norm / (norm + 1e-6)) if max_norm else 1.0
             if clip != self.loss_scale:
                 torch._foreach_mul_(grads, clip / self.loss_scale)
-            self.optimizer.step()
+            self._step_optimizer()
             self._copy_back()
         if self.scales_loss:
             self._rescale(overflowed=not math.isfinite(norm))
         self.discard_gradient()
         return norm
+
+    def _step_optimizer(self) -> None:
+        """Some keep state beside their settings, in the groups. It is whatever a step changes there."""
+        groups = self.optimizer.param_groups
+        before = [dict(group) for group in groups]
+        self.optimizer.step()
+        for place, (group, earlier) in enumerate(zip(groups, before, strict=True)):
+            changed = [
+                key for key, value in group.items() if value is not earlier.get(key) or isinstance(value, Tensor)
+            ]
+            self.state_in_groups.update((place, key) for key in changed if key not in _NOT_THE_OPTIMIZERS)
 
     def _rescale(self, overflowed: bool) -> None:
         self.clean_steps = 0 if overflowed else (self.clean_steps + 1) % _CLEAN_STEPS_TO_DOUBLE
@@ -79,8 +98,13 @@ class Masters:
             weight.copy_(master)
 
     def state(self) -> State:
-        scaling = {"loss_scale": self.loss_scale, "clean_steps": self.clean_steps}
-        return scaling | state_of(self.weights, self.optimizer)
+        state: State = {"loss_scale": self.loss_scale, "clean_steps": self.clean_steps}
+        for place, key in sorted(self.state_in_groups):
+            _store(state, f"optimizer_groups/{place}/{key}", self.optimizer.param_groups[place][key])
+        for owner, value in self.optimizer.state.items():
+            if not isinstance(owner, Tensor):  # a name, for what belongs to no one weight
+                _store(state, f"optimizer_shared/{owner}", value)
+        return state | state_of(self.weights, self.optimizer)
 
     @torch.no_grad()
     def load_state(self, saved: Mapping[str, Any], weights_only: bool) -> None:
@@ -90,6 +114,59 @@ class Masters:
             self.loss_scale = saved["loss_scale"]
             self.clean_steps = saved["clean_steps"]
             load_optimizer(self.weights, self.optimizer, saved)
+            self._load_state_of_no_weight(saved)
+
+    def _load_state_of_no_weight(self, saved: Mapping[str, Any]) -> None:
+        device = next(iter(self.weights.values())).device
+        for entry in saved:
+            kind, _, rest = entry.partition("/")
+            if kind == "optimizer_shared":
+                self.optimizer.state[rest] = _restored(saved, saved[entry], device)  # type: ignore[index]
+            elif kind == "optimizer_groups":
+                place, _, key = rest.partition("/")
+                self.optimizer.param_groups[int(place)][key] = _restored(saved, saved[entry], device)
+                self.state_in_groups.add((int(place), key))
+
+
+def _in_fp32(value: Any) -> Any:
+    return value.float() if isinstance(value, Tensor) and value.is_floating_point() else value
+
+
+def _store(state: State, entry: str, value: Any) -> None:
+    """A tensor or a plain value as it is. Any other becomes JSON that names its type, with its tensors beside it."""
+
+    def described(part: Any, path: str) -> Any:
+        if isinstance(part, Tensor):
+            state[f"parts/{path}"] = local(part)
+            return {"tensor": f"parts/{path}"}
+        if isinstance(part, bool | int | float | str | None):
+            return part
+        if isinstance(part, np.generic):
+            return part.item()
+        if type(part) not in _CONTAINERS.values():
+            return {"lost": type(part).__name__}
+        items = part.items() if isinstance(part, dict) else part
+        return {type(part).__name__: [described(item, f"{path}/{at}") for at, item in enumerate(items)]}
+
+    state[entry] = local(value) if isinstance(value, Tensor) else described(value, entry)
+
+
+def _restored(saved: Mapping[str, Any], value: Any, device: torch.device) -> Any:
+    if isinstance(value, Tensor):
+        return value.to(device) if value.dim() else value
+    if isinstance(value, list):
+        return [_restored(saved, item, device) for item in value]
+    if not isinstance(value, dict):
+        return value
+    kind, content = next(iter(value.items()), ("", ""))
+    if kind == "lost":
+        raise UsageError(
+            f"The optimizer's state held a {content}, which a checkpoint cannot, so the run cannot be resumed exactly. "
+            "Start a new run with the checkpoint as its model."
+        )
+    if kind == "tensor":
+        return _restored(saved, saved[content], device)
+    return _CONTAINERS[kind](_restored(saved, content, device)) if kind in _CONTAINERS else value
 
 
 def state_of(weights: Mapping[str, Tensor], optimizer: torch.optim.Optimizer) -> State:
@@ -97,7 +174,7 @@ def state_of(weights: Mapping[str, Tensor], optimizer: torch.optim.Optimizer) ->
     for name, weight in weights.items():
         state[f"weights/{name}"] = local(weight)
         for key, value in optimizer.state.get(weight, {}).items():
-            state[f"optimizer/{key}/{name}"] = local(value) if isinstance(value, Tensor) else value
+            _store(state, f"optimizer/{key}/{name}", value)
     return state
 
 
@@ -117,4 +194,6 @@ def load_optimizer(weights: Mapping[str, Tensor], optimizer: torch.optim.Optimiz
             value = placed_like(value, weights[name])
         elif isinstance(value, Tensor) and steps_on_device:
             value = value.to(weights[name].device)
+        else:
+            value = _restored(saved, value, weights[name].device)
         optimizer.state[weights[name]][key] = value
