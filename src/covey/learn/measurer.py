@@ -1,13 +1,15 @@
 """The passes without gradient that a rollout needs before its advantages are estimated, and no others."""
 
 import functools
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from covey.console import warn_once
 from covey.errors import TrainingError
 from covey.learn.batch import Batch, Measurements
 from covey.learn.correction import Correction
@@ -16,7 +18,7 @@ from covey.learn.passes import Passes
 from covey.models.network import IDLE, Network
 from covey.models.overrides import overridden
 from covey.parallel.engine import Engine
-from covey.trace import Group, traces_of
+from covey.trace import Group, Trace, traces_of
 
 GAP = "sampling/sampling_logp_difference"
 
@@ -48,6 +50,7 @@ class Measurer:
     reference: Network | None
     generator: GeneratorTrust
     mask_truncated: bool
+    said: set[str] = field(default_factory=set, compare=False)  # the warnings so far
 
     def measure(self, groups: Sequence[Group], needs_old: bool) -> tuple[Batch, Measurements, dict[str, float]]:
         """needs_old: the algorithm reads the old log-probs, or the rollout feeds more than one update."""
@@ -59,7 +62,8 @@ class Measurer:
         metrics: dict[str, float] = {}
 
         network = self.engine.network
-        needs_policy = entropy is None or (needs_old and not self.generator.is_exact)
+        corrects = self.generator.correction is not None
+        needs_policy = entropy is None or corrects or (needs_old and not self.generator.is_exact)
         needs_values = network.critic is not None or network.value_head is not None
         if needs_policy or needs_values:
             outputs = self.forward(network, batch, policy=needs_policy, values=needs_values)
@@ -67,8 +71,10 @@ class Measurer:
         if needs_policy:
             old = outputs.logprobs
             entropy = outputs.entropy
-            if sampled is not None:
-                correction, metrics = self._compare(batch, old, sampled)
+            if any(trace.logprobs is not None for trace in traces):
+                correction, metrics = self._compare(batch, old, traces)
+            elif corrects:
+                self._warn_uncorrected("the completions came with no log-probs. Return them from rollout_func")
             sampled = None
 
         assert entropy is not None
@@ -113,7 +119,7 @@ class Measurer:
             outputs[:, selection.rows, selection.columns] = out
         return Outputs(*outputs)
 
-    def _compare(self, batch: Batch, old: Tensor, sampled: Tensor) -> tuple[Tensor | None, dict[str, float]]:
+    def _compare(self, batch: Batch, old: Tensor, traces: list[Trace]) -> tuple[Tensor | None, dict[str, float]]:
         """Holds the generator's log-probs to the policy's. Returns the importance weight, if any, and the metrics."""
         generator = self.generator
         network = self.engine.network
@@ -121,17 +127,35 @@ class Measurer:
         if not is_comparable:
             with overridden("temperature", [(network, generator.temperature)]):
                 old = self.forward(network, batch).logprobs
+        sampled, is_known = self._sampled(batch, traces)
+        sampled = sampled.where(is_known, old)  # a token with no log-prob has the weight 1
         gap = (old - sampled).abs()
-        metrics = {f"{GAP}/mean": batch.mean(gap), f"{GAP}/max": float(gap.max())}
-        if generator.largest_gap is not None and not batch.mean(gap) <= generator.largest_gap:
+        mean_gap = float(gap[is_known].sum() / is_known.sum().clamp(min=1))
+        metrics = {f"{GAP}/mean": mean_gap, f"{GAP}/max": float(gap.max())}
+        if generator.largest_gap is not None and not mean_gap <= generator.largest_gap:
             raise TrainingError(
-                f"The sampler's log-probs are {batch.mean(gap):.3g} from the trainer's on average, over the limit of "
+                f"The sampler's log-probs are {mean_gap:.3g} from the trainer's on average, over the limit of "
                 f"{generator.largest_gap:g}: it is not sampling from the present weights. If the gap is known to be "
                 "rounding, raise vllm_max_logprob_gap."
             )
-        if generator.correction is None or not is_comparable:
+        if generator.correction is None:
+            return None, metrics
+        if not is_comparable:
+            self._warn_uncorrected("under a filter such as top_p, vLLM gives log-probs at a temperature of 1 only")
             return None, metrics
         correction, outside = generator.correction(old, sampled, batch.mask)
         metrics["sampling/importance_sampling_ratio/mean"] = batch.mean(correction)
         metrics["sampling/frac_modified_importance_sampling_ratio"] = batch.mean(outside.float())
         return correction, metrics
+
+    def _sampled(self, batch: Batch, traces: list[Trace]) -> tuple[Tensor, Tensor]:
+        """The generator's log-probs, and the tokens of the mask that have one."""
+        rows = [trace.logprobs for trace in traces]
+        sampled = batch.per_token([row or [math.nan] * trace.length for row, trace in zip(rows, traces, strict=True)])
+        assert sampled is not None
+        if self.generator.largest_gap is None:
+            return sampled, batch.mask & ~sampled.isnan()
+        return sampled, batch.mask & torch.tensor([row is not None for row in rows])[:, None]  # here NaN is a fault
+
+    def _warn_uncorrected(self, cause: str) -> None:
+        warn_once(self.said, cause, f"vllm_importance_sampling_correction cannot be applied, as {cause}.")
