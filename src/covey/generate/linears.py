@@ -3,6 +3,7 @@
 In fp32 LoRA is folded into a copy, and a CPU uses its kernel for few rows. Under autocast a copy is cast once.
 """
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
@@ -17,17 +18,38 @@ from covey.models.network import Network
 from covey.models.overrides import overridden
 
 
+def _is_hooked(module: Any) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module))
+
+
 def _is_plain(module: Any) -> bool:
-    hooked = module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module)
-    return type(module) in (nn.Linear, Conv1D) and not hooked and type(module.weight) is nn.Parameter
+    return type(module) in (nn.Linear, Conv1D) and not _is_hooked(module) and type(module.weight) is nn.Parameter
 
 
 def _is_plain_lora(module: Any) -> bool:
     kind = type(module)
-    if (kind.__module__, kind.__name__) != ("peft.tuners.lora.layer", "Linear"):
+    if (kind.__module__, kind.__name__) != ("peft.tuners.lora.layer", "Linear") or _is_hooked(module):
         return False
     unusual = module.merged or module.disable_adapters or module.lora_variant or any(module.lora_bias.values())
-    return _is_plain(module.base_layer) and not unusual
+    layers = (module.base_layer, *module.lora_A.values(), *module.lora_B.values())
+    return not unusual and all(map(_is_plain, layers)) and not any(map(_is_hooked, module.lora_dropout.values()))
+
+
+def _unless_changed(module: nn.Module, fast: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+    """A wrapper may give a layer other weights for the length of one call, as LoRA on a parameter does."""
+    weights = [
+        (part._parameters, name, weight, weight.data_ptr())
+        for part in module.modules()
+        for name, weight in part.named_parameters(recurse=False)
+    ]
+
+    def forward(x: Tensor) -> Tensor:
+        for owner, name, weight, address in weights:
+            if owner.get(name) is not weight or weight.data_ptr() != address:
+                return type(module).forward(module, x)
+        return fast(x)
+
+    return forward
 
 
 def _weights(module: Any) -> tuple[Tensor, Tensor | None]:
@@ -58,7 +80,8 @@ def decoding_linears(network: Network, use_cpu_kernel: bool) -> AbstractContextM
                 visit(child)
         elif (folds or by_kernel or network.autocast) and module.weight.dtype == torch.float32:
             weight, bias = _weights(module)
-            forwards.append((module, partial(linear, cast(weight), None if bias is None else cast(bias))))
+            fast = partial(linear, cast(weight), None if bias is None else cast(bias))
+            forwards.append((module, _unless_changed(module, fast)))
 
     with torch.no_grad():
         visit(network.policy.model)

@@ -3,7 +3,8 @@
 That of paged decoding is in `generate/probe.py`.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -35,13 +36,27 @@ def probe_training(network: Network, longest: int | None) -> None:
 
 def probe(backbone: Backbone, capability: Capability, find_fault: Callable[[], str | None]) -> None:
     """Gives the capability up if the trial names a fault, or raises."""
-    with torch.no_grad(), dropout_mode(backbone, False):
+    with torch.no_grad(), dropout_mode(backbone, False), _as_if_trained(backbone):
         try:
             fault = find_fault()
         except Exception as error:
             fault = f"a trial fails on it ({type(error).__name__}: {str(error)[:120]})"
     if fault is not None:
         backbone.lacks[capability] = fault
+
+
+@contextmanager
+def _as_if_trained(backbone: Backbone) -> Iterator[None]:
+    """A new adapter adds zero, so a path that left it out would pass. For the trial, such weights are not zero."""
+    generator = torch.Generator().manual_seed(0)
+    zeros = [(weight, weight.data) for weight in backbone.parameters() if weight.requires_grad and not weight.any()]
+    try:
+        for weight, _ in zeros:
+            weight.data = (0.02 * torch.randn(weight.shape, generator=generator)).to(weight)
+        yield
+    finally:
+        for weight, own in zeros:
+            weight.data = own
 
 
 def sample_ids(backbone: Backbone, count: int) -> tuple[int, ...]:
@@ -104,21 +119,23 @@ def _forest_fault(backbone: Backbone, output: Callable[[Inputs], Tensor]) -> str
 def _head_fault(network: Network) -> str | None:
     """The head's product is replaced by large numbers, as a cap or a scale would hardly show on small ones."""
     policy = network.policy
-    if type(network.output_layer) is not nn.Linear:
+    head = network.output_layer
+    has_own_forward = "forward" in vars(head) and not hasattr(head, "_hf_hook")  # accelerate's only moves tensors
+    if type(head) is not nn.Linear or has_own_forward:
         return "its output head is adapted, or is not a plain linear layer"
-    if network.output_layer._forward_hooks or network.output_layer._forward_pre_hooks:
+    if head._forward_hooks or head._forward_pre_hooks or head._backward_hooks or head._backward_pre_hooks:
         return "its output head has a hook"
     if _switches_by_token(policy):  # only the outer model's call tells it where
         return _BY_TOKEN
     seen: dict[str, Tensor] = {}
 
-    def replace_product(head: nn.Linear, given: tuple[Tensor], out: Tensor) -> Tensor:
+    def replace_product(_: nn.Linear, given: tuple[Tensor], out: Tensor) -> Tensor:
         seen["head input"] = given[0]
         seen["product"] = torch.linspace(-60, 60, out.numel()).view(out.shape).to(out)
         return seen["product"].clone()
 
     inputs = Inputs.padded([Reading(sample_ids(policy, 3), range(3))], policy.device)
-    with network.output_layer.register_forward_hook(replace_product):
+    with head.register_forward_hook(replace_product):
         logits, _ = policy.logits(inputs)
     if not seen:
         return "it does not call its output head"
