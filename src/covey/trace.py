@@ -1,7 +1,7 @@
 """The records of a rollout. None changes once it is made: each stage of the loop returns new ones."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 Message = dict[str, Any]
@@ -155,8 +155,13 @@ def traces_of(groups: Sequence[Group]) -> list[Trace]:
 
 
 def prompts_of(groups: Sequence[Group]) -> list[Prompt]:
-    """One for each row."""
-    return [group.prompt for group in groups for _ in group.traces]
+    """One for each row, with the ids that it follows. A `rollout_func` may give siblings different ones."""
+
+    def own(prompt: Prompt, trace: Trace) -> Prompt:
+        root = trace.segments[0].parent
+        return prompt if root is None else replace(prompt, ids=list(root.path()))
+
+    return [own(group.prompt, trace) for group in groups for trace in group.traces]
 
 
 def segments_of(

@@ -1,12 +1,12 @@
 """A row's prompt as the token ids that the model sees: the chat template, one BOS, and the length limits."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from covey.data.messages import checked_messages
+from covey.data.messages import as_written, checked_messages
 from covey.data.rows import Row
 from covey.errors import UsageError
 from covey.trace import Message, Prompt
@@ -116,7 +116,7 @@ class PromptEncoder:
         goes_on = messages[-1]["role"] == "assistant"
         options = {"add_generation_prompt": not goes_on, "continue_final_message": goes_on, **self.template_kwargs}
         try:
-            return self.tokenizer.apply_chat_template(messages, **options | {"tokenize": False})
+            return self.tokenizer.apply_chat_template(as_written(messages), **options | {"tokenize": False})
         except Exception as error:  # a template is a program, and may raise anything
             raise UsageError(f"{where} does not fit the chat template: {error!s:.300}. Change its messages.") from error
 
@@ -193,5 +193,10 @@ class PromptEncoder:
 
 
 def _is_image(value: Any) -> bool:
-    """Whether a cell holds more than a name or a number."""
-    return any(map(_is_image, value)) if isinstance(value, list) else not isinstance(value, str | int | float | None)
+    """Whether a cell holds pixels or an encoded picture, and not just text or numbers that describe one."""
+    if isinstance(value, list | tuple):
+        return any(map(_is_image, value))
+    if isinstance(value, Mapping):
+        return "bytes" in value or any(map(_is_image, value.values()))
+    is_array = hasattr(value, "__array__") or hasattr(value, "__array_interface__")
+    return isinstance(value, bytes) or (is_array and getattr(value, "ndim", 2) >= 2)

@@ -1,5 +1,6 @@
 """What counts as a well-formed chat."""
 
+import enum
 from collections.abc import Mapping
 from typing import Any
 
@@ -7,6 +8,45 @@ from covey.errors import UsageError
 from covey.trace import Message
 
 _SHAPE = '{"role": "user", "content": "..."}'
+
+
+class _Filler(enum.Enum):
+    """Stands where Arrow gave an object a key that only other rows' objects have.
+
+    It reads as None, since a stored run knows its prompts by the text of their repr.
+    """
+
+    NULL = None
+
+    def __repr__(self) -> str:
+        return "None"
+
+    def __bool__(self) -> bool:
+        return False
+
+
+def with_fillers_marked(value: Any, feature: Any) -> Any:
+    """A chat from Arrow. feature: its type in `datasets`, if known, where Json means that it is stored as written."""
+    if type(feature).__name__ == "Json":
+        return value
+    if isinstance(value, list):
+        return [with_fillers_marked(item, getattr(feature, "feature", None)) for item in value]
+    if isinstance(value, dict):
+        fields = feature if isinstance(feature, dict) else {}
+        return {
+            key: _Filler.NULL if item is None else with_fillers_marked(item, fields.get(key))
+            for key, item in value.items()
+        }
+    return value
+
+
+def as_written(value: Any) -> Any:
+    """A copy of a prompt, without the keys that Arrow added."""
+    if type(value) is list:
+        return [as_written(item) for item in value]
+    if type(value) is dict:
+        return {key: as_written(item) for key, item in value.items() if item is not _Filler.NULL}
+    return value
 
 
 def checked_messages(chat: Any, where: str) -> list[Message]:
@@ -22,8 +62,8 @@ def checked_messages(chat: Any, where: str) -> list[Message]:
 def _checked(message: Any, where: str) -> Message:
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         raise UsageError(f"{where} has no role: {message!r:.80}. Write it as {_SHAPE}.")
-    # Arrow gives every message the keys of all the others, as None, and templates test for a key's presence.
-    message = {key: value for key, value in message.items() if value is not None}
+    # Templates test for a key's presence, and the APIs that chats are recorded from write None for what is absent.
+    message = {key: value for key, value in message.items() if value is not None and value is not _Filler.NULL}
     content = message.get("content")
     if isinstance(content, list):
         if not all(isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in content):

@@ -15,8 +15,10 @@ from typing import Any
 from tqdm import tqdm
 
 from covey.console import is_main_process
+from covey.data.copies import own_containers
 from covey.data.files import SUFFIXES, Located, read_file
 from covey.data.limits import check_limits
+from covey.data.messages import with_fillers_marked
 from covey.errors import UsageError
 
 Row = dict[str, Any]
@@ -32,6 +34,7 @@ class Rows:
     read: Callable[[], Iterator[Located]]
     read_one: Callable[[int], Located] | None = None
     columns: tuple[str, ...] = ()  # a row that lacks one of these gets None
+    features: Mapping[str, Any] | None = None  # None unless the rows come from Arrow; then its types, as far as known
 
     def __iter__(self) -> Iterator[tuple[str, Row]]:
         return map(self._complete, islice(self.read(), self.size))
@@ -47,7 +50,11 @@ class Rows:
         return replace(self, size=min(n, self.size))
 
     def _complete(self, located: Located) -> tuple[str, Row]:
-        return located[0], dict.fromkeys(self.columns) | _as_row(*located, self.prompt_column)
+        where, value = located
+        row = own_containers(_as_row(where, value, self.prompt_column))  # a stream may use its own again
+        if self.features is not None and isinstance(row.get("prompt"), list):
+            row["prompt"] = with_fillers_marked(row["prompt"], self.features.get(self.prompt_column))
+        return where, dict.fromkeys(self.columns) | row
 
 
 def open_rows(dataset: Any, *, prompt_column: str = "prompt", name: str = "train_dataset") -> Rows:
@@ -77,11 +84,15 @@ def open_rows(dataset: Any, *, prompt_column: str = "prompt", name: str = "train
         rows = dataset if isinstance(dataset, Iterable) else (dataset[index] for index in range(len(dataset)))
         return ((where(index), row) for index, row in enumerate(rows))
 
+    def read_one(index: int) -> Located:
+        return where(index), dataset[index]
+
+    features = (dataset.features or {}) if "DatasetInfoMixin" in kinds else None
     if not sized:
-        return Rows(name, None, prompt_column, read, columns=_columns(islice(read(), 1), prompt_column, name))
+        return Rows(name, None, prompt_column, read, None, _columns(islice(read(), 1), prompt_column, name), features)
     uniform = hasattr(dataset, "column_names")
     columns = _columns(islice(read(), 1 if uniform else None), prompt_column, name)
-    return Rows(name, len(dataset), prompt_column, read, lambda index: (where(index), dataset[index]), columns)
+    return Rows(name, len(dataset), prompt_column, read, read_one, columns, features)
 
 
 def load_split(
@@ -160,7 +171,8 @@ def _open_file(path: Path, prompt_column: str) -> Rows:
             f"Cannot keep a copy of {path} in {tempfile.gettempdir()}: {error}. Set TMPDIR to a folder with room."
         ) from error
     size = len(offsets) - 1
-    return Rows(str(path), size, prompt_column, lambda: map(read_one, range(size)), read_one, columns)
+    features: dict[str, Any] | None = {} if path.suffix.lower() == ".parquet" else None
+    return Rows(str(path), size, prompt_column, lambda: map(read_one, range(size)), read_one, columns, features)
 
 
 def progress_bar(rows: Iterable[Any], label: str, total: int | None = None, show: bool = True) -> tqdm:

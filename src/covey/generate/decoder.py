@@ -44,6 +44,15 @@ class Row:
     def room(self) -> int:
         return self.job.request.max_tokens - self.drawn
 
+    def tokens_until_stop_string(self, new: list[int]) -> int | None:
+        """How many of its next tokens it takes to complete one, if they do."""
+        request = self.job.request
+        if request.stop_strings is None:
+            return None
+        turn = self.ids[len(self.ids) - self.drawn :] + new
+        length = request.stop_in(turn, first=self.drawn)
+        return None if length is None else length - self.drawn
+
 
 @dataclass(frozen=True)
 class DecodeState:

@@ -99,6 +99,9 @@ class PlainGenerator:
 
         def is_over(so_far: Tensor, *_: Any, **__: Any) -> Tensor:
             stopped = torch.isin(steps[-1].tokens, stop_ids)
+            if any(job.request.stop_strings for job in jobs):
+                turns = zip(jobs, so_far[:, ids.shape[1] :].tolist(), strict=True)
+                stopped |= stopped.new_tensor([bool(job.request.stop_in(turn, len(turn) - 1)) for job, turn in turns])
             lengths.copy_(torch.where(stopped, lengths.clamp(max=len(steps)), lengths))
             return lengths <= len(steps)
 

@@ -9,6 +9,7 @@ from typing import Protocol
 import numpy as np
 
 from covey.concurrency import mark_retrieved
+from covey.generate.text import StopStrings
 from covey.models.network import Network
 from covey.trace import Segment
 
@@ -18,16 +19,24 @@ LINGER = 0.02  # seconds: long enough for quick tools to answer, so that their e
 
 @dataclass(frozen=True)
 class Request:
-    """One turn to write. It ends with a stop token, or at `max_tokens`."""
+    """One turn to write. It ends with a stop token or a stop string, or at `max_tokens`."""
 
     context: Segment  # the last segment of what the policy sees
     max_tokens: int
     key: Key
     offset: int = 0  # the tokens that the episode already has
+    stop_strings: StopStrings | None = None
 
     def uniforms(self) -> np.ndarray:
         """One draw per token. They depend on nothing but the key and the position, so neither do the samples."""
         return np.random.default_rng(self.key).random(self.offset + self.max_tokens, dtype=np.float32)[self.offset :]
+
+    def stop_in(self, ids: Sequence[int], first: int = 0) -> int | None:
+        """The turn's length, if one of its tokens from `first` on completes a stop string."""
+        if self.stop_strings is None:
+            return None
+        ends = range(first + 1, len(ids) + 1)
+        return next((end for end in ends if self.stop_strings.reached(ids, end)), None)
 
 
 class Generator(Protocol):
@@ -109,7 +118,9 @@ class RequestQueue:
                 arrived = self._arrived
                 self._arrived = []
                 busy = self._step([job for job in arrived if not job.withdrawn])
-        except Exception as error:
+        except (asyncio.CancelledError, KeyboardInterrupt, SystemExit):  # the last two stop the loop itself
+            raise
+        except BaseException as error:
             for job in self._unanswered:
                 if not job.withdrawn:
                     job.future.set_exception(error)

@@ -155,11 +155,13 @@ class Scheduler:
         for row, tokens, logprobs, entropy in zip(rows, *(x.tolist() for x in draws), strict=False):
             stops = (at + 1 for at, token in enumerate(tokens) if token in self.stop_ids)
             count = min(next(stops, len(tokens)), row.room)
+            until_string = row.tokens_until_stop_string(tokens[:count])
+            count = until_string or count
             row.ids += tokens[:count]
             row.logprobs += logprobs[:count]
             row.entropy += entropy[:count]
             self.cache.slide(row.tables, position=len(row.ids) - 1)
-            if row.ids[-1] in self.stop_ids or not row.room:
+            if until_string or row.ids[-1] in self.stop_ids or not row.room:
                 self._finish(row)
 
     def _finish(self, row: Row) -> None:

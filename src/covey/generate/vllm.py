@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.utils import parametrize
 
 from covey.errors import UsageError
 from covey.generate.draws import Filters
@@ -46,6 +47,8 @@ def check_model(model: Any) -> None:
         raise UsageError("With use_vllm the adapter must be plain LoRA on layers.")
     if getattr(unwrapped(model), "is_quantized", False):
         raise UsageError("use_vllm does not take quantised weights.")
+    if any(map(parametrize.is_parametrized, model.modules())):
+        raise UsageError("use_vllm does not take parametrized layers, as vLLM is given the stored weights.")
 
 
 class VLLMGenerator:
@@ -66,16 +69,13 @@ class VLLMGenerator:
             raise UsageError("use_vllm needs vLLM: install Covey's `vllm` extra.") from error
         check_model(network.policy.model)
         self.vllm = vllm
-        self.filters = filters
-        self.stop_ids = stop_ids
-        self.temperature = network.temperature
+        # vLLM gives log-probs either before the temperature or after the filters. Only the former fit a filtered draw.
+        self.gives_raw_logprobs = filters != Filters()
+        self.sample_with(filters, stop_ids, network.temperature)
         self.sleeps = options.get("enable_sleep_mode", False)
         self.asleep = False
         self.tokens_computed = 0
         self._queue = RequestQueue(self._step, LINGER)
-        # vLLM gives log-probs either before the temperature or after the filters. Only the former fit a filtered draw.
-        filtered = filters != Filters()
-        self.logprob_temperature = 1.0 if filtered else network.temperature
         model = unwrapped(network.policy.model)
         config = type(model.config).from_dict(model.config.to_dict() | {"architectures": [type(model).__name__]})
         # For a model that it runs through transformers, vLLM patches the class that the trainer runs too.
@@ -87,10 +87,22 @@ class VLLMGenerator:
             "dtype": network.autocast or model.dtype,
             "skip_tokenizer_init": True,
             "generation_config": "vllm",
-            "logprobs_mode": "raw_logprobs" if filtered else "processed_logprobs",
+            "logprobs_mode": "raw_logprobs" if self.gives_raw_logprobs else "processed_logprobs",
             "distributed_executor_backend": "external_launcher" if launched else "uni",
         }
         self.engine = vllm.LLM(self.folder.name, **defaults | options)
+
+    def sample_with(self, filters: Filters, stop_ids: list[int], temperature: float) -> None:
+        """For the requests from now on."""
+        if filters != Filters() and not self.gives_raw_logprobs:
+            raise UsageError(
+                "This vLLM engine was started with no filter, so it would report the filtered log-probs. Set top_k, "
+                "top_p, min_p or repetition_penalty before the trainer is made; they can then be changed."
+            )
+        self.filters = filters
+        self.stop_ids = stop_ids
+        self.temperature = temperature
+        self.logprob_temperature = 1.0 if self.gives_raw_logprobs else temperature
 
     @contextmanager
     def serving(self, network: Network, rows: int) -> Iterator[None]:
@@ -127,7 +139,9 @@ class VLLMGenerator:
             (output,) = result.outputs
             ids = list(output.token_ids)
             self.tokens_computed += len(result.prompt_token_ids) - (result.num_cached_tokens or 0) + len(ids) - 1
-            job.answer(ids, [table[token].logprob for token, table in zip(ids, output.logprobs, strict=True)])
+            logprobs = [table[token].logprob for token, table in zip(ids, output.logprobs, strict=True)]
+            length = job.request.stop_in(ids)  # the engine has no tokenizer, so it writes on past a stop string
+            job.answer(ids[:length], logprobs[:length])
         return False
 
     def _settings(self, request: Request) -> Any:

@@ -1,5 +1,6 @@
 """From names and folders to models and tokenizers."""
 
+import copy
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,8 +14,10 @@ from torch import nn
 
 from covey.console import log
 from covey.errors import UsageError
+from covey.models.adapters import adapter_base, load_adapter, outputs_in_adapter
 from covey.models.network import unwrapped
 from covey.models.quantized import prepare_quantized_layers
+from covey.models.wrappers import bare
 
 _HUB_OPTIONS = ("revision", "token", "cache_dir", "local_files_only")
 
@@ -46,12 +49,10 @@ def _explained(what: str, name: str) -> Iterator[None]:
         raise UsageError(f"Could not load the {what} {name!r}: {error}") from error
 
 
-def _adapter_base(name: str) -> str | None:
-    if not (Path(name) / "adapter_config.json").is_file():
-        return None
-    from peft import PeftConfig
-
-    return str(PeftConfig.from_pretrained(name).base_model_name_or_path)
+def too_many_outputs(role: str, name: str, config: Any, count: int) -> UsageError:
+    has = f"the labels {', '.join(config.id2label.values())}" if config.num_labels == count else f"{count} outputs"
+    advice = "Name the one to reward: covey.rewards.classifier(model, label)."
+    return UsageError(f"The {role} {name} has {has}. {advice if role == 'reward model' else 'It must have one label.'}")
 
 
 @dataclass
@@ -75,7 +76,7 @@ class Loader:
         if not name:
             raise UsageError(f"A model built in memory has no tokenizer to load: pass {argument}.")
         if not (Path(name) / "tokenizer_config.json").is_file():
-            name = _adapter_base(name) or name
+            name = adapter_base(name) or name
         options = self._hub_options() if argument == "processing_class" else {}
         with _explained("tokenizer of", name):
             options["trust_remote_code"] = self.trust_remote_code
@@ -85,7 +86,7 @@ class Loader:
         if not is_name(model):
             return unwrapped(model).config
         with _explained("model", str(model)):
-            return transformers.AutoConfig.from_pretrained(_adapter_base(model) or str(model), **self._hub_options())
+            return transformers.AutoConfig.from_pretrained(adapter_base(model) or str(model), **self._hub_options())
 
     def causal(self, model: Any) -> nn.Module:
         model = self._load_causal(str(model)) if is_name(model) else model
@@ -93,37 +94,54 @@ class Loader:
         return model
 
     def _load_causal(self, name: str) -> nn.Module:
-        base = _adapter_base(name)
+        base = adapter_base(name)
         with _explained("model", name):
             options = self.options | {"trust_remote_code": self.trust_remote_code}
             loaded = transformers.AutoModelForCausalLM.from_pretrained(base or name, **options)
-            if base is None:
-                return loaded
-            from peft import PeftModel
-
-            return PeftModel.from_pretrained(loaded, name, is_trainable=True)
+            return loaded if base is None else load_adapter(loaded, name, is_trainable=True)
 
     def classifier(self, model: Any, role: str) -> Any:
         """A model with one output per sequence. role: "reward model" or "value model"."""
-        model = self._load_classifier(str(model), role) if is_name(model) else model
+        model = self._load_classifier(str(model), role) if is_name(model) else bare(model)
         prepare_quantized_layers(model)
         return model
 
     def _load_classifier(self, name: str, role: str) -> Any:
+        """It is built with one label, whatever its config says, and the stored head's shape tells if that is right."""
         options = {"trust_remote_code": self.trust_remote_code}
         with _explained(role, name):
-            config = transformers.AutoConfig.from_pretrained(name, **options)
-            if not any("Classification" in kind or "Reward" in kind for kind in config.architectures or ()):
-                config.num_labels = 1
+            base = adapter_base(name)
+            stated = transformers.AutoConfig.from_pretrained(base or name, **options)
+            config = copy.deepcopy(stated)
+            config.num_labels = 1
             loaded, info = transformers.AutoModelForSequenceClassification.from_pretrained(
-                name, config=config, dtype=self.options["dtype"], output_loading_info=True, **options
+                base or name,
+                config=config,
+                dtype=self.options["dtype"],
+                ignore_mismatched_sizes=True,
+                output_loading_info=True,
+                **options,
             )
-        if info["missing_keys"] and role == "reward model":
+        stored_rows = {key: shape[0] for key, shape, _ in info["mismatched_keys"]}
+        in_adapter = {} if base is None else outputs_in_adapter(name, [*info["missing_keys"], *_head_weights(loaded)])
+        for key, rows in (stored_rows | in_adapter).items():
+            is_head = key in _head_weights(loaded)
+            if is_head and rows != 1:
+                raise too_many_outputs(role, name, stated, rows)
+            if not is_head and key not in in_adapter:
+                raise UsageError(f"Could not load the {role} {name!r}: its {key} is not of its config's shape.")
+        if (missing := set(info["missing_keys"]) - set(in_adapter)) and role == "reward model":
             log.warning(
-                f"THE REWARD MODEL {name} HAS NO TRAINED HEAD ({', '.join(sorted(info['missing_keys']))} is random). "
+                f"THE REWARD MODEL {name} HAS NO TRAINED HEAD ({', '.join(sorted(missing))} is random). "
                 "Its scores are noise: fine for a smoke test, useless for training."
             )
-        return loaded
+        with _explained(role, name):
+            return loaded if base is None else load_adapter(loaded, name, is_trainable=role == "value model")
+
+
+def _head_weights(classifier: nn.Module) -> list[str]:
+    """Of a classifier with one label."""
+    return [name for name, weight in classifier.named_parameters() if weight.shape[:1] == (1,)]
 
 
 def adapted(model: Any, peft_config: Any) -> nn.Module:

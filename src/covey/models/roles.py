@@ -9,6 +9,7 @@ from covey.errors import UsageError
 from covey.models.loading import Loader, is_name
 from covey.models.network import Backbone, Network, unwrapped
 from covey.models.probe import probe_training
+from covey.models.wrappers import bare
 
 
 def value_head_for(policy: Backbone) -> nn.Module:
@@ -22,7 +23,7 @@ def value_head_for(policy: Backbone) -> nn.Module:
 
 def load_critic(value_model: Any, loader: Loader, tokenizer: Any, reward_models: list[Any]) -> Backbone:
     critic = loader.classifier(value_model, "value model")
-    if any(critic is other for other in reward_models):  # which must not be trained
+    if any(_share_weights(critic, bare(other)) for other in reward_models):  # which must not be trained
         critic = copy.deepcopy(critic).requires_grad_(True)
     head = getattr(unwrapped(critic), "score", None)
     if head is None or getattr(head, "out_features", 1) != 1:
@@ -32,6 +33,12 @@ def load_critic(value_model: Any, loader: Loader, tokenizer: Any, reward_models:
     if is_too_small or own_tokenizer.get_vocab() != tokenizer.get_vocab():
         raise UsageError("value_model must have the policy's vocabulary, as it values each token. Leave it out.")
     return Backbone(critic)
+
+
+def _share_weights(critic: nn.Module, other: Any) -> bool:
+    """Any that the critic would train."""
+    trained = {weight for weight in critic.parameters() if weight.requires_grad}
+    return critic is other or (isinstance(other, nn.Module) and not trained.isdisjoint(other.parameters()))
 
 
 def load_reference(network: Network, ref_model: Any, loader: Loader, longest: int | None) -> Network:

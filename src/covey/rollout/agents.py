@@ -4,6 +4,7 @@ from collections.abc import Callable, Coroutine, Mapping, Sequence
 from typing import Any
 
 from covey.generate.protocol import Generator, Key, Request
+from covey.generate.text import StopStrings, decoded
 from covey.trace import Prompt, Segment, Trace, Turn
 
 
@@ -11,7 +12,14 @@ class Episode:
     """What an agent acts through. It holds the tokens so far, and keeps them within the length limit."""
 
     def __init__(
-        self, prompt: Prompt, key: Key, max_tokens: int, generator: Generator, stop_ids: Sequence[int], tokenizer: Any
+        self,
+        prompt: Prompt,
+        key: Key,
+        max_tokens: int,
+        generator: Generator,
+        stop_ids: Sequence[int],
+        tokenizer: Any,
+        stop_strings: StopStrings | None = None,
     ) -> None:
         self.prompt = prompt
         self.key = key
@@ -19,6 +27,7 @@ class Episode:
         self.generator = generator
         self.stop_ids = stop_ids
         self.tokenizer = tokenizer
+        self.stop_strings = stop_strings
         self.segments: list[Segment] = []
         self.last = Segment(tuple(prompt.ids))
         self.length = 0
@@ -26,10 +35,15 @@ class Episode:
 
     async def write(self) -> Segment:
         """The policy's next turn."""
-        request = Request(self.last, self.max_tokens - self.length, self.key, offset=self.length)
+        request = Request(self.last, self.max_tokens - self.length, self.key, self.length, self.stop_strings)
         self._append(await self.generator.generate(request))
-        self.finished = self.last.ids[-1] in self.stop_ids
+        ids = self.last.ids
+        self.finished = self.is_at_stop_token or bool(request.stop_in(ids, first=len(ids) - 1))
         return self.last
+
+    @property
+    def is_at_stop_token(self) -> bool:
+        return self.last.ids[-1] in self.stop_ids
 
     def read(self, ids: Sequence[int]) -> bool:
         """Shows the policy a reply. If that would leave it no room to go on, the episode is cut off: False."""
@@ -45,7 +59,7 @@ class Episode:
         self.length += len(segment.ids)
 
     def text_of(self, ids: Sequence[int]) -> str:
-        return self.tokenizer.decode(list(ids), skip_special_tokens=True)
+        return decoded(self.tokenizer, ids, skip_special_tokens=True)
 
     def trace(self, turns: Sequence[Turn] = (), counts: Mapping[str, float] | None = None) -> Trace:
         text = self.text_of([token for segment in self.segments for token in segment.ids])

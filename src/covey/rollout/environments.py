@@ -3,11 +3,12 @@
 import functools
 import itertools
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Protocol
 
-from covey.calling import call_with
+from covey.calling import call_with, keywords_for
 from covey.concurrency import in_thread, result_of
+from covey.data.copies import own_copy
 from covey.errors import RewardError, UsageError
 from covey.rollout.chat import ChatFormat
 from covey.trace import Message, Prompt, Trace, Turn
@@ -34,10 +35,11 @@ class EnvironmentAgents:
     chat: ChatFormat
     max_replies: int | None
     encode_row: Callable[[dict[str, Any], str], Prompt | None]
+    said: set[str] = field(default_factory=set)  # the run's warnings so far
 
     def __call__(self, prompt: Prompt, group_size: int) -> tuple[Prompt, list["Agent"]]:
         environments = [self.new_environment() for _ in range(group_size)]
-        openings = {call_with(each.reset, prompt=prompt.content, **prompt.columns) for each in environments}
+        openings = {self._reset(environment, prompt) for environment in environments}
         if len(openings) > 1:
             raise UsageError(
                 "The environment's reset returned different texts for one dataset row, but a group shares its "
@@ -46,6 +48,11 @@ class EnvironmentAgents:
         if opening := openings.pop():
             prompt = self._opened(prompt, opening)
         return prompt, [functools.partial(self.play, environment) for environment in environments]
+
+    def _reset(self, environment: Environment, prompt: Prompt) -> str | None:
+        keywords = keywords_for(environment.reset, prompt.columns, ["prompt"], self.said)
+        row = {keyword: prompt.columns[column] for keyword, column in keywords.items()}
+        return call_with(environment.reset, **own_copy(row | {"prompt": prompt.content}))
 
     async def play(self, environment: Environment, episode: "Episode") -> Trace:
         turns: list[Turn] = []
@@ -60,7 +67,10 @@ class EnvironmentAgents:
             if done or replies_so_far == self.max_replies:
                 break
             replies = reply if isinstance(reply, list) else [{"role": "user", "content": reply or ""}]
-            ids = self.chat.after(message, replies) if episode.prompt.is_chat else self.chat.encode(reply or "")
+            if episode.prompt.is_chat:
+                ids = self.chat.after(message, replies, episode.is_at_stop_token)
+            else:
+                ids = self.chat.encode(reply or "")
             if not episode.read(ids):
                 break
             turns += map(Turn, replies)
@@ -81,7 +91,7 @@ class EnvironmentAgents:
 async def _step(environment: Environment, text: str) -> tuple[Any, float, bool]:
     try:
         reply, reward, done = await result_of(in_thread(lambda: environment.step(text)))
-        return reply, 0.0 if reward is None else float(reward), done
+        return own_copy(reply), 0.0 if reward is None else float(reward), done
     except Exception as error:
         raise RewardError(
             f"{type(environment).__name__}.step, which must return (reply, reward, done), failed: {error!r}"

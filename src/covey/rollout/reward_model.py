@@ -8,34 +8,45 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 
 from covey.console import log
-from covey.errors import UsageError
+from covey.generate.text import decoded
 from covey.memory import Budget
-from covey.models.loading import Loader, context_of, name_of
+from covey.models.loading import Loader, context_of, is_name, name_of, too_many_outputs
 from covey.models.network import dropout_mode
 from covey.models.overrides import overridden
+from covey.models.wrappers import core_of, is_pipeline, reads_tokens
 from covey.parallel.engine import Engine
-from covey.trace import Group, Prompt, Trace
+from covey.trace import Group, Prompt, Trace, prompts_of
 
 
 class RewardModel:
     """Scores a prompt with its completion, `rows` at a time, for the scorer.
 
-    reads_ids: it has the policy's tokenizer, and scores the very ids that were sampled, stop token included.
+    may_read_ids: if it has the policy's tokenizer, it scores the very ids that were sampled, stop token included.
     """
 
-    def __init__(self, model: Any, tokenizer: Any, engine: Engine, rows: int, reads_ids: bool) -> None:
-        self.__name__ = name_of(model).rstrip("/").rpartition("/")[2] or "reward_model"
-        if model.config.num_labels != 1:
-            raise UsageError(
-                f"The reward model {self.__name__} has the labels {', '.join(model.config.id2label.values())}. "
-                "Name the one to reward: covey.rewards.classifier(model, label)."
-            )
+    def __init__(
+        self,
+        model: Any,
+        name: str,
+        tokenizer: Any,
+        policy_tokenizer: Any,
+        engine: Engine,
+        rows: int,
+        may_read_ids: bool,
+    ) -> None:
+        self.__name__ = name.rstrip("/").rpartition("/")[2] or "reward_model"
         self.model = model
+        self.config = core_of(model).config
         self.tokenizer = tokenizer
+        self.policy_tokenizer = policy_tokenizer
         self.engine = engine
         self.rows = rows
-        self.reads_ids = reads_ids
-        self.limit = min(tokenizer.model_max_length, context_of(model.config) or 1 << 30)
+        self.has_policys_tokenizer = (
+            tokenizer.chat_template == policy_tokenizer.chat_template
+            and tokenizer.get_vocab() == policy_tokenizer.get_vocab()
+        )
+        self.reads_ids = may_read_ids and self.has_policys_tokenizer
+        self.limit = min(tokenizer.model_max_length, context_of(self.config) or 1 << 30)
         self.budget = Budget("local_rollout_forward_batch_size", can_retry=not engine.shards_weights)
         self.warned = False
 
@@ -53,11 +64,23 @@ class RewardModel:
             return "\n\n".join(str(message["content"]) for message in chat), False
         return self.tokenizer.apply_chat_template(chat, tokenize=False), True
 
-    def _encode(self, prompt: Prompt, trace: Trace) -> list[int]:
+    def _rows(self, group: Group) -> list[list[int]]:
+        prompts = prompts_of([group])
+        reads_ids = self.reads_ids
+        if any(prompt.ids != prompts[0].ids for prompt in prompts):  # so the dataset's text is not what they followed
+            reads_ids |= self.has_policys_tokenizer and group.prompt.is_chat
+            prompts = [self._from_its_ids(prompt) for prompt in prompts]
+        return [self._encode(prompt, trace, reads_ids) for prompt, trace in zip(prompts, group.traces, strict=True)]
+
+    def _from_its_ids(self, prompt: Prompt) -> Prompt:
+        text = decoded(self.policy_tokenizer, prompt.ids, skip_special_tokens=True)
+        return Prompt(prompt.ids, [{"role": "user", "content": text}] if prompt.is_chat else text)
+
+    def _encode(self, prompt: Prompt, trace: Trace, reads_ids: bool) -> list[int]:
         """Too long a text loses its start, but for an opening special token, since the completion is what is judged."""
         ids = prompt.ids + trace.ids
         kept = 0
-        if not self.reads_ids:
+        if not reads_ids:
             text, marked = self._text(prompt, trace)
             ids = self.tokenizer(text, add_special_tokens=not marked, verbose=False)["input_ids"] or [0]
             kept = int(ids[0] in self.tokenizer.all_special_ids)
@@ -69,7 +92,7 @@ class RewardModel:
         return ids[:kept] + ids[kept - self.limit :]
 
     def _forward(self, rows: list[list[int]]) -> list[float]:
-        config = self.model.config.get_text_config()
+        config = self.config.get_text_config()
         device = self.engine.world.device
         # The model finds a row's end by its own pad id, so any other padding would move the score.
         pad = config.pad_token_id
@@ -77,11 +100,22 @@ class RewardModel:
         ids = pad_sequence([torch.tensor(row) for row in rows], True, pad).to(device)
         mask = pad_sequence([torch.ones(len(row), dtype=torch.long) for row in rows], True).to(device)
         with overridden("pad_token_id", [(config, pad)]):
-            return self.model(input_ids=ids, attention_mask=mask).logits[:, 0].float().tolist()
+            output = self.model(input_ids=ids, attention_mask=mask)
+        scores = getattr(output, "logits", output).reshape(len(rows), -1)
+        if scores.shape[1] != 1:
+            raise too_many_outputs("reward model", self.__name__, self.config, scores.shape[1])
+        return scores[:, 0].float().tolist()
+
+    @torch.no_grad()
+    def check_outputs(self) -> None:
+        """A config may be wrong about the head, so the model is asked. Every process must call it."""
+        if self.config.num_labels != 1:
+            with dropout_mode(self.model, False):
+                self._forward([self.tokenizer("a")["input_ids"] or [0]])
 
     @torch.no_grad()
     def score(self, groups: Sequence[Group]) -> list[float]:
-        rows = [self._encode(group.prompt, trace) for group in groups for trace in group.traces]
+        rows = [row for group in groups for row in self._rows(group)]
         order = sorted(range(len(rows)), key=lambda i: -len(rows[i]))
 
         def attempt(size: int) -> list[float]:
@@ -95,18 +129,24 @@ class RewardModel:
         return [scores[i] for i in range(len(rows))]
 
 
+def is_reward_model(source: Any) -> bool:
+    """Whether it is a model, or the name of one, that is still to become a `RewardModel`."""
+    return is_name(source) or reads_tokens(source)
+
+
 def load_reward_model(
     source: Any, tokenizer: Any, policy_tokenizer: Any, loader: Loader, engine: Engine, rows: int, may_read_ids: bool
 ) -> RewardModel:
     """tokenizer: the reward model's own, if the user gave one."""
     model = loader.classifier(source, "reward model")
-    is_built_beside_policy = not name_of(model) and model.config.get_text_config().vocab_size >= len(policy_tokenizer)
+    core = core_of(model)
+    name = name_of(source if is_name(source) else core)
+    if tokenizer is None and is_pipeline(source):
+        tokenizer = source.tokenizer
     if tokenizer is None:
-        tokenizer = policy_tokenizer if is_built_beside_policy else loader.tokenizer(model, "reward_processing_classes")
-    is_same = (
-        tokenizer.chat_template == policy_tokenizer.chat_template
-        and tokenizer.get_vocab() == policy_tokenizer.get_vocab()
-    )
-    reward_model = RewardModel(model, tokenizer, engine, rows, reads_ids=may_read_ids and is_same)
+        is_built_beside_policy = not name and core.config.get_text_config().vocab_size >= len(policy_tokenizer)
+        tokenizer = policy_tokenizer if is_built_beside_policy else loader.tokenizer(name, "reward_processing_classes")
+    reward_model = RewardModel(model, name, tokenizer, policy_tokenizer, engine, rows, may_read_ids)
     engine.place_frozen(model)
+    reward_model.check_outputs()
     return reward_model

@@ -1,11 +1,12 @@
 """From each function's scores to the reward that the algorithms see."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
+from covey.console import warn_once
 from covey.functional._advantages import as_one_group, spread
 from covey.trace import Score, ScoredGroup, traces_of
 
@@ -17,6 +18,7 @@ class RewardRule:
     weights: dict[str, float]  # by name; any other has weight 1
     unfinished_score: float | None = None
     unfinished_penalty: float = 0.0
+    said: set[str] = field(default_factory=set, compare=False)  # the run's warnings so far
 
 
 def _to_go(score: Score, width: int) -> Tensor:
@@ -44,6 +46,23 @@ class Rewards:
         }
         self.finished = torch.tensor([trace.finished for trace in traces]).view(*by_group, 1)
         self.to_go = self.combined()
+        for name in self.by_function:
+            if self._gaps(name).any():
+                self._warn_of_gaps(name)
+
+    def _gaps(self, name: str) -> Tensor:
+        """[P, G]: where a completion has a reward, but lacks a part of it that some sibling has."""
+        is_missing = self.by_function[name][..., 0].isnan()
+        counts = self.rule.weights.get(name, 1.0) != 0
+        return is_missing & ~is_missing.all(1, keepdim=True) & ~self.totals.isnan() & counts
+
+    def _warn_of_gaps(self, name: str) -> None:
+        warn_once(
+            self.rule.said,
+            _gap_metric(name),
+            f"The reward {name} gave None or NaN for part of a group. That counts as 0 beside the siblings' scores. If "
+            f"it means a failure, return the score that a failure deserves. {_gap_metric(name)} is the share of these.",
+        )
 
     def combined(self, each: Callable[[Tensor], Tensor] = lambda x: x) -> Tensor:
         """The weighted sum of `each(function's rewards)`, with the penalty for not finishing."""
@@ -79,4 +98,10 @@ class Rewards:
             if not x.isnan().all():
                 metrics[f"rewards/{name}/mean"] = float(x[..., 0].nanmean())
                 metrics[f"rewards/{name}/std"] = float(spread(as_one_group(x[..., 0])))
+            if _gap_metric(name) in self.rule.said:  # from the first gap on, so that its mean counts steps with none
+                metrics[_gap_metric(name)] = float(self._gaps(name).double().mean())
         return metrics
+
+
+def _gap_metric(name: str) -> str:
+    return f"rewards/{name}/frac_missing"

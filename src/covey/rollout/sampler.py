@@ -1,21 +1,33 @@
 """From prompts to groups of traces. Each process does its share of the groups, and then all have them all."""
 
-import copy
+import functools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 
 from covey.concurrency import run_all
+from covey.console import warn_once
+from covey.data.copies import own_copies, own_copy, survives_sending
+from covey.data.messages import as_written
 from covey.errors import UsageError
 from covey.generate.protocol import Generator, Key
+from covey.generate.text import StopStrings
 from covey.models.network import IDLE, Inputs, Network
+from covey.models.overrides import overridden
 from covey.parallel.engine import Engine
 from covey.rollout.agents import Agent, AgentFactory, Episode
-from covey.rollout.external import groups_from
-from covey.trace import Group, Prompt, Trace
+from covey.rollout.external import OutputReader
+from covey.trace import Group, Prompt, Trace, traces_of
+
+
+@dataclass
+class _Nesting:
+    """Shared by a sampler and the copies that are made of it."""
+
+    in_rollout_func: bool = False
 
 
 @dataclass(frozen=True)
@@ -26,18 +38,30 @@ class Sampler:
     agents: AgentFactory
     engine: Engine
     tokenizer: Any
+    id_count: int  # the tokenizer's, which the model's may exceed
     stop_ids: list[int]
     max_tokens: int  # in a completion
     context: int | None  # the most tokens in a prompt with its completion
     rows: int  # decoded at once
     from_shards: bool = False  # token by token, in step with the other processes
     rollout_func: Callable[[list[Any], int], dict[str, Any]] | None = None
+    stop_strings: list[str] = field(default_factory=list)
+    said: set[str] = field(default_factory=set)  # the run's warnings so far
+    _nesting: _Nesting = field(default_factory=_Nesting)
+
+    @functools.cached_property
+    def _stops(self) -> StopStrings | None:
+        return StopStrings(self.stop_strings, self.tokenizer) if self.stop_strings else None
 
     def sample(
         self, prompts: list[Prompt], group_size: int, key: Key, first_place: int = 0, rows: int | None = None
     ) -> tuple[list[Group], int]:
-        """The groups, and the tokens that went through the model. The key and a prompt's place seed its group."""
+        """The groups, and the tokens that went through the model. The key and a prompt's place seed its group.
+
+        The groups share nothing with the prompts, so they may be handed to a user to edit.
+        """
         world = self.engine.world
+        prompts = _own(prompts)
 
         def work(places: list[int]) -> list[Group]:
             if self.rollout_func is None:
@@ -48,18 +72,42 @@ class Sampler:
             # Every process has the dataset's columns already, and they may be large or impossible to send.
             return [Group(replace(group.prompt, columns={}), group.traces) for group in groups]
 
-        found = world.map(work, costs=[len(prompt.ids) + group_size * self.max_tokens for prompt in prompts])
+        if self._nesting.in_rollout_func:  # each process is there with prompts of its own
+            found = work(list(range(len(prompts))))
+            computed = self.generator.tokens_computed
+        else:
+            found = world.map(work, costs=[len(prompt.ids) + group_size * self.max_tokens for prompt in prompts])
+            computed = sum(world.gather(self.generator.tokens_computed))
+        self._warn_of_spare_ids(traces_of(found))
         groups = [
             Group(replace(group.prompt, columns=prompt.columns), group.traces)
             for prompt, group in zip(prompts, found, strict=True)
         ]
-        return groups, sum(world.gather(self.generator.tokens_computed))
+        return groups, computed
+
+    def _warn_of_spare_ids(self, traces: list[Trace]) -> None:
+        highest = max((max(segment.ids) for trace in traces for segment in trace.segments if segment.ids), default=0)
+        if highest >= self.id_count:
+            warn_once(
+                self.said,
+                "spare ids",
+                f"The id {highest} was sampled, but the tokenizer's vocabulary ends at {self.id_count - 1}. Such "
+                "ids are trained on, and have no text. Check that the tokenizer is the model's. To rule them out, "
+                "call model.resize_token_embeddings(len(tokenizer)).",
+            )
 
     def _call_rollout_func(self, prompts: list[Prompt], group_size: int) -> list[Group]:
         if not (prompts and self.rollout_func):
             return []
-        contents = [copy.deepcopy(prompt.content) for prompt in prompts for _ in range(group_size)]
-        return groups_from(self.rollout_func(contents, group_size), prompts, group_size, self.stop_ids, self.tokenizer)
+        contents = [own_copy(prompt.content) for prompt in prompts for _ in range(group_size)]
+        with overridden("in_rollout_func", [(self._nesting, True)]):
+            output = self.rollout_func(contents, group_size)
+        vocab_size = self.engine.network.policy.config.vocab_size
+        reader = OutputReader(self.tokenizer, vocab_size, self.stop_ids, self._stops, self.said)
+        groups = reader.groups(output, prompts, group_size)
+        if self.engine.world.size > 1:
+            _check_can_be_sent(traces_of(groups))
+        return groups
 
     def _play(self, prompts: dict[Key, Prompt], group_size: int, rows: int) -> list[Group]:
         with self._policy() as network:
@@ -86,7 +134,7 @@ class Sampler:
         if (largest := max(prompt.ids)) >= network.policy.config.vocab_size:
             raise UsageError(f"A prompt has the token id {largest}, which the model lacks. Check the tokenizer.")
         max_tokens = min(self.max_tokens, self.context - len(prompt.ids)) if self.context else self.max_tokens
-        return Episode(prompt, key, max_tokens, self.generator, self.stop_ids, self.tokenizer)
+        return Episode(prompt, key, max_tokens, self.generator, self.stop_ids, self.tokenizer, self._stops)
 
     @contextmanager
     def _policy(self) -> Iterator[Network]:
@@ -102,3 +150,17 @@ class Sampler:
         network = self.engine.network
         with network.running(), network.policy.swapped_attention():
             network.logits(Inputs.as_forest(IDLE, network.policy.device))
+
+
+def _own(prompts: list[Prompt]) -> list[Prompt]:
+    columns = own_copies(prompt.columns for prompt in prompts)
+    return [Prompt(each.ids, as_written(each.content), own) for each, own in zip(prompts, columns, strict=True)]
+
+
+def _check_can_be_sent(traces: list[Trace]) -> None:
+    for trace in traces:
+        if names := [str(name) for name, value in trace.columns.items() if not survives_sending(value)]:
+            raise UsageError(
+                f"rollout_func returned {', '.join(names)}, which cannot be pickled, but another process may score "
+                "that completion. Return plain data."
+            )

@@ -1,16 +1,17 @@
 """Calling the reward functions, and checking what they return."""
 
-import copy
 import functools
 import inspect
 import math
 from collections.abc import Awaitable, Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from covey.calling import call_with, parameters_of
+from covey.calling import call_with, keywords_for, parameters_of, taken_by
 from covey.concurrency import run_all
+from covey.data.copies import own_copies, survives_sending
 from covey.errors import RewardError, UsageError
+from covey.generate.text import decoded
 from covey.parallel.world import World
 from covey.rollout.reward_model import RewardModel
 from covey.trace import Group, Score, ScoredGroup, Scores, Trace, prompts_of, traces_of
@@ -71,19 +72,27 @@ def _blamed(name: str) -> Iterator[None]:
 
 
 class _Notes:
-    """What reward functions log while they score some rows."""
+    """What reward functions log while they score some rows.
 
-    def __init__(self) -> None:
+    is_sent: other processes will get it, so a value that cannot be pickled is kept as its text.
+    """
+
+    def __init__(self, is_sent: bool) -> None:
+        self.is_sent = is_sent
         self.metrics: list[tuple[str, float]] = []
         self.extra: dict[int, dict[str, Any]] = {}  # by row
 
     def hooks(self, rows: int) -> dict[str, Callable[..., None]]:
         def log_extra(column: str, values: list[Any]) -> None:
-            for row, value in zip(range(rows), values, strict=True):
-                self.extra.setdefault(row, {})[column] = value
+            values = values.tolist() if hasattr(values, "tolist") else list(values)
+            if len(values) != rows:
+                raise ValueError(f"log_extra got {len(values)} values of {column} for {rows} completions")
+            for row, value in enumerate(own_copies(values)):
+                is_stuck = self.is_sent and not survives_sending(value)
+                self.extra.setdefault(row, {})[str(column)] = str(value) if is_stuck else value
 
         def log_metric(name: str, value: float) -> None:
-            self.metrics.append((name, float(value)))
+            self.metrics.append((str(name), float(value)))
 
         return {"log_metric": log_metric, "log_extra": log_extra}
 
@@ -92,9 +101,13 @@ class Scorer:
     """Gives each episode its score from every reward function and reward model.
 
     Plain functions run one after another on the calling thread, and then the async ones side by side.
+    said: the run's warnings so far.
     """
 
-    def __init__(self, sources: dict[str, Callable[..., Any] | RewardModel], tokenizer: Any, world: World) -> None:
+    def __init__(
+        self, sources: dict[str, Callable[..., Any] | RewardModel], tokenizer: Any, world: World, said: set[str]
+    ) -> None:
+        self.said = said
         self.sources = sources
         self.tokenizer = tokenizer
         self.world = world
@@ -103,7 +116,7 @@ class Scorer:
 
     def score(self, groups: Sequence[Group], trainer_state: Any) -> tuple[list[ScoredGroup], dict[str, float]]:
         """The groups with their scores, and the means of what the functions logged. Each process does a share."""
-        notes = _Notes()
+        notes = _Notes(is_sent=self.world.size > 1)
         found = self.world.map(
             lambda places: self._score_share([groups[place] for place in places], trainer_state, notes),
             costs=[sum(trace.length for trace in group.traces) for group in groups],
@@ -127,45 +140,56 @@ class Scorer:
             rewards = {name: by_source[name][row] for name in self.sources}
             if (reward := traces[row].environment_reward) is not None:
                 (rewards[ENVIRONMENT],) = checked_scores(ENVIRONMENT, [reward], [traces[row]])
-            return Scores(rewards, notes.extra.get(row, {}))
+            return Scores(rewards, dict(notes.extra.get(row, {})))
 
         scores = map(scores_of, range(len(traces)))
         return [tuple(next(scores) for _ in group.traces) for group in groups]
 
-    def _inputs(self, groups: list[Group], wanted: dict[str, inspect.Parameter]) -> dict[str, Any]:
-        """Made afresh for each function, so that one which edits its arguments harms nothing."""
+    def _inputs(self, name: str, groups: list[Group], hooks: dict[str, Any]) -> dict[str, Any]:
+        """Those that the function takes. Each completion's are its own, so that editing them harms nothing."""
+        function = self.functions[name]
+        wanted = parameters_of(function)
         prompts = prompts_of(groups)
         traces = traces_of(groups)
-        rows = [{**prompt.columns, **trace.columns} for prompt, trace in zip(prompts, traces, strict=True)]
-        names = dict.fromkeys(name for row in rows for name in row)
-        inputs = {name: [row.get(name) for row in rows] for name in names}
-        inputs["prompts"] = copy.deepcopy([prompt.content for prompt in prompts])
-        inputs["completions"] = [
-            copy.deepcopy(trace.messages()) if prompt.is_chat else trace.text
-            for prompt, trace in zip(prompts, traces, strict=True)
-        ]
-        inputs["completion_ids"] = [trace.ids for trace in traces]
+        pairs = list(zip(prompts, traces, strict=True))
+        given: dict[str, list[Any]] = {
+            "prompts": [prompt.content for prompt in prompts],
+            "completions": [trace.messages() if prompt.is_chat else trace.text for prompt, trace in pairs],
+            "completion_ids": [trace.ids for trace in traces],
+        }
         if "raw_prompts" in wanted:
-            inputs["raw_prompts"] = [self.tokenizer.decode(prompt.ids) for prompt in prompts]
+            given["raw_prompts"] = [decoded(self.tokenizer, prompt.ids) for prompt in prompts]
         if "raw_completions" in wanted:
-            inputs["raw_completions"] = [self.tokenizer.decode(trace.ids) for trace in traces]
-        return inputs
+            given["raw_completions"] = [decoded(self.tokenizer, trace.ids) for trace in traces]
+
+        rows = [{**prompt.columns, **trace.columns} for prompt, trace in pairs]
+        columns = dict.fromkeys(column for row in rows for column in row)
+        for keyword, column in keywords_for(function, columns, [*given, *hooks], self.said).items():
+            given[keyword] = [row.get(column) for row in rows]
+
+        required = [key for key, parameter in wanted.items() if parameter.default is parameter.empty]
+        if lacking := [key for key in required if key not in given and key not in hooks]:
+            offered = dict.fromkeys(map(str, [*columns, *given, *hooks]))
+            raise UsageError(f"The reward {name} needs {', '.join(lacking)}, but is given {', '.join(offered)}.")
+        return {keyword: own_copies(given[keyword]) for keyword in taken_by(function, given)} | hooks
 
     def _call_functions(self, groups: list[Group], trainer_state: Any, notes: _Notes) -> dict[str, list[Score]]:
         traces = traces_of(groups)
         hooks = {"trainer_state": trainer_state, **notes.hooks(len(traces))}
         scores = {}
         awaited = {}
-        for name, function in self.functions.items() if groups else ():
-            wanted = parameters_of(function)
-            inputs = self._inputs(groups, wanted) | hooks
-            _check_inputs(name, wanted, inputs)
-            with _blamed(name):
-                returned = call_with(function, **inputs)
-                if inspect.isawaitable(returned):
-                    awaited[name] = returned
-                else:
-                    scores[name] = checked_scores(name, returned, traces)
+        with ExitStack() as if_one_raises:
+            for name, function in self.functions.items() if groups else ():
+                inputs = self._inputs(name, groups, hooks)
+                with _blamed(name):
+                    returned = call_with(function, **inputs)
+                    if inspect.iscoroutine(returned):
+                        if_one_raises.callback(returned.close)
+                    if inspect.isawaitable(returned):
+                        awaited[name] = returned
+                    else:
+                        scores[name] = checked_scores(name, returned, traces)
+            if_one_raises.pop_all()
 
         async def finish(name: str, pending: Awaitable[Any]) -> list[Score]:
             with _blamed(name):
@@ -174,10 +198,3 @@ class Scorer:
         if awaited:
             scores |= zip(awaited, run_all(map(finish, awaited, awaited.values())), strict=True)
         return scores
-
-
-def _check_inputs(name: str, wanted: dict[str, inspect.Parameter], inputs: dict[str, Any]) -> None:
-    by_keyword = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
-    required = [key for key, each in wanted.items() if each.kind in by_keyword and each.default is each.empty]
-    if lacking := [key for key in required if key not in inputs]:
-        raise UsageError(f"The reward {name} needs {', '.join(lacking)}, but is given {', '.join(inputs)}.")

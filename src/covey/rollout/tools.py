@@ -9,7 +9,9 @@ from collections.abc import Callable
 from typing import Any
 
 from covey.concurrency import in_thread, result_of
+from covey.data.copies import own_copy
 from covey.errors import UsageError
+from covey.generate.text import decoded
 from covey.rollout.agents import Agent, Episode
 from covey.rollout.chat import ChatFormat
 from covey.trace import Message, Prompt, Segment, Trace, Turn
@@ -75,19 +77,19 @@ class ToolAgents:
             replies, failures = await self._answer(calls)
             counts["tools/call_frequency"] += len(calls)
             counts["tools/failures"] += failures
-            if not episode.read(self.chat.after(message, replies)):
+            if not episode.read(self.chat.after(message, replies, episode.is_at_stop_token)):
                 break
             turns += map(Turn, replies)
         return episode.trace(turns, {"turns/mean": replies_so_far + 1} | counts)
 
     def _parse(self, segment: Segment) -> Message | None:
         tokenizer = self.chat.tokenizer
-        ids = list(segment.ids)
+        text = decoded(tokenizer, segment.ids)
         try:
             if self.response_template is not None:
-                message = dict(tokenizer.parse_response(ids, prefix=list(segment.path()[: -len(ids)])))
+                prefix = decoded(tokenizer, segment.path()[: -len(segment.ids)])
+                message = dict(tokenizer.parse_response(text, prefix=prefix))
             else:
-                text = tokenizer.decode(ids)
                 for stop in self.chat.stop_texts:
                     text = text.removesuffix(stop)
                 message = dict(tokenizer.parse_response(text, _TAGGED_JSON, prefix=""))
@@ -126,5 +128,5 @@ class ToolAgents:
         """An async tool stays in its thread too, so that one which blocks can still time out."""
         if call["name"] not in self.tools:
             raise LookupError(f"there is no tool {call['name']}; the tools are {', '.join(self.tools)}")
-        result = self.tools[call["name"]](**call["arguments"])
+        result = self.tools[call["name"]](**own_copy(call["arguments"]))  # the call stays in the chat as written
         return asyncio.run(result) if inspect.iscoroutine(result) else result

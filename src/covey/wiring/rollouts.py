@@ -2,8 +2,7 @@
 
 import functools
 from typing import Any
-
-import transformers
+from weakref import WeakKeyDictionary
 
 from covey.arguments import Arguments
 from covey.config.common import TrainerConfig
@@ -14,19 +13,27 @@ from covey.generate.graphs import Graphs
 from covey.generate.paged import PagedGenerator, check_cache_budget
 from covey.generate.plain import PlainGenerator
 from covey.generate.protocol import Generator
+from covey.generate.text import id_count
 from covey.generate.vllm import VLLMGenerator
-from covey.models.loading import Loader, is_name
+from covey.models.loading import Loader
 from covey.models.network import Capability
 from covey.parallel.engine import Engine
 from covey.rollout.agents import AgentFactory, single_turns
 from covey.rollout.chat import ChatFormat
 from covey.rollout.environments import EnvironmentAgents
-from covey.rollout.reward_model import load_reward_model
+from covey.rollout.reward_model import is_reward_model, load_reward_model
 from covey.rollout.rewards import RewardRule
 from covey.rollout.sampler import Sampler
 from covey.rollout.scorer import ENVIRONMENT, Scorer, distinct_names
 from covey.rollout.tools import ToolAgents
 from covey.wiring.prompts import Datasets
+
+# A run's parts are made again when its options change, but its engine stays, and so does what it has warned of.
+_warnings: WeakKeyDictionary[Engine, set[str]] = WeakKeyDictionary()
+
+
+def _said(engine: Engine) -> set[str]:
+    return _warnings.setdefault(engine, set())
 
 
 def sampler_of(
@@ -40,15 +47,18 @@ def sampler_of(
         log.info("Sampling from the shards, which gathers each layer once per token.")
     return Sampler(
         _generator(args, given, engine, datasets, stop_ids, from_shards, running),
-        _agents(args, given, datasets, stop_ids),
+        _agents(args, given, datasets, stop_ids, _said(engine)),
         engine,
         tokenizer,
+        id_count(tokenizer),
         stop_ids,
         max_tokens=args.max_completion_length,
         context=min(filter(None, (datasets.context, args.use_vllm and args.vllm_max_model_length)), default=None),
         rows=args.local_rollout_forward_batch_size or (256 if engine.world.device.type == "cuda" else 64),
         from_shards=from_shards,
         rollout_func=given.rollout_func,
+        stop_strings=sampling.stop_strings(args),
+        said=_said(engine),
     )
 
 
@@ -83,6 +93,7 @@ def _generator(
     if from_shards:
         raise UsageError("vLLM and `generate` need the whole model on each device, but its weights are not gathered.")
     if isinstance(running, VLLMGenerator):
+        running.sample_with(filters, stop_ids, args.temperature)
         return running
     if args.use_vllm:
         return VLLMGenerator(network, filters, stop_ids, _vllm_options(args, longest))
@@ -104,7 +115,9 @@ def _vllm_options(args: TrainerConfig, longest: int | None) -> dict[str, Any]:
     return options | dict(args.vllm_engine_kwargs or {})  # type: ignore[arg-type]
 
 
-def _agents(args: TrainerConfig, given: Arguments, datasets: Datasets, stop_ids: list[int]) -> AgentFactory:
+def _agents(
+    args: TrainerConfig, given: Arguments, datasets: Datasets, stop_ids: list[int], said: set[str]
+) -> AgentFactory:
     encoder = datasets.encoder
     template_options: dict[str, Any] = dict(args.chat_template_kwargs or {})  # type: ignore[arg-type]
     if given.tools:
@@ -112,7 +125,7 @@ def _agents(args: TrainerConfig, given: Arguments, datasets: Datasets, stop_ids:
         return ToolAgents(given.tools, chat, args.max_tool_calling_iterations, args.tool_timeout)
     if given.environment:
         chat = ChatFormat(encoder.tokenizer, stop_ids, template_options)
-        return EnvironmentAgents(given.environment, chat, args.max_tool_calling_iterations, encoder.encode)
+        return EnvironmentAgents(given.environment, chat, args.max_tool_calling_iterations, encoder.encode, said)
     return single_turns
 
 
@@ -128,16 +141,15 @@ def scorer_of(
         rows=args.local_rollout_forward_batch_size or args.per_device_train_batch_size,
         may_read_ids=may_read_ids,
     )
-
-    def is_model(source: Any) -> bool:
-        return is_name(source) or isinstance(source, transformers.PreTrainedModel) or hasattr(source, "peft_config")
-
+    said = _said(engine)
+    said.add(f"column {args.prompt_column}")  # rewards get it as `prompts`, whatever its name
     pairs = zip(given.rewards, given.reward_tokenizers, strict=True)
-    sources = [load(source, own_tokenizer) if is_model(source) else source for source, own_tokenizer in pairs]
+    sources = [load(source, own_tokenizer) if is_reward_model(source) else source for source, own_tokenizer in pairs]
     names = distinct_names(sources, taken=(ENVIRONMENT,) if given.environment else ())
     rule = RewardRule(
         weights=dict(zip(names, args.reward_weights or (), strict=False)),
         unfinished_score=args.penalty_reward_value if args.non_eos_penalty else None,
         unfinished_penalty=args.missing_eos_penalty or 0.0,
+        said=said,
     )
-    return Scorer(dict(zip(names, sources, strict=True)), tokenizer, engine.world), rule
+    return Scorer(dict(zip(names, sources, strict=True)), tokenizer, engine.world, said), rule

@@ -1,0 +1,140 @@
+"""However a reward model or a value model is stored or wrapped, it gives its own scores."""
+
+import copy
+import json
+from pathlib import Path
+
+import peft
+import pytest
+import torch
+import transformers
+from torch import nn
+
+from covey import UsageError
+from tests import tiny
+
+
+def assert_scores_as(source, reference, **options):
+    trainer = tiny.trainer(reward_funcs=source, **options)
+    rollouts = trainer.sample()
+    texts = [prompt.content + row.text for prompt, row in zip(rollouts.prompts, rollouts.completions, strict=True)]
+    expected = [reference(input_ids=torch.tensor([tiny.tokenizer().encode(text)])).logits.item() for text in texts]
+    assert trainer.score(rollouts) == pytest.approx(expected, abs=1e-5)
+
+
+def saved_with_labels(folder, judge, count):
+    path = Path(tiny.saved(folder, judge), "config.json")
+    config = {key: value for key, value in json.loads(path.read_text()).items() if "label" not in key}
+    path.write_text(json.dumps(config | ({"id2label": dict(enumerate("abc"[:count]))} if count else {})))
+    return str(folder)
+
+
+@pytest.mark.parametrize("count", [None, 3])
+def test_the_stored_head_decides_the_label_count(count, tmp_path, said):
+    folder = saved_with_labels(tmp_path, judge := tiny.classifier(), count)
+    assert_scores_as(folder, judge)
+    critic = tiny.trainer("ppo", value_model=folder)._run.engine.network.critic
+    assert torch.equal(critic.model.score.weight, judge.score.weight) and "NO TRAINED HEAD" not in said.text
+
+
+@pytest.mark.parametrize(("count", "message"), [(None, "LABEL_0, LABEL_1"), (1, "2 outputs"), (2, "labels a, b")])
+@pytest.mark.parametrize("role", ["reward_model", "value_model"])
+def test_a_head_of_two_outputs_is_refused_whatever_the_config_says(role, count, message, tmp_path):
+    with pytest.raises(UsageError, match=message):
+        tiny.trainer("ppo", **{role: saved_with_labels(tmp_path, tiny.classifier(num_labels=2), count)})
+
+
+def test_a_model_in_memory_is_asked_for_its_outputs():
+    judge = tiny.classifier(num_labels=2)
+    judge.score = nn.Linear(32, 1)
+    assert_scores_as(judge, judge)
+    judge = tiny.classifier()
+    judge.score = nn.Linear(32, 2)
+    with pytest.raises(UsageError, match="2 outputs"):
+        (trainer := tiny.trainer(reward_funcs=judge)).score(trainer.sample())
+
+
+def test_other_weights_of_a_wrong_shape_are_refused(tmp_path):
+    tiny.saved(tmp_path, tiny.classifier())
+    tiny.config(intermediate_size=40, num_labels=1).save_pretrained(tmp_path)
+    with pytest.raises(UsageError, match=r"mlp.*shape"):
+        tiny.trainer(reward_model=str(tmp_path))
+
+
+class OwnWrapper(nn.Module):
+    def __init__(self, inner):
+        super().__init__()
+        self.inner = inner
+
+    def forward(self, input_ids, attention_mask):
+        return self.inner(input_ids=input_ids, attention_mask=attention_mask).logits[:, 0]
+
+
+def with_lora(judge):
+    return peft.get_peft_model(judge, peft.LoraConfig(task_type="SEQ_CLS", init_lora_weights=False))
+
+
+WRAPPERS = {
+    "compiled": torch.compile,
+    "data parallel": nn.DataParallel,
+    "both": lambda judge: nn.DataParallel(torch.compile(judge)),
+    "pipeline": lambda judge: transformers.pipeline(
+        "text-classification", judge, tokenizer=tiny.tokenizer(), device=-1
+    ),
+    "own": OwnWrapper,
+}
+
+
+@pytest.mark.parametrize("wrap", WRAPPERS.values(), ids=WRAPPERS)
+def test_a_wrapped_model_scores_as_itself_and_is_left_as_it_was(wrap):
+    judge = tiny.classifier(attention_dropout=0.5).double()
+    reference = copy.deepcopy(judge)
+    source = wrap(judge)
+    judge.train()
+    config = judge.config.to_dict()
+    assert_scores_as(source, reference)
+    assert all(part.training for part in judge.modules()) and judge.config.to_dict() == config
+    assert all(weight.requires_grad and weight.dtype == torch.float64 for weight in judge.parameters())
+
+
+def test_an_adapted_model_in_memory():
+    judge = with_lora(tiny.classifier()).eval()
+    assert_scores_as(torch.compile(judge), judge)
+
+
+@pytest.mark.parametrize("base", [tiny.model, lambda: tiny.classifier(num_labels=3)])
+def test_an_adapters_folder(base, tmp_path, said):
+    options = {"num_labels": 1, "ignore_mismatched_sizes": True}
+    inner = transformers.AutoModelForSequenceClassification.from_pretrained(
+        tiny.saved(tmp_path / "base", base()), **options
+    )
+    judge = with_lora(inner).eval()
+    judge.save_pretrained(folder := str(tmp_path / "adapter"))
+    assert_scores_as(folder, judge)
+    assert "NO TRAINED HEAD" not in said.text
+
+    trainer = tiny.trainer("ppo", value_model=folder)
+    trained = {name for name in trainer._run.engine.trained if name.startswith("critic.")}
+    assert trained == {f"critic.model.{name}" for name, weight in judge.named_parameters() if weight.requires_grad}
+
+
+def test_a_wrapped_reward_model_is_not_trained_as_the_critic():
+    before = tiny.weights(judge := tiny.classifier())
+    trainer = tiny.trainer("ppo", reward_funcs=torch.compile(judge), value_model=nn.DataParallel(judge))
+    assert trainer.update(trainer.sample())["grad_norm"] > 0
+    torch.testing.assert_close(tiny.weights(judge), before, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("wrap", [lambda module: module, lambda module: torch.compile(module, backend="eager")])
+def test_a_module_that_takes_the_completions_is_a_function(wrap):
+    class Length(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.judge = tiny.classifier()
+
+        def forward(self, completions):
+            return [len(text) for text in completions]
+
+    trainer = tiny.trainer(reward_funcs=wrap(Length()))
+    rollouts = trainer.sample()
+    assert trainer.score(rollouts) == [len(row.text) for row in rollouts.completions]

@@ -1,0 +1,77 @@
+"""Users' values on their way between two real processes."""
+
+import dataclasses
+import json
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+import pytest
+
+from covey import UsageError
+from tests import tiny
+from tests.engines.test_engines import ENVIRONMENT, ROOT, finish, free_port, torchrun
+
+
+def judge(completions, log_extra, log_metric):
+    log_extra("lock", [threading.Lock()] * len(completions))
+    log_extra("length", [[len(text)] for text in completions])
+    return [None if row % 4 == 0 else 1.0 for row in range(len(completions))]
+
+
+def error_of(action):
+    with pytest.raises(UsageError) as caught:
+        action()
+    return str(caught.value)
+
+
+def work(folder):
+    trainer = tiny.trainer(reward_funcs=[tiny.count_a, judge], prompts_per_step=2)
+    found = {"gaps": trainer.update(rollouts := trainer.sample())["rewards/judge/frac_missing"]}
+    found["extra"] = all(
+        row.extra["length"] == [len(row.text)] and "lock" in row.extra["lock"] for row in rollouts.completions
+    )
+
+    extras = {}
+
+    def rollout(prompts, trainer):
+        run = trainer._run
+        encoded = list(run.open_held_out(prompts)[""].each())
+        groups, _ = dataclasses.replace(run.sampler, rollout_func=None).sample(encoded, 1, (0,))
+        ids = {
+            "prompt_ids": [group.prompt.ids for group in groups],
+            "completion_ids": [g.traces[0].ids for g in groups],
+        }
+        return ids | {"logprobs": None} | extras
+
+    trainer = tiny.trainer(rollout_func=rollout)
+    found["prompts"] = [
+        trainer.processing_class.decode(group.prompt.ids) for group in trainer.sample(["ab", "c", "d"]).groups
+    ]
+    extras["handle"] = lambda: None
+    found["unsendable"] = error_of(trainer.sample)
+    found["sharded"] = [
+        error_of(lambda x=x: tiny.trainer(optim=x, fsdp="full_shard")) for x in ("adafactor", "lion_8bit")
+    ]
+    Path(folder, f"{trainer._run.world.rank}.json").write_text(json.dumps(found))
+
+
+@pytest.mark.slow
+def test_notes_gaps_and_a_rollout_funcs_own_sampling(tmp_path):
+    command = [sys.executable, "-m", *torchrun(free_port()).split(), "-m", "tests.rollout.test_two_processes", tmp_path]
+    process = subprocess.Popen(
+        command, cwd=ROOT, env=ENVIRONMENT, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+    )
+    said = finish(process)
+    assert process.returncode == 0, said[-6000:]
+    assert said.count("The reward judge gave None") == 1
+    for rank in range(2):
+        found = json.loads((tmp_path / f"{rank}.json").read_text())
+        assert (found["gaps"], found["extra"], found["prompts"]) == (0.25, True, ["ab", "c", "d"])
+        assert "handle, which cannot be pickled" in found["unsendable"]
+        assert all("cannot go with FSDP2" in message for message in found["sharded"])
+
+
+if __name__ == "__main__":
+    work(sys.argv[1])
