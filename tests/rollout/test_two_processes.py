@@ -1,6 +1,5 @@
 """Users' values on their way between two real processes."""
 
-import dataclasses
 import json
 import subprocess
 import sys
@@ -33,23 +32,11 @@ def work(folder):
         row.extra["length"] == [len(row.text)] and "lock" in row.extra["lock"] for row in rollouts.completions
     )
 
-    extras = {}
-
     def rollout(prompts, trainer):
-        run = trainer._run
-        encoded = list(run.open_held_out(prompts)[""].each())
-        groups, _ = dataclasses.replace(run.sampler, rollout_func=None).sample(encoded, 1, (0,))
-        ids = {
-            "prompt_ids": [group.prompt.ids for group in groups],
-            "completion_ids": [g.traces[0].ids for g in groups],
-        }
-        return ids | {"logprobs": None} | extras
+        ids = [[4]] * len(prompts)
+        return {"prompt_ids": ids, "completion_ids": ids, "logprobs": None, "handle": lambda: None}
 
     trainer = tiny.trainer(rollout_func=rollout)
-    found["prompts"] = [
-        trainer.processing_class.decode(group.prompt.ids) for group in trainer.sample(["ab", "c", "d"]).groups
-    ]
-    extras["handle"] = lambda: None
     found["unsendable"] = error_of(trainer.sample)
     found["sharded"] = [
         error_of(lambda x=x: tiny.trainer(optim=x, fsdp="full_shard")) for x in ("adafactor", "lion_8bit")
@@ -58,7 +45,7 @@ def work(folder):
 
 
 @pytest.mark.slow
-def test_notes_gaps_and_a_rollout_funcs_own_sampling(tmp_path):
+def test_notes_gaps_and_refusals_reach_both(tmp_path):
     command = [sys.executable, "-m", *torchrun(free_port()).split(), "-m", "tests.rollout.test_two_processes", tmp_path]
     process = subprocess.Popen(
         command, cwd=ROOT, env=ENVIRONMENT, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
@@ -68,7 +55,7 @@ def test_notes_gaps_and_a_rollout_funcs_own_sampling(tmp_path):
     assert said.count("The reward judge gave None") == 1
     for rank in range(2):
         found = json.loads((tmp_path / f"{rank}.json").read_text())
-        assert (found["gaps"], found["extra"], found["prompts"]) == (0.25, True, ["ab", "c", "d"])
+        assert (found["gaps"], found["extra"]) == (0.25, True)
         assert "handle, which cannot be pickled" in found["unsendable"]
         assert all("cannot go with FSDP2" in message for message in found["sharded"])
 

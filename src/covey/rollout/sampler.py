@@ -16,18 +16,10 @@ from covey.errors import UsageError
 from covey.generate.protocol import Generator, Key
 from covey.generate.text import StopStrings
 from covey.models.network import IDLE, Inputs, Network
-from covey.models.overrides import overridden
 from covey.parallel.engine import Engine
 from covey.rollout.agents import Agent, AgentFactory, Episode
 from covey.rollout.external import OutputReader
 from covey.trace import Group, Prompt, Trace, traces_of
-
-
-@dataclass
-class _Nesting:
-    """Shared by a sampler and the copies that are made of it."""
-
-    in_rollout_func: bool = False
 
 
 @dataclass(frozen=True)
@@ -47,7 +39,6 @@ class Sampler:
     rollout_func: Callable[[list[Any], int], dict[str, Any]] | None = None
     stop_strings: list[str] = field(default_factory=list)
     said: set[str] = field(default_factory=set)  # the run's warnings so far
-    _nesting: _Nesting = field(default_factory=_Nesting)
 
     @functools.cached_property
     def _stops(self) -> StopStrings | None:
@@ -72,18 +63,13 @@ class Sampler:
             # Every process has the dataset's columns already, and they may be large or impossible to send.
             return [Group(replace(group.prompt, columns={}), group.traces) for group in groups]
 
-        if self._nesting.in_rollout_func:  # each process is there with prompts of its own
-            found = work(list(range(len(prompts))))
-            computed = self.generator.tokens_computed
-        else:
-            found = world.map(work, costs=[len(prompt.ids) + group_size * self.max_tokens for prompt in prompts])
-            computed = sum(world.gather(self.generator.tokens_computed))
+        found = world.map(work, costs=[len(prompt.ids) + group_size * self.max_tokens for prompt in prompts])
         self._warn_of_spare_ids(traces_of(found))
         groups = [
             Group(replace(group.prompt, columns=prompt.columns), group.traces)
             for prompt, group in zip(prompts, found, strict=True)
         ]
-        return groups, computed
+        return groups, sum(world.gather(self.generator.tokens_computed))
 
     def _warn_of_spare_ids(self, traces: list[Trace]) -> None:
         highest = max((max(segment.ids) for trace in traces for segment in trace.segments if segment.ids), default=0)
@@ -100,8 +86,7 @@ class Sampler:
         if not (prompts and self.rollout_func):
             return []
         contents = [own_copy(prompt.content) for prompt in prompts for _ in range(group_size)]
-        with overridden("in_rollout_func", [(self._nesting, True)]):
-            output = self.rollout_func(contents, group_size)
+        output = self.rollout_func(contents, group_size)
         vocab_size = self.engine.network.policy.config.vocab_size
         reader = OutputReader(self.tokenizer, vocab_size, self.stop_ids, self._stops, self.said)
         groups = reader.groups(output, prompts, group_size)
