@@ -21,6 +21,7 @@ from covey.errors import UsageError
 from covey.learn.schedule import Schedule
 from covey.models import roles
 from covey.models.loading import context_of, fingerprint, is_name, name_of
+from covey.models.probe import allow_for_rows
 from covey.parallel.choosing import choose_engine, world_of
 from covey.run.callbacks import Callbacks
 from covey.run.logbook import Logbook
@@ -32,7 +33,7 @@ from covey.run.signals import Signals
 from covey.run.trackers import trackers
 from covey.wiring import edits, learning
 from covey.wiring.checks import check, checked_config, completed, in_use, tell_of_unused, with_a_tokenizer_each
-from covey.wiring.models import allow_for_rows, loader_of, network_of
+from covey.wiring.models import loader_of, network_of
 from covey.wiring.prompts import Datasets
 from covey.wiring.provenance import Provenance, model_settings
 from covey.wiring.rollouts import sampler_of, scorer_of

@@ -19,7 +19,7 @@ from covey.run import snapshots
 from covey.run.hooks import Hooks
 from covey.run.randomness import IN_ROLLOUT_FUNC
 from covey.run.run import Rollout, Run
-from covey.trace import Message, Score, ScoredGroup, Scores, Trace, Turn, segments_of, traces_of
+from covey.trace import Message, Score, ScoredGroup, Scores, Trace, Turn, prompts_of, segments_of, traces_of
 
 _GIVEN = "given"  # the name of rewards that are passed to update()
 
@@ -102,6 +102,7 @@ class Completion:
     environment_reward: float | None = None
     rewards: dict[str, Score] = field(default_factory=dict)  # by function, once it is scored
     extra: dict[str, Any] = field(default_factory=dict)  # what reward functions logged about it
+    _prompt_ids: list[int] | None = field(default=None, repr=False)  # if a rollout_func gave others than its group's
 
     def as_messages(self) -> list[Message]:
         return self.messages or [{"role": "assistant", "content": self.text}]
@@ -144,7 +145,11 @@ class Rollouts:
     @property
     def prompts(self) -> list[Prompt]:
         """One per row."""
-        return [group.prompt for group in self.groups for _ in group.completions]
+        return [_prompt_of(group.prompt, row) for group in self.groups for row in group.completions]
+
+
+def _prompt_of(shared: Prompt, row: Completion) -> Prompt:
+    return shared if row._prompt_ids is None else replace(shared, ids=row._prompt_ids)
 
 
 def handed_out(groups: Sequence[trace.Group]) -> Rollouts:
@@ -164,7 +169,10 @@ def handed_out(groups: Sequence[trace.Group]) -> Rollouts:
 
     def copied(group: trace.Group) -> Group:
         prompt = Prompt(list(group.prompt.ids), copy.deepcopy(group.prompt.content), dict(group.prompt.columns))
-        return Group(prompt, [completion(episode, group.prompt.is_chat) for episode in group.traces])
+        rows = [completion(episode, group.prompt.is_chat) for episode in group.traces]
+        for row, own in zip(rows, prompts_of([group]), strict=True):
+            row._prompt_ids = None if own.ids == prompt.ids else list(own.ids)
+        return Group(prompt, rows)
 
     return Rollouts([copied(group) for group in groups])
 
@@ -176,7 +184,7 @@ def taken_back(rollouts: Rollouts) -> list[ScoredGroup]:
         *earlier, last = row.as_messages()
         turns = (*map(Turn, earlier), Turn(last, row.environment_reward))
         written = row.written + [True] * (len(row.ids) - len(row.written))  # scoring does not read it
-        segments = segments_of(prompt.ids, row.ids, written, row.logprobs, row.entropy)
+        segments = segments_of(_prompt_of(prompt, row).ids, row.ids, written, row.logprobs, row.entropy)
         return Trace(segments, row.text, row.finished, turns, row.columns, row.counts)
 
     if len({len(group.completions) for group in rollouts.groups}) != 1:

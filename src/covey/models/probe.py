@@ -22,9 +22,7 @@ _BY_TOKEN = "its adapter switches on by token"
 def probe_training(network: Network, longest: int | None) -> None:
     """Probes the tiled head and shared prefixes. longest: the most tokens that a row can have, if that is known."""
     probe(network.policy, Capability.TILED_HEAD, lambda: _head_fault(network))
-    for backbone in network.backbones:
-        switch = _rope_switch(backbone.config)
-        backbone.rows_alone = switch is not None and (longest is None or longest > switch)
+    allow_for_rows(network, longest)
 
     def policy_output(inputs: Inputs) -> Tensor:
         return logprobs_of(network, inputs)
@@ -32,6 +30,12 @@ def probe_training(network: Network, longest: int | None) -> None:
     probe(network.policy, Capability.SHARED_PREFIXES, lambda: _forest_fault(network.policy, policy_output))
     if (critic := network.critic) is not None:
         probe(critic, Capability.SHARED_PREFIXES, lambda: _forest_fault(critic, critic.hidden))
+
+
+def allow_for_rows(network: Network, longest: int | None) -> None:
+    for backbone in network.backbones:
+        switch = _rope_switch(backbone.config)
+        backbone.rows_alone = switch is not None and (longest is None or longest > switch)
 
 
 def probe(backbone: Backbone, capability: Capability, find_fault: Callable[[], str | None]) -> None:

@@ -29,7 +29,7 @@ from covey.run.metrics import Meter, Metrics, RunningMeans, describe, group_reco
 from covey.run.randomness import SAMPLING, SPLITTING, random_state, set_random_state
 from covey.run.record import Record
 from covey.run.signals import Signals
-from covey.trace import Group, Prompt, ScoredGroup, traces_of
+from covey.trace import Group, Prompt, ScoredGroup, prompts_of, traces_of
 
 _MOST_SKIPS = 8  # in a row
 
@@ -233,9 +233,9 @@ class Run:
         self.steps_left = self.plan.steps(len(rollout.groups), experience.batch.group_size, key)
         self.on_policy = True
         self.shown_groups = group_records(rollout.groups, rollout.rewards, experience, self.output.log_completions)
-        for group in rollout.drawn:
-            self.counters.episodes += len(group.traces)
-            self.counters.tokens += sum(len(group.prompt.ids) + trace.length for trace in group.traces)
+        for prompt, trace in zip(prompts_of(rollout.drawn), traces_of(rollout.drawn), strict=True):
+            self.counters.episodes += 1
+            self.counters.tokens += len(prompt.ids) + trace.length
         self.meter.note(
             rollout.logged | metrics | describe(rollout.drawn, Rewards(rollout.drawn, rollout.rewards.rule))
         )

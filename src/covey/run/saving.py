@@ -51,7 +51,7 @@ def _generation_config(run: Run) -> GenerationConfig:
     known = config.eos_token_id if isinstance(config.eos_token_id, list) else [config.eos_token_id]
     if (stop_ids := run.sampler.stop_ids) and set(stop_ids) != set(known):
         config.eos_token_id = list(stop_ids)
-    if stop_strings := getattr(run.sampler, "stop_strings", None):
+    if stop_strings := run.sampler.stop_strings:
         config.stop_strings = list(stop_strings)
     config._from_model_config = False
     return config

@@ -12,7 +12,7 @@ from covey.generate.probe import probe_decoding
 from covey.models import roles
 from covey.models.loading import Loader, adapted, is_name
 from covey.models.network import Network
-from covey.models.probe import _rope_switch, probe_training
+from covey.models.probe import probe_training
 from covey.parallel.engine import Engine
 
 
@@ -47,12 +47,6 @@ def network_of(
     probe_training(network, longest)
     probe_decoding(network)
     return network
-
-
-def allow_for_rows(network: Network, longest: int | None) -> None:
-    for backbone in network.backbones:
-        switch = _rope_switch(backbone.config)
-        backbone.rows_alone = switch is not None and (longest is None or longest > switch)
 
 
 def _compute_type(args: TrainerConfig, device: torch.device) -> torch.dtype | None:
