@@ -40,7 +40,7 @@ def templated(start):
 
 def with_optimizer(kind, rate):
     model = tiny.model()
-    return {"model": model, "optimizers": (kind(model.parameters(), lr=rate), None), "learning_rate": rate}
+    return {"model": model, "optimizers": (kind(model.parameters(), lr=rate), None), "learning_rate": 1e-6}
 
 
 def canned(token):
