@@ -133,6 +133,22 @@ def test_a_reward_that_raises_on_one_process_stops_all_with_a_checkpoint(tmp_pat
     )
 
 
+@pytest.mark.parametrize(("raising", "sharded"), [("1", "false"), ("01", "true")])
+def test_a_callback_that_raises_on_one_process_or_on_all_saves_first(raising, sharded, tmp_path):
+    def launched(*, fails):
+        settings = {"RAISING": raising, "ACCELERATE_USE_FSDP": sharded}
+        said = finish(process := start(torchrun(free_port()), "raising_callback", tmp_path / "parts", **settings), 180)
+        assert (process.returncode != 0) == fails, said[-6000:]
+        return said
+
+    assert "checkpoint-3. To go on" in launched(fails=True)
+    launched(fails=False)
+    (whole := worker.resumable(tmp_path / "whole", prompts_per_step=4)).train()
+    torch.testing.assert_close(
+        load_file(tmp_path / "parts/model.safetensors"), tiny.weights(whole.model), atol=2e-5, rtol=0
+    )
+
+
 def test_a_failure_ends_a_busy_process_on_another_node_within_a_minute(tmp_path):
     port = free_port()
     nodes = [start(torchrun(port, 1, 2, node), "raising_while_the_other_is_busy", tmp_path) for node in (0, 1)]

@@ -118,6 +118,18 @@ def raising_reward(folder):
     tiny.trainer("grpo", folder, reward_funcs=reward, max_steps=5).train()
 
 
+def raising_callback(folder):
+    """On the processes that RAISING names. A second start goes on from there."""
+
+    def fail(state, **_):
+        assert not (str(RANK) in os.environ["RAISING"] and state.global_step == 3), "the callback failed"
+
+    resume = (folder / "run.json").exists()
+    trainer = resumable(folder, callbacks=[] if resume else [tiny.on("on_step_end", fail)], save_strategy="steps")
+    trainer.train(resume)
+    trainer.end()
+
+
 def raising_while_the_other_is_busy(folder):
     def reward(**_):
         assert RANK == 0, "the judge is down"

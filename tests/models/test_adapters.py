@@ -125,10 +125,10 @@ def test_an_adapter_with_added_tokens_loads_as_the_model_and_as_the_reference(op
     first = tiny.sgd_trainer(model=model, processing_class=words, peft_config=config)
     first.update(first.sample())
     first.save_model(folder := str(tmp_path / "adapter"))
-    if "target_modules" in options and not tied:  # peft then leaves the resized head out of the folder
+    if "target_modules" in options and not tied:  # peft alone then leaves the resized head out
+        first.model.save_pretrained(tmp_path / "by-peft")
         with pytest.raises(UsageError, match="holds no lm_head"):
-            tiny.trainer(model=folder)
-        return
+            tiny.trainer(model=str(tmp_path / "by-peft"))
 
     run = tiny.trainer(model=folder, ref_model=folder, beta=0.1, processing_class=None, seed=7)._run
     expected = plain.distribution(first.model.eval(), [12, 4], [13, 5])

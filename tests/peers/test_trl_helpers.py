@@ -10,6 +10,7 @@ import pytest
 
 import covey
 from covey.compat.names import LACKING
+from covey.compat.overrides import NEVER_USED
 from covey.config.scripts import added_options
 from covey.config.spellings import NO_JOB
 from tests import tiny
@@ -28,6 +29,14 @@ def test_every_name_of_trls_is_there_or_is_explained(trl):
     modules = set(trl._import_structure)
     assert set(trl.__all__) - modules - set(covey.__all__) - set(LACKING) == set()
     assert set(trl.rewards.__all__) - set(trl.rewards._import_structure) <= set(covey.rewards.__all__)
+
+
+@pytest.mark.parametrize("name", ["GRPOTrainer", "RLOOTrainer"])
+def test_every_method_of_trls_trainers_is_there_or_is_refused_as_an_override(trl, name):
+    theirs = {method for method, _ in inspect.getmembers(getattr(trl, name), inspect.isroutine) if "__" not in method}
+    never_called_in_training = """
+        predict hyperparameter_search get_test_dataloader get_optimizer_group metrics_format _send_telemetry"""
+    assert theirs - set(dir(getattr(covey, name))) - set(NEVER_USED) == set(never_called_in_training.split())
 
 
 TEXTS = [

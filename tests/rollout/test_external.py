@@ -82,3 +82,12 @@ def test_padding_and_a_stop_string_count_as_an_end():
 def test_what_cannot_be_trained_on_is_named(change, message):
     with pytest.raises(UsageError, match=message):
         returning(OUTPUT | change).sample()
+
+
+def test_a_loop_by_hand_keeps_each_completions_own_prompt():
+    trainer = returning(OUTPUT)
+    start, rollouts = copy.deepcopy(trainer.model), trainer.sample()
+    assert [prompt.ids for prompt in rollouts.prompts] == PROMPTS
+    trainer.update(rollouts)
+    advantages = plain.grpo_advantages(tiny.count_a(ANSWERS), 4)
+    plain.assert_same_update(start, trainer.model, plain.grpo(start, rollouts, advantages))

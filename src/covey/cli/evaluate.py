@@ -79,7 +79,9 @@ def run(command: str, words: list[str]) -> None:
     metrics = trainer.evaluate(compare_to=given.compare_to)
     trainer.log_metrics("eval", metrics)
     if given.output and is_main_process():
+        from covey.keeping import keep_unless_marked
         from covey.run import files
 
         Path(given.output).parent.mkdir(parents=True, exist_ok=True)
+        keep_unless_marked(Path(given.output), b'"eval_')
         files.replace(Path(given.output), [files.to_json(metrics, indent=2), "\n"])

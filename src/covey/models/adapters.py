@@ -8,6 +8,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors.torch import load_file, save_file
+from transformers import AutoConfig, GenerationConfig
 
 _PREFIX = "base_model.model."
 
@@ -39,7 +41,24 @@ def load_adapter(base: Any, folder: str, is_trainable: bool) -> Any:
     from peft import PeftModel
 
     _resize_embeddings(base, folder)
+    if (Path(folder) / "generation_config.json").is_file():  # which says where it was trained to stop
+        base.generation_config = GenerationConfig.from_pretrained(folder)
     return PeftModel.from_pretrained(base, folder, is_trainable=is_trainable)
+
+
+def add_resized_head(base: Any, folder: Path) -> None:
+    """To an adapter that has just been saved. If it adapts resized embeddings, peft saves those and not the head."""
+    head = base.get_output_embeddings()
+    embeddings = base.get_input_embeddings()
+    if not hasattr(embeddings, "base_layer") or type(head) is not torch.nn.Linear or head.weight is embeddings.weight:
+        return
+    name = base.config.name_or_path
+    if name and AutoConfig.from_pretrained(name).get_text_config().vocab_size != len(head.weight):
+        path = folder / "adapter_model.safetensors"
+        (place,) = (place for place, module in base.named_modules() if module is head)
+        added = {f"{_PREFIX}{place}.{key}": weight.detach().cpu() for key, weight in head.named_parameters()}
+        saved = {key: weight.clone() for key, weight in load_file(path).items()}
+        save_file(saved | added, path, {"format": "pt"})
 
 
 def _resize_embeddings(base: Any, folder: str) -> None:

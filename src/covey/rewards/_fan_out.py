@@ -6,6 +6,7 @@ from collections.abc import Callable, Coroutine
 from functools import partial
 from typing import Any
 
+from covey.calling import keywords_for
 from covey.concurrency import in_thread, result_of
 from covey.errors import UsageError
 from covey.rewards._contract import Text
@@ -28,12 +29,12 @@ def per_completion(
         raise UsageError(f"per_completion needs limit >= 1 and timeout > 0 or None, and got {limit} and {timeout}.")
     name = getattr(function.func if isinstance(function, partial) else function, "__name__", type(function).__name__)
     signature = inspect.signature(function)
-    takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in signature.parameters.values())
+    said: set[str] = set()
 
     def keywords(batch: dict[str, Any], completion: Text, index: int) -> dict[str, Any]:
         offered = {_SINGULAR.get(k, k): v if k in _SHARED else v[index] for k, v in batch.items() if v is not None}
         offered["completion"] = completion  # over a dataset column of that name
-        chosen = {key: value for key, value in offered.items() if takes_all or key in signature.parameters}
+        chosen = {keyword: offered[key] for keyword, key in keywords_for(function, offered, (), said).items()}
         try:
             signature.bind(**chosen)
         except TypeError as error:

@@ -12,6 +12,7 @@ from transformers import GenerationConfig
 from covey import keeping
 from covey.console import log
 from covey.errors import TrainingError, UsageError
+from covey.models.adapters import add_resized_head
 from covey.models.loading import name_of
 from covey.models.network import unwrapped
 from covey.models.overrides import overridden
@@ -31,6 +32,8 @@ def write_model(run: Run, folder: Path, other: Any = None) -> None:
         # transformers refuses to save many a generation config that it has loaded, so it is written apart.
         with overridden("generation_config", [(unwrapped(model), GenerationConfig())]):
             model.save_pretrained(folder)
+        if (folder / ADAPTER).exists():
+            add_resized_head(unwrapped(model), folder)
         generation = _generation_config(run)
         generation.to_json_file(folder / "generation_config.json", keys_to_pop=["compile_config"])
         run.tokenizer.save_pretrained(folder)

@@ -13,7 +13,7 @@ from covey.console import log
 from covey.errors import UsageError
 from covey.generate import options as sampling
 from covey.models.loading import is_name
-from covey.rollout.reward_model import RewardModel
+from covey.rollout.reward_model import RewardModel, is_reward_model
 
 # A script may well keep a value of its own under a plain word, such as `target`.
 _ANY_ALGORITHMS = {f.name for c in (GRPOConfig, RLOOConfig, PPOConfig) for f in dataclasses.fields(c) if "_" in f.name}
@@ -71,7 +71,7 @@ def completed(args: TrainerConfig, given: Arguments) -> Arguments:
     if model is None or is_name(model):
         model = args.sft_model_path or model
     rewards = given.rewards
-    if args.reward_model_path and all(callable(reward) and not hasattr(reward, "config") for reward in rewards):
+    if args.reward_model_path and not any(isinstance(x, RewardModel) or is_reward_model(x) for x in rewards):
         rewards = [*rewards, args.reward_model_path]
     tokenizers = given.reward_tokenizers or [None]
     if len(tokenizers) == 1:  # one serves every reward model
