@@ -14,6 +14,12 @@ from tests import tiny
 from tests.rollout.test_tool_updates import tool_trainer
 from tests.run.released import TURNS
 
+WITH_A_JOB_NOW = [
+    name
+    for name in """full_determinism hub_strategy ignore_data_skip log_level log_unique_prompts logging_dir
+    restore_callback_states_from_checkpoint save_only_model wandb_log_unique_prompts""".split()  # noqa: SIM905
+    if ALIASES.get(name, name) in covey.GRPOConfig.__dataclass_fields__
+]
 PINNED = Path(__file__).with_name("public-surface.json")
 
 
@@ -30,7 +36,7 @@ def default_of(field):
 def names_and_arguments():
     yield from (f"command {name}" for name in _COMMANDS)
     yield from (f"spelling {old} = {new}" for old, new in ALIASES.items())
-    yield from (f"accepted {name}" for name in NO_JOB)
+    yield from (f"accepted {name}" for name in (*NO_JOB, *WITH_A_JOB_NOW))
     yield from (f"covey.{path}.{name}" for path, names in PATHS.items() for name in names.split())
     for owner in (train.TrainInputs, evaluate.EvalInputs, demo.DemoModel):
         yield from (f"flag --{field.name}" for field in dataclasses.fields(owner))

@@ -124,6 +124,10 @@ def test_eval_loss_is_the_loss_of_a_step_on_those_completions(kind, options):
     assert held_out == pytest.approx(trainer.update(trainer.sample(list("abc")))["loss"], abs=1e-5) != 0
 
 
+def test_an_evaluation_never_reaches_a_users_estimator():
+    assert "eval_loss" not in tiny.trainer(advantage_estimator=lambda rewards: 1 / 0).evaluate(tiny.rows("a"))
+
+
 @pytest.mark.parametrize("way", ["generate", "sample"])
 def test_a_rollout_func_samples_the_present_policy(way, tmp_path):
     def rollout(prompts, trainer):

@@ -4,6 +4,7 @@ import json
 
 import pytest
 import torch
+from peft import LoraConfig
 
 import covey
 from covey import UsageError
@@ -12,6 +13,7 @@ from tests import tiny
 from tests.config.test_every_option import BASE, CHANGES, length
 
 REFUSED = ("seed",)
+HEAD = "policy.model.lm_head.weight"
 
 
 def end_of(trainer):
@@ -24,7 +26,15 @@ def assert_same_run(edited, built):
     assert fixed_options(edited._run.output) == fixed_options(built.args)
 
 
-@pytest.mark.parametrize(("kind", "name"), [(kind, name) for kind in CHANGES for name in CHANGES[kind]])
+# One for each part that is made again. `make test-slow` tries all the others.
+QUICK = "seed data_seed num_generations temperature stop_token beta sync_ref_model optim adam_beta1 warmup_steps lam"
+
+
+def marked(kind, name):
+    return pytest.param(kind, name, marks=() if name in QUICK.split() else pytest.mark.slow)
+
+
+@pytest.mark.parametrize(("kind", "name"), [marked(kind, name) for kind in CHANGES for name in CHANGES[kind]])
 def test_each_option_assigned_later(kind, name, tmp_path):
     change = CHANGES[kind][name]
     value, settings = change if isinstance(change, tuple) and isinstance(change[1], dict) else (change, {})
@@ -97,9 +107,6 @@ def test_each_attribute_assigned_later(case, tmp_path):
     assert not torch.equal(end_of(tiny.sgd_trainer("grpo", tmp_path, **options))[HEAD], edited.model.lm_head.weight)
 
 
-HEAD = "policy.model.lm_head.weight"
-
-
 @pytest.mark.parametrize(
     ("options", "edit", "message"),
     [
@@ -157,8 +164,6 @@ def test_a_new_temperature_waits_for_the_rollout_in_hand(tmp_path):
 
 
 def test_a_merged_model_that_takes_the_policys_place_is_the_one_saved(tmp_path):
-    from peft import LoraConfig
-
     trainer = tiny.trainer(peft_config=LoraConfig(init_lora_weights=False))
     trainer.model = trainer.model.merge_and_unload()
     trainer.save_model(tmp_path)

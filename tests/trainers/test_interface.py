@@ -31,9 +31,9 @@ METRICS = {"grpo": "", "rloo": KL_IN_REWARD, "ppo": KL_IN_REWARD + "loss/value_a
 @pytest.mark.parametrize("kind", METRICS)
 def test_the_run_folder_and_the_metric_names(kind, tmp_path, said):
     trainer = tiny.trainer(kind, tmp_path, beta=0.1, hub_token="hf_secret", save_strategy="steps")
-    assert trainer.train().metrics["train_runtime"] > 0
+    assert (summary := trainer.train().metrics)["train_runtime"] > 0
     lines = [json.loads(line) for line in (tmp_path / "metrics.jsonl").read_text().splitlines()]
-    assert [line["step"] for line in lines] == [1, 2] and lines == trainer.state.log_history
+    assert [line["step"] for line in lines] == [1, 2] and [lines[0], lines[1] | summary] == trainer.state.log_history
     assert set(lines[0]) == set((EVERY_RUN + METRICS[kind]).split())
     assert lines[0]["tokens/computed"] < lines[0]["tokens/padded"]
     run = json.loads((tmp_path / "run.json").read_text())
@@ -73,7 +73,7 @@ def test_callbacks_see_the_usual_events_and_can_stop_the_run(tmp_path):
     trainer.add_callback(Stopper)
     trainer.train()
     expected = "init_end train_begin epoch_begin step_begin pre_optimizer_step optimizer_step"
-    expected += " step_end log log evaluate save train_end"
+    expected += " step_end log log evaluate save log train_end"
     assert " ".join(events) == expected
 
 

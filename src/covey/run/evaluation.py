@@ -67,12 +67,14 @@ def evaluate(run: Run, prompts: PromptStream) -> Evaluation:
     groups: list[ScoredGroup] = []
     logged = RunningMeans()
     losses: list[float] = []  # for each prompt, that of its chunk
+    # A user's estimator may keep a running baseline, which held-out rewards must not move.
+    has_loss = run.algorithm.estimator is None and (group_size > 1 or run.algorithm.has_critic)
     remaining = prompts.each()
     bar = tqdm(total=prompts.size, desc="Evaluating", unit="prompt", leave=False, disable=not run.logbook.shows_bars)
     with bar:
         while chunk := list(itertools.islice(remaining, chunk_size)):
             scored, extra = sample_and_score(run, chunk, group_size, len(groups), output.per_device_eval_batch_size)
-            losses += [_loss_of(run, scored)] * len(chunk)
+            losses += [_loss_of(run, scored)] * len(chunk) if has_loss else []
             groups += map(_without_logprobs, scored)
             logged.add(extra)
             bar.update(len(chunk))
@@ -80,7 +82,8 @@ def evaluate(run: Run, prompts: PromptStream) -> Evaluation:
     rewards = Rewards(groups, run.reward_rule)
     totals = rewards.totals.numpy()
     metrics = logged.means() | describe(groups, rewards)
-    metrics["loss"] = float(prompt_means(np.array([losses]))[0])
+    if losses:
+        metrics["loss"] = float(prompt_means(np.array([losses]))[0])
     metrics["reward_ci_low"], metrics["reward_ci_high"] = interval(prompt_means(totals))
     for k in sorted({1 << power for power in range(group_size.bit_length())} | {group_size}):
         metrics[f"pass@{k}"] = pass_at(k, totals >= output.pass_threshold)
