@@ -105,7 +105,7 @@ class Trainer(TrainerSurface):
         self._run = self._builder.run
         self._hooks: Hooks | None = None  # inside open_run(), between its updates
         self._in_rollout_func: InRolloutFunc | None = None
-        self._run.logbook.send = lambda metrics: self.log(metrics)  # looked up each time, as scripts patch it
+        self._run.logbook.send = self._send_to_log
         self._attributes = Attributes(self)
         self._show()
         self._run.callbacks.fire("on_init_end")

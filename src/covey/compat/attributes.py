@@ -35,6 +35,7 @@ _FIXED = {
     "state": "Set its fields, or resume from a checkpoint",
     "callback_handler": "Use add_callback and remove_callback",
     "reward_func_names": "Set each function's __name__",
+    "aux_loss_enabled": "Covey has no router loss",
     "eos_token_ids": "Set stop_token_id, or eos_token_id in generation_kwargs",
 }
 
@@ -105,6 +106,7 @@ def _from_the_run(run: Run, config: TrainerConfig, given: Arguments) -> dict[str
         "reward_weights": torch.tensor(config.reward_weights or [1.0] * len(sources), dtype=torch.float64),
         "num_generations_eval": config.num_generations_eval or config.num_generations,
         "epsilon_high": run.algorithm.objective.high,
+        "aux_loss_enabled": False,
         "eos_token_ids": list(run.sampler.stop_ids),
         "generation_config": _generation_config(run, config),
     }

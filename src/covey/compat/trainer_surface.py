@@ -115,6 +115,13 @@ class TrainerSurface:
             lists.clear()
         self._run.logbook.write(logs | noted.means())
 
+    def _send_to_log(self, logs: dict[str, Any]) -> None:
+        """`log` may be an override or a patch; or a value of a subclass's own, such as a list."""
+        if callable(self.log):
+            self.log(logs)
+        else:
+            TrainerSurface.log(self, logs)
+
     def log_metrics(self, split: str, metrics: dict[str, float]) -> None:
         show_table(f"{split} metrics", ("metric", "value"), sorted(metrics.items()))
 

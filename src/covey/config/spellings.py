@@ -3,6 +3,7 @@
 import difflib
 import os
 from collections.abc import Collection, Mapping
+from types import SimpleNamespace
 from typing import Any
 
 from covey.console import log
@@ -138,6 +139,8 @@ def tell_of_idle(values: Mapping[str, Any]) -> None:
 
 def unset_value(name: str) -> Any:
     """What a script reads for an option with no job that it never set."""
+    if name == "accelerator_config":
+        return SimpleNamespace(dispatch_batches=False, split_batches=False)
     if name == "local_rank":
         return int(os.environ.get("LOCAL_RANK", -1))
     return (ONLY_OFF | NOT_FOLLOWED).get(name, [_READ_AS.get(name)])[0]
