@@ -4,6 +4,7 @@ import logging
 import os
 import re
 import sys
+from contextlib import suppress
 
 from tqdm import tqdm
 
@@ -25,7 +26,8 @@ class _AboveProgressBar(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         if is_main_process():
             prefix = "WARNING: " if record.levelno >= logging.WARNING else ""
-            tqdm.write(prefix + printable(record.getMessage()), file=sys.stderr)
+            with suppress(OSError):  # the terminal has closed, and the run is being saved
+                tqdm.write(prefix + printable(record.getMessage()), file=sys.stderr)
 
 
 log = logging.getLogger("covey")

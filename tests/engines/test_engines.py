@@ -145,7 +145,7 @@ def test_a_callback_that_raises_on_one_process_or_on_all_saves_first(raising, sh
     launched(fails=False)
     (whole := worker.resumable(tmp_path / "whole", prompts_per_step=4)).train()
     torch.testing.assert_close(
-        load_file(tmp_path / "parts/model.safetensors"), tiny.weights(whole.model), atol=2e-5, rtol=0
+        load_file(tmp_path / "parts/final/model.safetensors"), tiny.weights(whole.model), atol=2e-5, rtol=0
     )
 
 

@@ -127,6 +127,8 @@ def raising_callback(folder):
     resume = (folder / "run.json").exists()
     trainer = resumable(folder, callbacks=[] if resume else [tiny.on("on_step_end", fail)], save_strategy="steps")
     trainer.train(resume)
+    if trainer.is_fsdp_enabled or trainer.is_world_process_zero():
+        trainer.save_model(folder / "final")
     trainer.end()
 
 

@@ -186,6 +186,15 @@ def test_a_finished_run_that_is_queued_again_changes_nothing(tmp_path):
     assert (tmp_path / "model.safetensors").read_bytes() == final
 
 
+def test_the_model_from_before_a_run_was_lengthened_is_not_taken_for_its_last(tmp_path):
+    saving(tmp_path).train()
+    longer = saving(tmp_path, max_steps=3, callbacks=[tiny.on("on_train_end", lambda **_: 1 / 0)])
+    with pytest.raises(ZeroDivisionError):
+        longer.train(True)
+    saving(tmp_path, max_steps=3).train(True)
+    assert_loads_as(tmp_path, longer.model)
+
+
 def test_a_damaged_best_checkpoint_is_named_and_not_loaded(tmp_path, said):
     def harm(state, model, **_):
         if state.global_step == 2:

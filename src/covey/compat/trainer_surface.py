@@ -4,6 +4,7 @@ import functools
 import json
 import math
 from collections import defaultdict
+from contextlib import nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -189,8 +190,10 @@ class TrainerSurface:
         assigned = vars(self).get("hub_model_id")
         named = args.hub_model_id if assigned == self._run.output.hub_model_id else assigned
         repository = named or Path(args.output_dir).resolve().name
-        with self._run.signals.interruptible():
-            return self._run.world.on_main(lambda: hub.upload(folder, repository, message, whole_as, **options))
+        signals = self._run.signals
+        with signals.interruptible() if signals.alone else nullcontext():
+            url = self._run.world.on_main_unaided(lambda: hub.upload(folder, repository, message, whole_as, **options))
+        return url or repository
 
     def _upload_checkpoint(self, folder: Path) -> None:
         strategy = self.args.hub_strategy if self.args.push_to_hub else "end"

@@ -2,6 +2,7 @@
 
 import atexit
 import functools
+import itertools
 import os
 import sys
 import threading
@@ -25,6 +26,7 @@ Result = TypeVar("Result")
 
 _GRACE_SECONDS = 30  # for the others to reach a point where all can stop in order
 _MEETING_SECONDS = 5  # for the others to fail too, as they do when the cause is in code that all of them run
+_unaided_calls = itertools.count()
 
 
 def deal(costs: Sequence[float], hands: int) -> list[list[int]]:
@@ -116,6 +118,20 @@ class World:
 
     def on_main(self, work: Callable[[], Result]) -> Result:
         return self.together(lambda: work() if self.is_main else None)[0]  # type: ignore[return-value]
+
+    def on_main_unaided(self, work: Callable[[], Result]) -> Result | None:
+        """For what a script may call on the main process alone. Any other that calls it too waits for the main one."""
+        if self.size == 1:
+            return work()
+        key = f"covey/done/{next(_unaided_calls)}"
+        if not self.is_main:
+            _store().wait([key])
+            return None
+        try:
+            with self.alone():
+                return work()
+        finally:
+            _store().set(key, "yes")
 
     def map(self, work: Callable[[list[int]], list[Result]], costs: Sequence[float]) -> list[Result]:
         """Deals the items out, runs `work` on this process's indices, and gives every process all results in order."""

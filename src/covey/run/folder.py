@@ -40,10 +40,13 @@ class RunFolder:
 
     def is_a_runs(self) -> bool:
         """Whether its run.json is Covey's, and so its logs are."""
+        return {"format_version", "algorithm", "config"} <= self._description().keys()
+
+    def _description(self) -> dict[str, Any]:
         try:
-            return {"format_version", "algorithm", "config"} <= set(json.loads((self.path / "run.json").read_bytes()))
+            return dict(json.loads((self.path / "run.json").read_bytes()))
         except (OSError, ValueError, TypeError):
-            return False
+            return {}
 
     def holds_a_run(self) -> bool:
         """One that got as far as a logged step, a checkpoint or a model."""
@@ -54,9 +57,9 @@ class RunFolder:
         folder = self.path.resolve()
         return bool(model) and Path(model).resolve() in (folder, *named_as_checkpoints(folder))
 
-    def went_beyond(self, step: int) -> bool:
-        logged = any(at > step for _, at in _whole_lines(self.path / "metrics.jsonl"))
-        return logged or any(step_of(path) > step for path in checkpoints_in(self.path))
+    def has_ended_at(self, step: int) -> bool:
+        """With its final model saved. The model that is here may otherwise be from before the run was lengthened."""
+        return self._description().get("ended_at") == step and bool(weight_files(self.path))
 
     def refuse_if_taken(self, model: str) -> None:
         """A finished run may be set aside unasked. One that could go on may not, nor a model that is no run's."""
@@ -144,11 +147,8 @@ class RunFolder:
         keeping.note_as_ours(self.path, [path for path in copies if not path.is_symlink()])
         return True
 
-    def describe(
-        self, algorithm: str, model: str, config: dict[str, Any], given: dict[str, str], changes: list[dict[str, Any]]
-    ) -> None:
-        run = {"format_version": FORMAT_VERSION, "algorithm": algorithm, "model": model, "config": config}
-        run |= {"given": given, "changes": changes, "versions": versions()}
+    def describe(self, **entries: Any) -> None:
+        run = {"format_version": FORMAT_VERSION, **entries, "versions": versions()}
         files.replace(self.path / "run.json", [files.to_json(run, indent=2), "\n"])
 
     def write_completions(self, step: int, split: str, groups: list[dict[str, Any]]) -> None:

@@ -13,7 +13,6 @@ from covey.run import checkpoints, snapshots
 from covey.run.banner import opening_lines
 from covey.run.folder import RunFolder
 from covey.run.hooks import OpenRunHooks, Owner
-from covey.run.model_files import weight_files
 from covey.run.run import Run
 from covey.run.saving import check_can_be_saved
 from covey.run.signals import Stop
@@ -48,6 +47,8 @@ def opened(run: Run, resume: Resume, owner: Owner) -> Iterator[OpenRunHooks]:
             if has_its_model:
                 log.info(f"No step was left to do, so the model in {folder.path} stays as it is.")
             owner.save_final_model(has_its_model)
+            if not has_its_model and run.output.save_strategy != "no":
+                run.world.on_main(lambda: describe(run, folder, has_ended=True))
             run.signals.stop_if_received()
 
 
@@ -68,8 +69,15 @@ def set_length(run: Run) -> None:
     state.num_train_epochs = math.ceil(run.length.num_train_epochs)
 
 
-def describe(run: Run, folder: RunFolder) -> None:
-    folder.describe(run.algorithm.name, run.model_name, run.output.to_dict(), run.record.given, run.record.changes)
+def describe(run: Run, folder: RunFolder, has_ended: bool = False) -> None:
+    folder.describe(
+        algorithm=run.algorithm.name,
+        model=run.model_name,
+        config=run.output.to_dict(),
+        given=run.record.given,
+        changes=run.record.changes,
+        ended_at=run.step if has_ended else None,
+    )
 
 
 def _find_checkpoint(folder: RunFolder, resume: Resume) -> Path | None:
@@ -116,8 +124,7 @@ def _claim(run: Run, folder: RunFolder, checkpoint: Path | None) -> bool:
             raise UsageError(f"{folder.path} holds the model that the adapter needs. Choose another output_dir.")
         folder.set_aside()
     folder.move_foreign_logs()
-    has_ended = run.step >= run.state.max_steps and not run.due and not folder.went_beyond(run.step)
-    if resumes_in_place and has_ended and folder.is_a_runs() and weight_files(folder.path):
+    if resumes_in_place and run.step >= run.state.max_steps and folder.has_ended_at(run.step):
         return True
     if not folder.is_a_runs():
         describe(run, folder)  # first, so that a kill leaves no logs that would pass for another's

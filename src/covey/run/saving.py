@@ -76,7 +76,14 @@ def check_can_be_saved(run: Run) -> None:
 
 
 def save_model(run: Run, folder: Path, other: Any = None) -> None:
-    """Takes the place of any model in the folder, once it is whole on disk. Every process must call it."""
+    """Takes the place of any model in the folder, once it is whole on disk. Sharded weights need every process."""
+    if run.engine.shards_weights:
+        _save_model(run, folder, other)
+    else:
+        run.world.on_main_unaided(lambda: _save_model(run, folder, other))
+
+
+def _save_model(run: Run, folder: Path, other: Any) -> None:
     draft = folder / ".model.partial"
 
     def finish() -> None:

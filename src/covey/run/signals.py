@@ -40,7 +40,7 @@ class Signals:
         is_first = not self.received
         self.received = number
         if is_first:
-            log.warning("Stopping, with a checkpoint." + " Ctrl-C again stops without one." * self.alone)
+            log.warning("Stopping, once the work is saved." + " Ctrl-C again stops at once." * self.alone)
         if self._at_once:
             raise Stop
 
