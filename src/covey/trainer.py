@@ -311,7 +311,7 @@ class Trainer(TrainerSurface):
         return rows
 
     def save_model(self, output_dir: str | Path | None = None, _internal_call: bool = False) -> None:
-        """An ordinary Hugging Face folder: `model` or its adapter, and the tokenizer. If sharded, every process calls."""
+        """A Hugging Face folder: `model` or its adapter, and the tokenizer. Sharded weights need every process."""
         run = self._run
         model = vars(self).get("model")
         other = None if model is run.engine.network.policy.model else model  # a merged adapter, for one
