@@ -7,7 +7,7 @@ import pytest
 from covey.digests import code_digest
 
 SOURCE = """
-import functools
+import argparse, functools
 LIMIT = 3
 calls = 0
 seen = []
@@ -26,7 +26,11 @@ class Judge:
     def __call__(self, x):
         self.asked += 1
         return len(x) > 5
+flags = argparse.Namespace(scale=5, output="here")
+def scaled(function, by):
+    return functools.wraps(function)(lambda x: by * flags.scale * function(x))
 things = [reward, factory(2), functools.partial(reward, scale=[7]), Judge(True), Judge(True).__call__, Judge]
+things += [scaled(len, 9)]
 """
 
 
@@ -49,6 +53,9 @@ def digests(source, use=False):
         ("[7]", "[8]", [2]),
         ("Judge(True)", "Judge(False)", [3, 4]),
         ("> 5", "> 6", [3, 4, 5]),
+        ("len, 9", "len, -9", [6]),
+        ("scale=5", "scale=6", [6]),
+        ("here", "there", []),
         ("\ndef ", "\n\n# A comment.\ndef ", []),
         ("    calls += 1", "    calls += (\n1)", []),
     ],

@@ -176,6 +176,10 @@ class Builder:
         wanted = checked_config(config, before=self.seen)
         changed = {*edited(self.seen, wanted), *replaced}
         waiting = changed & edits.AFTER_THE_ROLLOUT if run.steps_left else set()
+        run.record.waiting = {name: getattr(wanted, name) for name in waiting}
+        for name in () if will_train else changed & edits.USED_IN_LOADING:  # one config may serve a whole sweep
+            run.logbook.warn_once(name, f"{name} has changed in the config, but this trainer keeps its own.")
+            waiting.add(name)
         vars(wanted).update({name: getattr(self.seen, name) for name in waiting})
         changed -= waiting
         if will_train and edits.weights_that_train(self.engine) != self.weights:
@@ -269,7 +273,7 @@ class Builder:
             record.note_changes(run.step, before, fixed_options(self.args) | record.given)
         if folder := run.open_folder:
             values = self.args.to_dict()
-            record.edits |= {name: values[name] for name in changed & {*before, *edits.OF_THE_PLAN} & values.keys()}
+            record.edits |= {name: values[name] for name in changed & {*before, *record.length, *edits.OF_THE_PLAN}}
             run.world.on_main(lambda: describe(run, folder))
 
 

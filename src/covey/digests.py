@@ -6,9 +6,11 @@ import hashlib
 import inspect
 import re
 import sys
-from collections.abc import Iterator, Mapping, Set
+from argparse import Namespace
+from collections.abc import Iterator, Mapping, Sequence, Set
 from contextlib import suppress
-from types import CodeType, FunctionType
+from dataclasses import is_dataclass
+from types import CodeType, FunctionType, SimpleNamespace
 from typing import Any
 
 PYTHON = f"py{sys.version_info.major}.{sys.version_info.minor}"  # digests of code hold for one version's bytecode
@@ -56,6 +58,7 @@ def _parts(thing: Any, seen: set[int]) -> Iterator[str]:
         yield from _parts(thing.__self__, seen)
     elif "__wrapped__" in getattr(thing, "__dict__", ()):
         yield from _parts(thing.__wrapped__, seen)
+        yield from _function_parts(thing, seen) if isinstance(thing, FunctionType) else ()
     elif isinstance(thing, FunctionType):
         yield from _function_parts(thing, seen)
     elif isinstance(thing, type):
@@ -78,7 +81,8 @@ def _members(cls: type) -> dict[str, Any]:
 
 
 def _function_parts(function: FunctionType, seen: set[int]) -> Iterator[str]:
-    is_covey = (function.__module__ or "").startswith("covey.")  # whose code may change while its values do not
+    module = function.__globals__.get("__name__", "")
+    is_covey = module.startswith("covey.")  # whose code may change while its values do not
     codes = list(_codes(function.__code__))
     for code in () if is_covey else codes:
         for instruction in dis.get_instructions(code):
@@ -86,25 +90,32 @@ def _function_parts(function: FunctionType, seen: set[int]) -> Iterator[str]:
     yield function.__name__ if is_covey else spelt([function.__defaults__, function.__kwdefaults__])
 
     state = _assigned(function.__code__)
+    named = sorted({name for code in codes for name in code.co_names} - state)
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         with suppress(ValueError):  # the cell is still empty
-            yield from () if name in state else _setting_parts(name, cell.cell_contents, seen)
-    for name in () if is_covey else sorted({name for code in codes for name in code.co_names} - state):
+            yield from () if name in state else _setting_parts(name, cell.cell_contents, seen, named)
+    for name in () if is_covey else named:
         value = function.__globals__.get(name)
-        if name in function.__globals__ and (not callable(value) or _module_of(value) == function.__module__):
-            yield from _setting_parts(name, value, seen)
+        if name in function.__globals__ and (not callable(value) or _module_of(value) == module):
+            yield from _setting_parts(name, value, seen, named)
 
 
 def _module_of(value: Any) -> str | None:
     return getattr(value, "__module__", None)
 
 
-def _setting_parts(name: str, value: Any, seen: set[int]) -> Iterator[str]:
-    """Lists, dictionaries and other objects are left out: they are as often a log or a cache as a setting."""
+def _setting_parts(name: str, value: Any, seen: set[int], named: Sequence[str] = ()) -> Iterator[str]:
+    """Lists, dictionaries and other objects are left out: they are as often a log or a cache as a setting.
+
+    named: the attributes that the code reads, which count where the value is a script's parsed arguments.
+    """
     if isinstance(value, (*_SCALARS, tuple, frozenset, re.Pattern)):
         yield f"{name}={spelt(value)}"
     elif isinstance(value, FunctionType | functools.partial | type):
         yield from _parts(value, seen)
+    elif isinstance(value, Namespace | SimpleNamespace) or is_dataclass(value):
+        for attribute in filter(getattr(value, "__dict__", {}).__contains__, named):
+            yield from _setting_parts(f"{name}.{attribute}", vars(value)[attribute], seen)
 
 
 def _codes(code: CodeType) -> Iterator[CodeType]:

@@ -47,7 +47,7 @@ def keep_unless_marked(path: Path, mark: bytes) -> None:
             move_aside(path.parent, [path])
 
 
-def _stamp(path: Path) -> list[int]:
+def stamp_of(path: Path) -> list[int]:
     status = path.lstat()
     return [status.st_size, status.st_mtime_ns]
 
@@ -60,23 +60,26 @@ def _ledger(folder: Path) -> dict[str, list[int]]:
 
 
 def is_ours(folder: Path, path: Path) -> bool:
-    return _ledger(folder).get(path.relative_to(folder).as_posix()) == _stamp(path)
+    return _ledger(folder).get(path.relative_to(folder).as_posix()) == stamp_of(path)
 
 
 def note_as_ours(folder: Path, paths: Iterable[Path]) -> None:
-    stamps = {path.relative_to(folder).as_posix(): _stamp(path) for path in paths}
+    stamps = {path.relative_to(folder).as_posix(): stamp_of(path) for path in paths}
     draft = folder / f"{LEDGER}.partial"
     draft.write_text(json.dumps(_ledger(folder) | stamps), encoding="utf-8")
     draft.replace(folder / LEDGER)
 
 
-def install(draft: Path, names: list[Path], folder: Path, outdated: Iterable[Path] = ()) -> list[Path]:
+def install(
+    draft: Path, names: list[Path], folder: Path, outdated: Iterable[Path] = (), keep_all: bool = False
+) -> list[Path]:
     """Moves the named files from `draft` to `folder`, in order, and returns those that it put there.
 
     All that they replace, and the `outdated` files too, go first, so that old and new are never there together.
+    keep_all: even Covey's own are moved aside.
     """
     old = {path for path in (*(folder / name for name in names), *outdated) if os.path.lexists(path)}
-    ours = {path for path in old if is_ours(folder, path)}
+    ours = {path for path in old if not keep_all and is_ours(folder, path)}
     foreign = sorted(old - ours)
     if not all(_is_same(path, draft / path.relative_to(folder)) for path in foreign):
         move_aside(folder, foreign)

@@ -214,7 +214,7 @@ class Trainer(TrainerSurface):
 
     def _save_final_model(self, is_there: bool) -> None:
         if self.args.push_to_hub:
-            url = self._upload(Path(self.args.output_dir), "End of training") if is_there else self.push_to_hub()
+            url = self._upload(self._output_dir, "End of training") if is_there else self.push_to_hub()
             log.info(f"Uploaded: {url}")
         elif self.args.save_strategy != "no" and not is_there:
             self.save_model()
@@ -274,14 +274,16 @@ class Trainer(TrainerSurface):
         self,
         eval_dataset: Any = None,
         metric_key_prefix: str = "eval",
-        *,
+        *in_trls_order: str,
         compare_to: Any = None,
         ignore_keys: list[str] | None = None,
     ) -> dict[str, float]:
         """Scores each prompt once. compare_to: a second model, for the same prompts and the paired gain over it.
 
         eval_dataset: also the name of one of the trainer's own. ignore_keys: as `ignore_keys_for_eval` in `train`.
+        in_trls_order: the prefix, where `ignore_keys` comes second.
         """
+        prefixes = [each for each in (metric_key_prefix, *in_trls_order) if isinstance(each, str)]
         self._follow_edits()
         run = self._run
         own = self._builder.given.eval_dataset
@@ -292,7 +294,7 @@ class Trainer(TrainerSurface):
             raise UsageError("evaluate() needs an eval_dataset.")
         with random_state_kept(run.world.device):
             baseline = None if compare_to is None else self._builder.baseline(compare_to)
-        return evaluation.evaluate_and_log(run, streams, metric_key_prefix or "eval", baseline)
+        return evaluation.evaluate_and_log(run, streams, prefixes[-1] if prefixes else "eval", baseline)
 
     def generate_completions(self, sampling: bool = True) -> list[dict[str, Any]]:
         """Shows and returns a table of prompt, completion and score, for the first held-out or training prompts.
@@ -316,7 +318,7 @@ class Trainer(TrainerSurface):
         model = vars(self).get("model")
         other = None if model is run.engine.network.policy.model else model  # a merged adapter, for one
         with overridden("tokenizer", [(run, vars(self).get("processing_class") or run.tokenizer)]):
-            saving.save_model(run, Path(output_dir or self.args.output_dir), other)
+            saving.save_model(run, Path(output_dir or self._output_dir), other)
 
 
 _STAGES = {name: getattr(Trainer, name) for name in ("sample", "score", "update")}

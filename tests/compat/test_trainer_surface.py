@@ -53,6 +53,27 @@ def test_an_override_of_coveys_own_methods_is_called_and_changes_nothing_else(me
     torch.testing.assert_close(tiny.weights(mine.model), tiny.weights(plain.model), atol=0, rtol=0)
 
 
+def test_a_mention_of_its_name_does_not_pass_an_override():
+    with pytest.raises(UsageError, match="compute_loss"):
+        subclass({"compute_loss": lambda self: 0, "debug": lambda self: self.compute_loss()})
+
+
+def test_an_evaluate_with_transformers_signature():
+    def evaluate(self, eval_dataset=None, ignore_keys=None, metric_key_prefix="test"):
+        return super(type(self), self).evaluate(eval_dataset, ignore_keys, metric_key_prefix)
+
+    assert "test_reward" in subclass({"evaluate": evaluate}).evaluate(tiny.rows("a"))
+
+
+@pytest.mark.parametrize("body", [{"log": []}, {"log": lambda self, message: None}, {"_metrics": {"mine": [1]}}])
+def test_a_subclasss_own_things_under_trls_names_lose_no_log(body, tmp_path):
+    rewards = []
+    trainer = subclass(body, tmp_path, callbacks=[tiny.on("on_log", lambda logs, **_: rewards.append(logs["reward"]))])
+    trainer.args.device = "mine"
+    trainer.train()
+    assert [line["reward"] for line in trainer.state.log_history] == rewards[:2] and len(rewards) == 3
+
+
 def test_what_an_overridden_score_and_log_return_is_what_counts(tmp_path):
     def log(self, logs, start_time=None):
         super(type(self), self).log(logs | {"mine": 1}, start_time)

@@ -126,17 +126,22 @@ def test_a_new_learning_rate_and_kl_weight_are_those_of_the_next_step(kind, tmp_
     assert more.abs().max() > 1e-4
 
 
-def test_options_that_a_callback_edited_are_edited_in_the_resumed_run(tmp_path, said):
-    def cool(args, **_):
+@pytest.mark.parametrize("passes", [1, 2])
+@pytest.mark.parametrize("event", ["on_step_begin", "on_step_end"])
+def test_options_that_a_callback_edited_are_edited_in_the_resumed_run(event, passes, tmp_path, said):
+    def cool(args, state, **_):
         args.temperature *= 0.8
         args.learning_rate /= 2
+        args.max_steps += state.global_step == 1
 
-    def part(name, resume=None, stop=None):
-        return run(tmp_path / name, resume, max_steps=4, callbacks=[tiny.on("on_step_end", cool), StopAt(stop)])
+    def part(name, resume=None, failing=None):
+        fail = tiny.on("on_pre_optimizer_step", lambda state, **_: 1 / (state.global_step != failing))
+        return run(tmp_path / name, resume, max_steps=5, num_iterations=passes, callbacks=[tiny.on(event, cool), fail])
 
-    part("parts", stop=2)
-    assert_identical(part("whole"), part("parts", True))
-    assert "differs" not in said.text
+    with pytest.raises(ZeroDivisionError):
+        part("parts", failing=3)
+    assert_identical(whole := part("whole"), part("parts", True))
+    assert "differs" not in said.text and whole.state.global_step == 6
 
 
 class Counting(TrainerCallback, ExportableState):

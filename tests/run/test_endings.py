@@ -122,6 +122,22 @@ def test_a_scripts_own_handler_runs_after_the_checkpoint(tmp_path):
     assert found == [True]
 
 
+def test_the_checkpoint_goes_to_output_dir_wherever_a_reward_has_gone(tmp_path, monkeypatch):
+    def sandboxed(completion_ids, trainer_state):
+        if trainer_state.global_step == 1:
+            os.chdir(tmp_path / "sandbox")
+            raise Odd
+        return tiny.count_a(completion_ids)
+
+    (tmp_path / "sandbox").mkdir()
+    monkeypatch.chdir(tmp_path)
+    options = {"save_strategy": "steps", "save_steps": 1, "save_only_model": True}  # which must not hold for this one
+    with pytest.raises(Odd):
+        tiny.trainer("grpo", "run", reward_funcs=sandboxed, **options).train()
+    assert not list((tmp_path / "sandbox").iterdir())
+    assert tiny.trainer("grpo", tmp_path / "run").train(True).global_step == 2
+
+
 def test_an_error_in_a_loop_by_hand_saves_too(tmp_path):
     trainer = tiny.trainer("grpo", tmp_path)
     with pytest.raises(KeyError), trainer.open_run():

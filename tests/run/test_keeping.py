@@ -144,6 +144,7 @@ def test_pruning_removes_only_what_covey_wrote(tmp_path):
     (run / "checkpoint-2").symlink_to(tmp_path / "archive")
     (run / "checkpoint-3/notes.txt").write_text("mine")
     (run / "checkpoint-4/config.json").write_text("edited")
+    os.utime(run / "checkpoint-4/config.json", (0, 0))  # as a file that is moved there keeps its age
     foreign = names(run / "checkpoint-1")
     saving(run, max_steps=6, save_total_limit=1).train(True)
     checkpoints.verify(run / "checkpoint-2")
@@ -193,6 +194,35 @@ def test_the_model_from_before_a_run_was_lengthened_is_not_taken_for_its_last(tm
         longer.train(True)
     saving(tmp_path, max_steps=3).train(True)
     assert_loads_as(tmp_path, longer.model)
+
+
+def test_a_trainer_that_goes_on_or_saves_after_another_has_used_its_folder_keeps_that_ones_work(tmp_path):
+    first, second, third = (saving(tmp_path, seed=seed, eval_dataset=tiny.rows("a")) for seed in range(3))
+    first.train()
+    second.train()
+    seconds = contents(tmp_path) - {(tmp_path / ".covey-files.json").read_bytes()}
+    first.evaluate()
+    first.args.max_steps = 3
+    first.train()
+    assert seconds <= contents(tmp_path)
+    third.save_model()
+    assert_loads_as(tmp_path / "previous-3", first.model)
+
+
+def test_a_callback_may_write_a_checkpoints_model_and_state_again(tmp_path):
+    def again(model, state, **_):
+        model.save_pretrained(folder := tmp_path / f"checkpoint-{state.global_step}")
+        state.save_to_json(folder / "trainer_state.json")
+
+    saving(tmp_path, max_steps=1, stop_token="a", callbacks=[tiny.on("on_save", again)]).train()
+    assert saving(tmp_path, stop_token="a").train(True).global_step == 2
+
+
+def test_saving_an_adapter_leaves_the_model_card(tmp_path):
+    trainer = saving(tmp_path, peft_config=LoraConfig())
+    trainer.create_model_card()
+    trainer.save_model()
+    assert "trained by Covey" in (tmp_path / "README.md").read_text()
 
 
 def test_a_damaged_best_checkpoint_is_named_and_not_loaded(tmp_path, said):

@@ -119,6 +119,7 @@ def test_each_attribute_assigned_later(case, tmp_path):
         ({}, lambda t: setattr(t, "model", tiny.model()), "trainer.model was changed"),
         ({}, lambda t: setattr(t, "compute_loss", print), "objective="),
         ({}, lambda t: setattr(t, "compute_metrics", print), "reward_funcs="),
+        ({}, lambda t: setattr(t, "off_policy_mask_threshold", 0.5), "not supported"),
         ({}, lambda t: t.model.resize_token_embeddings(20), "not added"),
         ({}, lambda t: (t.update(t.sample()), setattr(t.args, "optim", "sgd")), "a step has been taken"),
         ({"generation_kwargs": {"top_k": 3}}, lambda t: setattr(t.args, "top_k", 5), "generation_kwargs sets it"),
@@ -129,6 +130,19 @@ def test_what_cannot_be_followed_is_refused(options, edit, message, tmp_path):
     edit(trainer := tiny.trainer("grpo", tmp_path, **options))
     with pytest.raises(UsageError, match=message):
         trainer.train()
+
+
+def test_none_in_the_generation_config_switches_a_filter_off():
+    trainer = tiny.trainer(top_k=1)
+    trainer.generation_config.top_k = None
+    assert trainer.sample() == tiny.trainer().sample()
+
+
+def test_a_config_that_has_gone_on_to_serve_another_trainer_does_not_stop_an_evaluation(said):
+    trainer = tiny.trainer(eval_dataset=tiny.rows("a"))
+    before = trainer.evaluate()
+    trainer.args.seed += 1
+    assert trainer.evaluate() == before and "keeps its own" in said.text
 
 
 def test_a_script_may_keep_its_own_values_on_the_config_and_the_trainer(tmp_path):

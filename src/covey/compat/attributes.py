@@ -28,7 +28,8 @@ _ARGUMENTS |= {"lr_scheduler": "scheduler", "processing_class": "tokenizer", "to
 _ARGUMENTS |= {"reward_funcs": "rewards", "reward_processing_classes": "reward_tokenizers"}
 _IN_GENERATION_CONFIG = {name: name for name in ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")}
 _IN_GENERATION_CONFIG["max_new_tokens"] = "max_completion_length"
-_IN_THE_RELEASE = ("state", "model", "processing_class", "train_dataset", "eval_dataset", "num_generations")
+_OFF = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "repetition_penalty": 1.0}  # what None means there
+_ALWAYS_SET = ("state", "model", "processing_class", "train_dataset", "eval_dataset", "num_generations")
 _FIXED = {
     **dict.fromkeys(("model", "model_wrapped"), "Build a new trainer on that model, with any peft_config"),
     **dict.fromkeys(("ref_model", "value_model"), "Pass it when the trainer is built"),
@@ -45,7 +46,7 @@ class Attributes:
 
     def __init__(self, trainer: Any) -> None:
         self.values = vars(trainer)
-        self.subclasses_own = set(dir(trainer)) - set(_IN_THE_RELEASE)
+        self.subclasses_own = set(dir(trainer)) - set(_ALWAYS_SET)  # left as they are, though later edits count
         self._shown: dict[str, Any] = {}
         self._marks: dict[str, Any] = {}
         self._was_edited = False
@@ -54,9 +55,9 @@ class Attributes:
         values = {name: getattr(config, option) for name, option in _OPTIONS.items() if hasattr(config, option)}
         values |= {name: getattr(given, argument) for name, argument in _ARGUMENTS.items()}
         values |= _from_the_run(run, config, given)
-        self._shown = {name: value for name, value in values.items() if name not in self.subclasses_own}
+        self.values.update({name: value for name, value in values.items() if name not in self.subclasses_own})
+        self._shown = {name: self.values[name] for name in values if name in self.values}
         self._marks = {name: _mark(name, value) for name, value in self._shown.items()}
-        self.values.update(self._shown)
         self._was_edited = False
 
     def are_stale(self, run: Run) -> bool:
@@ -125,10 +126,10 @@ def _generation_config(run: Run, config: TrainerConfig) -> GenerationConfig:
 def _set_generation_options(config: TrainerConfig, before: dict[str, Any], after: dict[str, Any]) -> None:
     given: dict[str, Any] = dict(config.generation_kwargs or {})  # type: ignore[arg-type]
     for key, value in after.items():
-        if value == before.get(key) or key.startswith("_") or value is None:
+        if value == before.get(key) or key.startswith("_"):
             continue
         if key in _IN_GENERATION_CONFIG:
-            setattr(config, _IN_GENERATION_CONFIG[key], value)
+            setattr(config, _IN_GENERATION_CONFIG[key], _OFF.get(key) if value is None else value)
         if key in given or key not in _IN_GENERATION_CONFIG:
             config.generation_kwargs = given = given | {key: value}
 

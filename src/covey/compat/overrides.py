@@ -3,6 +3,8 @@
 import inspect
 from typing import Any
 
+from covey.config.spellings import unsupported
+from covey.console import warn_once
 from covey.errors import UsageError
 
 _INSTEAD = {
@@ -13,7 +15,7 @@ _INSTEAD = {
     "pass rollout_func= or advantage_estimator=, or override sample()": """
         _generate_and_score_completions _generate _generate_single_turn _tokenize_prompts _prepare_inputs
         _prepare_input _move_model_to_vllm vllm_generation""",
-    "pass tools= or environment=": "_tool_call_loop _get_tool_suffix_ids",
+    "pass tools= or environment=": "_tool_call_loop _get_tool_suffix_ids environment_factory environment_factories",
     "pass reward_funcs=, which can call log_metric and log_extra, or override score()": """
         _calculate_rewards _log_metric _log_completion_extra compute_metrics preprocess_logits_for_metrics""",
     "pass optimizers=(optimizer, scheduler), or set the config's optim and lr_scheduler_type": """
@@ -42,18 +44,28 @@ _INSTEAD = {
         get_cp_size get_sp_size get_tp_size""",
 }
 NEVER_USED = {name: advice for advice, names in _INSTEAD.items() for name in names.split()}
+# A subclass may well have thought of these by itself, for a loop by hand.
+_PLAIN_WORDS = {"training_step", "num_examples", "_generate", "_save", "_save_checkpoint", "_evaluate", "_run_epoch"}
+_said: set[str] = set()
 
 
 def refuse_overrides(trainer: Any) -> None:
-    """A subclass may have such a name for a method of its own, which another of its methods then calls."""
     members: dict[str, Any] = {}
     for owner in (*type(trainer).__mro__[::-1], trainer):
         members |= vars(owner)
-    found = [name for name in members.keys() & NEVER_USED.keys() if members[name] is not None]
-    methods = {name: member for name, member in members.items() if found and inspect.isfunction(member)}
-    own = {called for name, method in methods.items() if name not in found for called in method.__code__.co_names}
-    if problems := [f"{name}: {NEVER_USED[name]}" for name in sorted(set(found) - own)]:
-        raise UsageError(
-            f"{type(trainer).__name__} sets what Covey never uses, so it would be ignored. In place of "
-            f"{'. In place of '.join(problems)}."
-        )
+    found = {name for name in members.keys() & NEVER_USED.keys() if members[name] is not None}
+    title = type(trainer).__name__
+    for name in [name for name in found & _PLAIN_WORDS if _is_called_by_the_subclass(name, members)]:
+        warn_once(_said, f"{title}.{name}", f"Only {title}'s own methods call its {name}. Covey never does.")
+        found.remove(name)
+    problems = [f"In place of {name}: {NEVER_USED[name]}." for name in sorted(found)]
+    if problems := problems + [f"{problem}." for problem in unsupported(vars(trainer))]:
+        raise UsageError(f"{title} sets what Covey never uses, so it would be ignored. {' '.join(problems)}")
+
+
+def _is_called_by_the_subclass(name: str, members: dict[str, Any]) -> bool:
+    """And does not hand on to a base class's, which would show it to be an override."""
+    codes = {each: member.__code__ for each, member in members.items() if inspect.isfunction(member)}
+    callers = [each for each, code in codes.items() if name in code.co_names]
+    is_override = any("super" in codes[each].co_names for each in callers)
+    return name in codes and bool(callers) and not is_override and NEVER_USED.keys().isdisjoint(callers)

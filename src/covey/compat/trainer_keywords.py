@@ -7,7 +7,6 @@ from covey.console import log
 from covey.errors import UsageError
 
 _OLDER = {"config": "args", "policy": "model", "ref_policy": "ref_model", "tokenizer": "processing_class"}
-_INSTEAD = NEVER_USED | {"environment_factory": "pass environment= or tools="}
 
 
 def respelt(trainer: Any, others: dict[str, Any], **present: Any) -> dict[str, Any]:
@@ -24,6 +23,6 @@ def respelt(trainer: Any, others: dict[str, Any], **present: Any) -> dict[str, A
             say = log.info if only_pads else log.warning
             say("data_collator is not called, as Covey pads nothing. To change rows, map the dataset.")
         else:
-            advice = _INSTEAD.get(name, f"put options in {trainer._config.__name__}")
+            advice = NEVER_USED.get(name, f"put options in {trainer._config.__name__}")
             raise UsageError(f"{type(trainer).__name__} takes no {name}: {advice}.")
     return present

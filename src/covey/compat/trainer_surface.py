@@ -109,7 +109,8 @@ class TrainerSurface:
         """Sends a line to the history, the run folder and the callbacks. Covey's own lines come this way too."""
         prefix = "eval_" if any(name.startswith("eval_") for name in logs) else ""
         noted = RunningMeans()
-        for lists in self._metrics.values():
+        by_mode = [lists for lists in self._metrics.values() if isinstance(lists, dict)]  # a subclass may have its own
+        for lists in by_mode:
             for name, values in lists.items():
                 for value in values:
                     noted.add({prefix + name: math.nan if value is None else float(value)})
@@ -117,10 +118,14 @@ class TrainerSurface:
         self._run.logbook.write(logs | noted.means())
 
     def _send_to_log(self, logs: dict[str, Any]) -> None:
-        """`log` may be an override or a patch; or a value of a subclass's own, such as a list."""
+        """`log` may be an override or a patch. It may also be a subclass's own list or printer, which loses no line."""
+        logbook = self._run.logbook
+        before = logbook.lines_written
         if callable(self.log):
             self.log(logs)
-        else:
+        code = getattr(self.log, "__code__", None)
+        hands_on = code is not None and "super" in code.co_names  # so it may drop a line at will
+        if not hands_on and logbook.lines_written == before:
             TrainerSurface.log(self, logs)
 
     def log_metrics(self, split: str, metrics: dict[str, float]) -> None:
@@ -130,16 +135,20 @@ class TrainerSurface:
         """Writes SPLIT_results.json in output_dir. combined: and adds them to all_results.json."""
         self._write(f"{split}_results.json", files.to_json(metrics, indent=2))
         if combined and self.is_world_process_zero():
-            path = Path(self.args.output_dir, "all_results.json")
+            path = self._output_dir / "all_results.json"
             earlier = json.loads(path.read_bytes()) if path.exists() and keeping.is_ours(path.parent, path) else {}
             self._write(path.name, files.to_json(earlier | metrics, indent=2))
 
     def save_state(self) -> None:
         self._write("trainer_state.json", trainer_state_json(self._run))
 
+    @property
+    def _output_dir(self) -> Path:
+        return self._run.open_folder.path if self._run.open_folder else Path(self.args.output_dir)
+
     def _write(self, name: str, text: str) -> None:
         if self.is_world_process_zero():
-            save_text(Path(self.args.output_dir), name, text)
+            save_text(self._output_dir, name, text)
 
     # The Hub
 
@@ -149,7 +158,7 @@ class TrainerSurface:
         """Writes README.md in output_dir."""
         run = self._run
         card = hub.model_card(
-            name=model_name or Path(self.args.output_dir).resolve().name,
+            name=model_name or self._output_dir.resolve().name,
             algorithm=run.algorithm.name,
             base=run.model_name,
             dataset=dataset_name,
@@ -177,7 +186,7 @@ class TrainerSurface:
         self.save_model()
         self.create_model_card(**card)
         self._run.callbacks.fire("on_push_begin")
-        return self._upload(Path(self.args.output_dir), commit_message, token=token, revision=revision, private=private)
+        return self._upload(self._output_dir, commit_message, token=token, revision=revision, private=private)
 
     def _upload(self, folder: Path, message: str, whole_as: str | None = None, **chosen: Any) -> str:
         args = self.args
@@ -189,10 +198,11 @@ class TrainerSurface:
         options |= {name: value for name, value in chosen.items() if value is not None}
         assigned = vars(self).get("hub_model_id")
         named = args.hub_model_id if assigned == self._run.output.hub_model_id else assigned
-        repository = named or Path(args.output_dir).resolve().name
+        repository = named or self._output_dir.resolve().name
         signals = self._run.signals
         with signals.interruptible() if signals.alone else nullcontext():
-            url = self._run.world.on_main_unaided(lambda: hub.upload(folder, repository, message, whole_as, **options))
+            upload = functools.partial(hub.upload, folder, repository, message, whole_as, **options)
+            url = self._run.world.on_main_unaided(f"{repository} {self._run.step}", upload)
         return url or repository
 
     def _upload_checkpoint(self, folder: Path) -> None:

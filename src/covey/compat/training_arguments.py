@@ -3,10 +3,24 @@
 import logging
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
-from typing import Any
+from typing import Any, Generic, TypeVar
+
+Value = TypeVar("Value")
+
+
+class _derived(Generic[Value]):
+    """A property, but one under whose name a script may keep a value of its own."""
+
+    def __init__(self, getter: Callable[[Any], Value]) -> None:
+        self.getter = getter
+
+    def __get__(self, config: Any, owner: type | None = None) -> Value:
+        if config is None:
+            raise AttributeError  # or a subclass's field of this name would take it for its default
+        return self.getter(config)
 
 
 class TrainingArgumentsSurface:
@@ -20,51 +34,51 @@ class TrainingArgumentsSurface:
     per_device_train_batch_size: int
     per_device_eval_batch_size: int | None
 
-    @property
+    @_derived
     def world_size(self) -> int:
         return int(os.environ.get("WORLD_SIZE", 1))
 
-    @property
+    @_derived
     def process_index(self) -> int:
         return int(os.environ.get("RANK", 0))
 
-    @property
+    @_derived
     def local_process_index(self) -> int:
         return max(0, int(os.environ.get("LOCAL_RANK", 0)))
 
-    @property
+    @_derived
     def should_log(self) -> bool:
         return self.process_index == 0
 
-    @property
+    @_derived
     def should_save(self) -> bool:
         return self.process_index == 0
 
-    @property
+    @_derived
     def device(self) -> Any:
         """Reading it joins the other processes, as it does in transformers."""
         return self._world().device
 
-    @property
+    @_derived
     def n_gpu(self) -> int:
         """That this process drives."""
-        return int(self.device.type != "cpu")
+        return int(self._world().device.type != "cpu")
 
-    @property
+    @_derived
     def parallel_mode(self) -> Any:
         from transformers.training_args import ParallelMode
 
         return ParallelMode.DISTRIBUTED if self.world_size > 1 else ParallelMode.NOT_PARALLEL
 
-    @property
+    @_derived
     def train_batch_size(self) -> int:
         return self.per_device_train_batch_size
 
-    @property
+    @_derived
     def eval_batch_size(self) -> int:
         return self.per_device_eval_batch_size or self.per_device_train_batch_size
 
-    @property
+    @_derived
     def ddp_timeout_delta(self) -> timedelta:
         return timedelta(seconds=self.ddp_timeout)
 

@@ -9,6 +9,7 @@ from covey.config.common import LengthAndBatch
 from covey.console import log
 from covey.errors import UsageError
 
+LENGTH_OPTIONS = ("max_steps", "total_episodes", "num_train_epochs")
 BATCH_OPTIONS = (
     *("per_device_train_batch_size", "gradient_accumulation_steps", "prompts_per_step"),
     *("generation_batch_size", "steps_per_generation"),

@@ -9,6 +9,7 @@ import torch
 import transformers
 
 from covey.config.common import Optimizer
+from covey.console import log
 from covey.errors import UsageError
 
 
@@ -33,6 +34,8 @@ class Schedule:
 
     def start(self, total_steps: int | None, done: int) -> None:
         """Sets the rate for the step after `done`. With no total, the config's schedule is constant."""
+        if self.started and self.rate not in (self.scheduler.get_last_lr()[0], self.options.learning_rate):
+            log.warning("The schedule replaces the rate that was set on the optimizer. Set args.learning_rate.")
         for group in self.optimizer.param_groups:
             group["lr"] = group.setdefault("initial_lr", group["lr"])
         if self._users_first_state is None:

@@ -2,11 +2,11 @@
 
 import atexit
 import functools
-import itertools
 import os
 import sys
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
@@ -26,7 +26,7 @@ Result = TypeVar("Result")
 
 _GRACE_SECONDS = 30  # for the others to reach a point where all can stop in order
 _MEETING_SECONDS = 5  # for the others to fail too, as they do when the cause is in code that all of them run
-_unaided_calls = itertools.count()
+_unaided_calls: Counter[str] = Counter()
 
 
 def deal(costs: Sequence[float], hands: int) -> list[list[int]]:
@@ -119,11 +119,12 @@ class World:
     def on_main(self, work: Callable[[], Result]) -> Result:
         return self.together(lambda: work() if self.is_main else None)[0]  # type: ignore[return-value]
 
-    def on_main_unaided(self, work: Callable[[], Result]) -> Result | None:
-        """For what a script may call on the main process alone. Any other that calls it too waits for the main one."""
+    def on_main_unaided(self, name: str, work: Callable[[], Result]) -> Result | None:
+        """For what a script may call on the main process alone. Any other that calls, by that name, waits for it."""
         if self.size == 1:
             return work()
-        key = f"covey/done/{next(_unaided_calls)}"
+        _unaided_calls[name] += 1
+        key = f"covey/done/{name}/{_unaided_calls[name]}"
         if not self.is_main:
             _store().wait([key])
             return None

@@ -4,7 +4,7 @@ import json
 from collections import defaultdict
 from typing import Any
 
-from transformers import TrainerState
+from transformers import EarlyStoppingCallback, TrainerState
 from transformers.trainer_callback import CallbackHandler, DefaultFlowCallback, ExportableState, TrainerControl
 
 from covey.config.common import Output
@@ -51,6 +51,13 @@ class Callbacks:
         """What a callback has asked for on one process then holds for all."""
         for raised in world.gather([flag for flag in _FLAGS if getattr(self.control, flag)]):
             vars(self.control).update(dict.fromkeys(raised, True))
+
+    def names(self) -> list[str]:
+        """Of those that may steer the run, as transformers' own trackers and printers do not."""
+        classes = [type(callback) for callback in self.handler.callbacks]
+        return [
+            cls.__name__ for cls in classes if cls is EarlyStoppingCallback or "transformers." not in cls.__module__
+        ]
 
     def _exporting(self) -> dict[str, list[Any]]:
         by_class = defaultdict(list)

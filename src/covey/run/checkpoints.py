@@ -22,6 +22,7 @@ from covey.run.model_files import in_order_of_arrival, model_files
 FORMAT_VERSION = 2  # schema.py has what each version holds
 MANIFEST = "checkpoint.json"
 STATE = "covey_state.json"
+_OFTEN_WRITTEN_AGAIN = {"generation_config.json", "trainer_state.json"}  # by callbacks. No resume reads them
 
 
 def step_of(path: Path) -> int:
@@ -47,7 +48,7 @@ def digest_of(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def _discard(path: Path) -> None:
+def discard(path: Path) -> None:
     """Removes the files that Covey wrote there, and no others. What is left is never taken for a checkpoint."""
     try:
         digests = digests_in(path)
@@ -59,7 +60,7 @@ def _discard(path: Path) -> None:
         name = file.relative_to(path).as_posix()
         if file.is_symlink() or name not in digests:
             return name == MANIFEST
-        return file.stat().st_mtime_ns < written or digest_of(file) == digests[name]
+        return max(file.stat().st_mtime_ns, file.stat().st_ctime_ns) < written or digest_of(file) == digests[name]
 
     found = [file for file in path.rglob("*") if file.is_symlink() or not file.is_dir()]
     ours = list(filter(is_as_written, found))
@@ -130,7 +131,7 @@ def prune(folder: Path, limit: int | None, best: str | None) -> None:
     here = [path for path in checkpoints_in(folder) if not path.is_symlink()]
     for path in here[:-limit] if limit else ():
         if best is None or path.name != Path(best).name:
-            _discard(path)
+            discard(path)
 
 
 def verify(path: Path) -> None:
@@ -150,7 +151,7 @@ def verify(path: Path) -> None:
         raise UsageError(f"{path} is damaged: {MANIFEST} cannot be read.{advice}") from error
     if version > FORMAT_VERSION:
         raise UsageError(f"{path} has format {version}, from a newer Covey; this one reads {FORMAT_VERSION}. Upgrade.")
-    for name in {STATE, *digests}:
+    for name in {STATE, *digests} - _OFTEN_WRITTEN_AGAIN:
         if not (path / name).is_file() or digest_of(path / name) != digests.get(name):
             raise UsageError(f"{path} is damaged: {name} is missing or has changed.{advice}")
 

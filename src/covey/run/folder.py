@@ -36,7 +36,17 @@ class RunFolder:
     """output_dir: its lock, its logs, and the subfolders to which earlier work is moved."""
 
     def __init__(self, path: Path) -> None:
-        self.path = path
+        self.working_directory = Path.cwd()  # which a reward may leave, to run an answer in a sandbox
+        self.path = self.working_directory / path
+        self.came_with_its_model = False  # the run had ended before this process opened it
+        self._stamp: list[int] | None = None  # of run.json, when it was last known to be this run's
+
+    def take_over(self) -> None:
+        self._stamp = keeping.stamp_of(self.path / "run.json")
+
+    def is_still_ours(self) -> bool:
+        """Whether no other run has begun here since this one did."""
+        return (self.path / "run.json").exists() and keeping.stamp_of(self.path / "run.json") == self._stamp
 
     def is_a_runs(self) -> bool:
         """Whether its run.json is Covey's, and so its logs are."""
@@ -57,9 +67,9 @@ class RunFolder:
         folder = self.path.resolve()
         return bool(model) and Path(model).resolve() in (folder, *named_as_checkpoints(folder))
 
-    def has_ended_at(self, step: int) -> bool:
-        """With its final model saved. The model that is here may otherwise be from before the run was lengthened."""
-        return self._description().get("ended_at") == step and bool(weight_files(self.path))
+    def ended_at(self) -> int | None:
+        """The step of its final model. A model that is here without one is from before the run was lengthened."""
+        return self._description().get("ended_at") if weight_files(self.path) else None
 
     def refuse_if_taken(self, model: str) -> None:
         """A finished run may be set aside unasked. One that could go on may not, nor a model that is no run's."""
@@ -150,6 +160,7 @@ class RunFolder:
     def describe(self, **entries: Any) -> None:
         run = {"format_version": FORMAT_VERSION, **entries, "versions": versions()}
         files.replace(self.path / "run.json", [files.to_json(run, indent=2), "\n"])
+        self.take_over()
 
     def write_completions(self, step: int, split: str, groups: list[dict[str, Any]]) -> None:
         files.append(self.path / "completions.jsonl", ({"step": step, "split": split} | group for group in groups))

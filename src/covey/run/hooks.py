@@ -3,10 +3,11 @@
 import math
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
+from covey.config.fields import snapshot
 from covey.errors import UsageError
 from covey.run import snapshots
 from covey.run.callbacks import best_metric_of
@@ -72,9 +73,25 @@ class OpenRunHooks(Hooks):
         run.keep_position()
 
     def before_step(self) -> None:
-        self._epoch = int(self.run.state.epoch or 0)
-        self.run.callbacks.fire("on_step_begin")
+        run = self.run
+        self._epoch = int(run.state.epoch or 0)
+        with self._without_a_second_effect() if run.step_has_begun else nullcontext():
+            run.callbacks.fire("on_step_begin")
+            self.owner.follow_edits()
+        run.step_has_begun = True
+
+    @contextmanager
+    def _without_a_second_effect(self) -> Iterator[None]:
+        """A step that was cut short begins again. Its callbacks have edited the options, and their state, already."""
+        run = self.run
+        options = snapshot(run.callbacks.config)
+        states = run.callbacks.exported()
+        changes = list(run.record.changes)
+        yield
+        vars(run.callbacks.config).update(vars(options))
+        run.callbacks.restore(states, with_args=False)
         self.owner.follow_edits()
+        run.record.changes = changes
 
     def after_step(self) -> None:
         with self._owing():
@@ -163,7 +180,7 @@ class OpenRunHooks(Hooks):
             return False
         state.best_metric = metrics[name]
         state.best_global_step = state.global_step
-        state.best_model_checkpoint = str(snapshots.path_of(self.run))
+        state.best_model_checkpoint = str(Path(self.run.output.output_dir, snapshots.path_of(self.run).name))
         if not state.global_step:  # no step will save it
             snapshots.save(self.run)
         return True

@@ -26,11 +26,13 @@ def identity_of(run: Run) -> dict[str, Any]:
     return {
         "algorithm": run.algorithm.name,
         "options": run.record.options,
+        "length": run.record.length,
         "edits": run.record.edits,
+        "waiting": run.record.waiting,
         "batch_options": {name: config.get(name) for name in BATCH_OPTIONS},
         "plan": schema.stored(schema.PLAN, run.plan),
         "rewards": list(run.scorer.sources),
-        "given": run.record.given,
+        "given": run.record.made_from,
         "model": run.record.model,
         "changes": run.record.changes,
         "optimizer": type(engine.optimizer).__name__,
@@ -107,7 +109,7 @@ def tell_of_changes(run: Run, then: dict[str, Any], now: dict[str, Any], step: i
         log.warning(f"From step {step} on, the run differs: {each}.")
 
 
-def edits_to_repeat(then: dict[str, Any], now: dict[str, Any]) -> dict[str, Any]:
+def edits_to_repeat(then: dict[str, Any], now: dict[str, Any], part: str) -> dict[str, Any]:
     """The options that were edited as the run went, but for those to which the script now gives another value."""
-    before, after = _shared(then, now, "options")
-    return {name: value for name, value in then.get("edits", {}).items() if before.get(name) == after.get(name)}
+    before, after = (side["options"] | side.get("length", {}) for side in (then, now))
+    return {name: value for name, value in then.get(part, {}).items() if before.get(name) == after.get(name)}

@@ -18,6 +18,15 @@ from covey.run.metrics import Metrics, RunningMeans
 from covey.run.terminal import ProgressBar, completion_rows, show_completions
 
 
+class _Summary(dict[str, Any]):
+    """The closing log. A callback that reads a step's metric from every log finds the last one's."""
+
+    last_line: dict[str, Any]
+
+    def __missing__(self, name: str) -> Any:
+        return self.last_line[name]
+
+
 class Logbook:
     """Averages the steps between two logs, and writes each line. Nothing goes to disk until it is given a folder.
 
@@ -37,6 +46,7 @@ class Logbook:
         self._bar = ProgressBar(start=0, total=0, enabled=False)
         self._is_live = False
         self._is_closing = False
+        self.lines_written = 0
         self._said: set[str] = set()
 
     @property
@@ -83,7 +93,7 @@ class Logbook:
 
     def record(self, metrics: Metrics, split: str, groups: list[dict[str, Any]]) -> None:
         step = self.state.global_step
-        if self.folder and self._report:
+        if self.folder and self._may_write():
             self.folder.write_completions(step, split, groups)
         self.send(metrics | {"epoch": self.state.epoch, "elapsed": self.elapsed})
         if self.output.log_completions and self.state.is_world_process_zero:
@@ -100,7 +110,8 @@ class Logbook:
             self.send(self._unlogged(totals) | summary)
 
     def write(self, metrics: dict[str, Any]) -> None:
-        """The summary joins the last step's line, so that the history's last line has that step's metrics too."""
+        """The summary joins the last step's last line, which so stays the last of the history."""
+        self.lines_written += 1
         history = self.state.log_history
         metrics = metrics | {"epoch": self.state.epoch}
         line = {"step": self.state.global_step} | metrics
@@ -108,7 +119,14 @@ class Logbook:
             history[-1] |= line
         else:
             history.append(line)
-        if self.folder and self._report and not self._is_closing:
+        if self.folder and self._report and self._may_write() and not self._is_closing:
             self.folder.write_metrics(line)
             self._report.refresh(force=not self._is_live)  # after training, no later refresh will come
+        if self._is_closing:
+            metrics = _Summary(metrics)
+            metrics.last_line = {name: value for each in history for name, value in each.items()}
         self.callbacks.fire("on_log", metrics)
+
+    def _may_write(self) -> bool:
+        is_main = self._report is not None
+        return is_main and self.folder is not None and (self._is_live or self.folder.is_still_ours())

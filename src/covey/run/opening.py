@@ -42,7 +42,7 @@ def opened(run: Run, resume: Resume, owner: Owner) -> Iterator[OpenRunHooks]:
             hooks.begin()
             yield hooks
             hooks.end()
-            _load_best(run)
+            _load_best(run, folder)
             run.callbacks.fire("on_train_end")
             if has_its_model:
                 log.info(f"No step was left to do, so the model in {folder.path} stays as it is.")
@@ -74,7 +74,7 @@ def describe(run: Run, folder: RunFolder, has_ended: bool = False) -> None:
         algorithm=run.algorithm.name,
         model=run.model_name,
         config=run.output.to_dict(),
-        given=run.record.given,
+        given=run.record.made_from,
         changes=run.record.changes,
         ended_at=run.step if has_ended else None,
     )
@@ -96,10 +96,12 @@ def _find_checkpoint(folder: RunFolder, resume: Resume) -> Path | None:
 
 
 def _begin(run: Run, checkpoint: Path | None, owner: Owner) -> None:
-    run.record.open(run.output)
-    run.holds_the_best = False
+    run.record.open(run.output, run.callbacks.names())
     if checkpoint is None and run.step >= run.total_steps() and not run.due:
         raise UsageError(f"This trainer has done its {run.total_steps()} steps. Raise args.max_steps to go on.")
+    if checkpoint is None and run.holds_the_best:
+        log.warning("The run goes on from the best checkpoint's weights. To go on from its last, resume.")
+    run.holds_the_best = False
     earlier_length = None
     if checkpoint is not None:
         earlier_length = snapshots.restore(run, checkpoint, owner.follow_edits)
@@ -114,7 +116,8 @@ def _begin(run: Run, checkpoint: Path | None, owner: Owner) -> None:
 def _claim(run: Run, folder: RunFolder, checkpoint: Path | None) -> bool:
     """Makes the folder this run's. True if the run has ended before, and its final model is there."""
     resumes_in_place = checkpoint is not None and checkpoint.resolve().parent == folder.path.resolve()
-    has_written_here = run.logbook.folder is not None and run.logbook.folder.path == folder.path
+    earlier = run.logbook.folder
+    has_written_here = earlier is not None and earlier.path == folder.path and earlier.is_still_ours()
     history = run.state.log_history
     if not (resumes_in_place or has_written_here):
         needs_its_base = hasattr(run.engine.network.policy.model, "peft_config")
@@ -124,7 +127,9 @@ def _claim(run: Run, folder: RunFolder, checkpoint: Path | None) -> bool:
             raise UsageError(f"{folder.path} holds the model that the adapter needs. Choose another output_dir.")
         folder.set_aside()
     folder.move_foreign_logs()
-    if resumes_in_place and run.step >= run.state.max_steps and folder.has_ended_at(run.step):
+    if resumes_in_place and run.step >= run.state.max_steps and folder.ended_at() == run.step:
+        folder.take_over()
+        folder.came_with_its_model = True
         return True
     if not folder.is_a_runs():
         describe(run, folder)  # first, so that a kill leaves no logs that would pass for another's
@@ -133,10 +138,10 @@ def _claim(run: Run, folder: RunFolder, checkpoint: Path | None) -> bool:
     return False
 
 
-def _load_best(run: Run) -> None:
+def _load_best(run: Run, folder: RunFolder) -> None:
     if not (run.output.load_best_model_at_end and run.state.best_model_checkpoint):
         return
-    best = Path(run.state.best_model_checkpoint)
+    best = folder.working_directory / run.state.best_model_checkpoint
     try:
         run.world.on_main(lambda: checkpoints.verify(best))
     except UsageError as error:

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from covey.config.fields import Options, fixed_options
+from covey.config.plan import LENGTH_OPTIONS
 from covey.digests import PYTHON
 
 _MOST_CHANGES = 1000
@@ -17,10 +18,19 @@ class Record:
     model: dict[str, Any]  # the settings that decide what the model computes
     changes: list[dict[str, Any]] = field(default_factory=list)
     options: dict[str, Any] = field(default_factory=dict)  # as the script gave them, when the run was opened
+    length: dict[str, Any] = field(default_factory=dict)  # likewise
+    callbacks: list[str] = field(default_factory=list)  # likewise
     edits: dict[str, Any] = field(default_factory=dict)  # to those, by a callback or a loop by hand
+    waiting: dict[str, Any] = field(default_factory=dict)  # edits that hold once the rollout in hand is used up
 
-    def open(self, config: Options) -> None:
+    @property
+    def made_from(self) -> dict[str, str]:
+        return self.given | ({"callbacks": ", ".join(self.callbacks)} if self.callbacks else {})
+
+    def open(self, config: Options, callbacks: list[str]) -> None:
         self.options = fixed_options(config)
+        self.length = {name: getattr(config, name) for name in LENGTH_OPTIONS}
+        self.callbacks = callbacks
         self.edits = {}
 
     def note_changes(self, step: int, before: dict[str, Any], after: dict[str, Any]) -> list[str]:

@@ -113,6 +113,7 @@ class Run:
     on_policy: bool = True  # no update has been made since it was sampled
     shown_groups: list[dict[str, Any]] = field(default_factory=list)  # a few of it, for the logs
     due: list[str] = field(default_factory=list)  # the flags for a log or an evaluation that was cut short
+    step_has_begun: bool = False  # the callbacks have heard of the step under way
     open_folder: RunFolder | None = None  # while the run is open
     holds_the_best: bool = False  # the weights are the best checkpoint's, and not this step's
     unannounced: bool = False  # the callbacks have not heard of the newest checkpoint
@@ -286,6 +287,7 @@ class Run:
         self.schedule.advance()
         self.state.global_step += 1
         self.holds_the_best = False
+        self.step_has_begun = False
         self.state.num_input_tokens_seen = self.counters.tokens
         if self.prompts:
             self.state.epoch = self.prompts.epoch

@@ -51,12 +51,14 @@ def _generation_config(run: Run) -> GenerationConfig:
     except ValueError as error:
         run.logbook.warn_once("generation", f"The generation config could not be loaded again, so is left out: {error}")
         config = GenerationConfig(bos_token_id=config.bos_token_id, pad_token_id=config.pad_token_id)
+    as_given = config.to_dict()
     known = config.eos_token_id if isinstance(config.eos_token_id, list) else [config.eos_token_id]
     if (stop_ids := run.sampler.stop_ids) and set(stop_ids) != set(known):
         config.eos_token_id = list(stop_ids)
     if stop_strings := run.sampler.stop_strings:
         config.stop_strings = list(stop_strings)
-    config._from_model_config = False
+    if config.to_dict() != as_given:
+        config._from_model_config = False
     return config
 
 
@@ -80,7 +82,7 @@ def save_model(run: Run, folder: Path, other: Any = None) -> None:
     if run.engine.shards_weights:
         _save_model(run, folder, other)
     else:
-        run.world.on_main_unaided(lambda: _save_model(run, folder, other))
+        run.world.on_main_unaided(f"{folder} {run.step}", lambda: _save_model(run, folder, other))
 
 
 def _save_model(run: Run, folder: Path, other: Any) -> None:
@@ -95,7 +97,10 @@ def _save_model(run: Run, folder: Path, other: Any) -> None:
         if (draft / ADAPTER).exists() and base and Path(base).resolve() == folder.resolve():
             outdated = [path for path in outdated if path.name.startswith("adapter_")]  # it needs the rest
             names = [name for name in names if name.name.startswith("adapter_") or not (folder / name).exists()]
-        keeping.note_as_ours(folder, keeping.install(draft, names, folder, outdated))
+        if (folder / "README.md").exists():  # peft's is a blank form
+            names = [name for name in names if name != Path("README.md")]
+        is_anothers = RunFolder(folder).ended_at() is not None and not _made_the_final_model_in(folder, run)
+        keeping.note_as_ours(folder, keeping.install(draft, names, folder, outdated, keep_all=is_anothers))
 
     with run.signals.installed(), RunFolder(folder).borrowed(run.world, held=run.open_folder):
         try:
@@ -107,6 +112,11 @@ def _save_model(run: Run, folder: Path, other: Any) -> None:
         finally:
             if run.world.is_main:
                 shutil.rmtree(draft, ignore_errors=True)
+
+
+def _made_the_final_model_in(folder: Path, run: Run) -> bool:
+    own = run.logbook.folder
+    return own is not None and own.is_still_ours() and own.path.samefile(folder) and not own.came_with_its_model
 
 
 def save_text(folder: Path, name: str, text: str) -> None:

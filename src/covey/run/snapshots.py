@@ -17,7 +17,8 @@ from covey.run.saving import write_model
 
 
 def path_of(run: Run) -> Path:
-    return Path(run.output.output_dir) / f"checkpoint-{run.step}"
+    assert run.open_folder is not None
+    return run.open_folder.path / f"checkpoint-{run.step}"
 
 
 def save(run: Run) -> Path:
@@ -30,7 +31,7 @@ def save(run: Run) -> Path:
 def write(run: Run, only_model: bool = False) -> Path:
     world = run.world
     path = path_of(run)
-    if world.on_main(lambda: checkpoints.is_ours(path)):  # this run has saved or resumed this very step
+    if world.on_main(lambda: _is_saved(path, only_model)):
         return path
     state = {
         "identity": identity_of(run),
@@ -41,6 +42,7 @@ def write(run: Run, only_model: bool = False) -> Path:
         "random": world.gather(random_state(world.device)),
         "callbacks": world.gather(run.callbacks.exported()),
         "due": run.due,
+        "step_has_begun": run.step_has_begun,
         "step_so_far": run.meter.state(),
         "window": run.logbook.window.sums,
         "losses": run.logbook.losses.sums,
@@ -57,11 +59,18 @@ def write(run: Run, only_model: bool = False) -> Path:
     return path
 
 
+def _is_saved(path: Path, only_model: bool) -> bool:
+    """Whether this run has saved or resumed this very step. One that cannot resume makes way for one that can."""
+    if checkpoints.is_ours(path) and not only_model and checkpoints.read_state(path).get("only_model"):
+        checkpoints.discard(path)
+    return checkpoints.is_ours(path)
+
+
 def announce(run: Run) -> None:
     """Once a new checkpoint is whole, old ones can go, and the callbacks hear of it."""
     if run.unannounced:
         run.unannounced = False
-        folder = Path(run.output.output_dir)
+        folder = path_of(run).parent
         limit = run.output.save_total_limit
         run.world.on_main(lambda: checkpoints.prune(folder, limit, run.state.best_model_checkpoint))
         run.callbacks.fire("on_save")
@@ -92,7 +101,7 @@ def restore(run: Run, path: Path, follow_edits: Callable[[], None]) -> int:
         raise UsageError(f"{path} was saved with save_only_model, so it cannot resume. Pass it as the model.")
     then = saved["identity"]
     now = identity_of(run)
-    if edits := edits_to_repeat(then, now):
+    if edits := edits_to_repeat(then, now, "edits"):
         log.info(f"As the run had set them: {', '.join(f'{name}={value!r}' for name, value in edits.items())}.")
         vars(run.callbacks.config).update(edits)
         follow_edits()
@@ -118,6 +127,8 @@ def restore(run: Run, path: Path, follow_edits: Callable[[], None]) -> int:
     vars(run).update(schema.attributes(schema.IN_HAND, saved["progress"]))
     run.experience = schema.read_experience(SavedTensors(path, rank=0), checkpoints.version_of(path))
     run.due = saved.get("due", [])
+    run.step_has_begun = saved.get("step_has_begun", False)
+    vars(run.callbacks.config).update(edits_to_repeat(then, now, "waiting"))  # for the rollout after the one in hand
     run.meter.load(saved.get("step_so_far"))
     own = functools.partial(_of_this_process, run)
     run.callbacks.restore(own(saved.get("callbacks", [{}])), run.output.restore_callback_states_from_checkpoint)

@@ -5,7 +5,7 @@ from typing import Any
 
 from covey.arguments import Arguments
 from covey.config.common import TrainerConfig
-from covey.config.plan import BATCH_OPTIONS
+from covey.config.plan import BATCH_OPTIONS, LENGTH_OPTIONS
 from covey.errors import UsageError
 from covey.parallel.engine import Engine, trained_weights
 from covey.run.run import Run
@@ -23,11 +23,11 @@ OF_A_NEW_OPTIMIZER = {"optim", "optimizer", WEIGHTS}
 OF_THE_OPTIMIZER = {"learning_rate", "adam_beta1", "adam_beta2", "adam_epsilon", "weight_decay"}
 OF_THE_SCHEDULE = {"lr_scheduler_type", "lr_scheduler_kwargs", "warmup_steps"}
 OF_THE_LENGTH = {
-    *("max_steps", "total_episodes", "num_train_epochs", "logging_steps", "eval_steps", "save_steps", "scheduler"),
+    *(*LENGTH_OPTIONS, "logging_steps", "eval_steps", "save_steps", "scheduler"),
     *(OF_THE_PLAN | OF_THE_PROMPTS | OF_A_NEW_OPTIMIZER | OF_THE_OPTIMIZER | OF_THE_SCHEDULE),
 }
 
-_USED_IN_LOADING = {
+USED_IN_LOADING = {
     *("seed", "sft_model_path", "reward_model_path", "value_model_path", "model_init_kwargs", "trust_remote_code"),
     *("use_cpu", "bf16", "fp16", "tf32", "full_determinism", "ddp_backend", "ddp_timeout", "fsdp", "deepspeed"),
     *("use_vllm", "vllm_model_impl", "vllm_gpu_memory_utilization", "vllm_max_model_length"),
@@ -48,7 +48,7 @@ def refuse_what_cannot_change(run: Run, args: TrainerConfig, given: Arguments, c
     optimizer = given.optimizer if OF_A_NEW_OPTIMIZER & set(changed) else engine.optimizer
     anew = "Set it before the trainer is built."
     rules = [
-        (_USED_IN_LOADING, True, f"the models were loaded with it. {anew}"),
+        (USED_IN_LOADING, True, f"the models were loaded with it. {anew}"),
         ({"beta"}, args.beta and not run.reference, "at 0 there is no reference. Start above 0, however little."),
         (_USED_IN_OPENING, run.open_folder, "the run is open. Set it before train()."),
         (OF_A_NEW_OPTIMIZER | {"scheduler"}, run.step, "a step has been taken. Build a new trainer on its model."),

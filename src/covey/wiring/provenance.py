@@ -42,8 +42,6 @@ class Provenance:
         for place, tool in enumerate(given.tools or (), 1):
             found[f"tool {place}"] = self._once(tool, _tool)
         found |= {name: self._once(hook, _code) for name in _HOOKS if (hook := getattr(given, name)) is not None}
-        if given.callbacks:
-            found["callbacks"] = ", ".join(map(_name, given.callbacks))
         if given.trainer_class is not None:
             found["trainer"] = self._once(given.trainer_class, _code)
         if given.optimizer is not None:
