@@ -5,20 +5,19 @@ import contextlib
 import dataclasses
 import os
 import sys
-import typing
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NoReturn
 
 from covey.config.common import TrainerConfig
 from covey.config.fields import Options, kinds_of
-from covey.config.recipe import choices_of, guessed, read_recipe, typed
+from covey.config.flags import Field, add_field, check_choice, default_of, hints_of, shape_of
+from covey.config.recipe import guessed, read_recipe, typed
 from covey.config.scripts import IDLE_HINTS, ModelConfig, ScriptArguments, added_options
 from covey.config.spellings import ALIASES, NO_JOB, ONLY_OFF, translate
 from covey.console import log
 from covey.errors import UsageError
 
-Field = dataclasses.Field[Any]
 _NO_FLAG = object()
 
 
@@ -65,14 +64,14 @@ class ArgumentParser(argparse.ArgumentParser):
         self._fields = self._fields_by_owner()
         for owner, fields in self._fields.items():
             group = self.add_argument_group(getattr(owner, "_argument_group_name", owner.__name__))
-            for name, hint in _hints_of(owner, fields).items():
+            for name, hint in hints_of(owner, fields).items():
                 if name not in self._hints:
                     self._hints[name] = hint
-                    _add_field(group, fields[name], hint)
+                    add_field(group, fields[name], hint)
         taken = {*self._hints, *(action.dest for action in scripts)}
         for name in self._without_a_field() - taken:
             self._hints[name] = IDLE_HINTS.get(name, Any)
-            nargs = _shape(IDLE_HINTS.get(name, bool))
+            nargs = shape_of(IDLE_HINTS.get(name, bool))
             self._spare.add_argument(f"--{name}", default=argparse.SUPPRESS, **nargs)
         if "--config" not in self._option_string_actions:
             self.add_argument("--config", default=argparse.SUPPRESS, metavar="RECIPE", help="A YAML file of options.")
@@ -126,7 +125,7 @@ class ArgumentParser(argparse.ArgumentParser):
         parsed = self._parse(words_of(args), namespace)
         self._judge(parsed.unknown_keys, parsed.recipe, refuse=True)
         for owner in reversed(self.dataclass_types):
-            defaults = {name: _default_of(field) for name, field in self._fields[owner].items()}
+            defaults = {name: default_of(field) for name, field in self._fields[owner].items()}
             vars(parsed.others).update(defaults | self._keywords(owner, parsed.options))
         return parsed.others, parsed.unknown_words
 
@@ -269,59 +268,20 @@ class ArgumentParser(argparse.ArgumentParser):
         """The options that this dataclass gets, each as the type that it declares."""
         fields = self._fields[owner]
         keywords = {}
-        for name, hint in _hints_of(owner, fields).items():
+        for name, hint in hints_of(owner, fields).items():
             if name in options:
                 keywords[name] = typed(name, options[name], hint)
                 if name in self.from_flags:
-                    _check_choice(fields[name], keywords[name])
-            elif _default_of(fields[name]) is dataclasses.MISSING and hint is bool:
+                    check_choice(fields[name], keywords[name])
+            elif default_of(fields[name]) is dataclasses.MISSING and hint is bool:
                 keywords[name] = False
-            elif _default_of(fields[name]) is dataclasses.MISSING or fields[name].metadata.get("required"):
+            elif default_of(fields[name]) is dataclasses.MISSING or fields[name].metadata.get("required"):
                 self.error(f"--{name} is required")
         for name, value in options.items():
             is_idle = (name in NO_JOB or name in ONLY_OFF) and f"--{name}" in self._spare._option_string_actions
             if is_idle and self._keeper_of(name) is owner:
                 keywords[name] = typed(name, value, IDLE_HINTS[name]) if name in IDLE_HINTS else guessed(value)
         return keywords
-
-
-def _hints_of(owner: type, fields: dict[str, Field]) -> dict[str, Any]:
-    declared = typing.get_type_hints(owner)
-    return {name: getattr(field, "hint", declared[name]) for name, field in fields.items()}
-
-
-def _default_of(field: Field) -> Any:
-    return field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
-
-
-def _shape(hint: Any) -> dict[str, Any]:
-    """How many words follow the flag."""
-    kinds = {typing.get_origin(kind) or kind for kind in kinds_of(hint)}
-    if bool in kinds:
-        return {"nargs": "?", "const": "true"}
-    return {"nargs": "+"} if kinds & {list, tuple} else {}
-
-
-def _add_field(group: Any, field: Field, hint: Any) -> None:
-    help = field.metadata.get("help", "")
-    within = getattr(field, "within", None)
-    choices = within if isinstance(within, tuple) else field.metadata.get("choices") or choices_of(hint)
-    if named := [choice for choice in choices if isinstance(choice, str)]:
-        help += f" One of {', '.join(named)}."
-    if field.default is not dataclasses.MISSING and field.default is not None:
-        help += f" [{field.default}]"
-    aliases = field.metadata.get("aliases", ())
-    aliases = [aliases] if isinstance(aliases, str) else aliases
-    flags = [f"--{field.name}", *(flag for flag in aliases if ALIASES.get(flag[2:]) != field.name)]
-    shape = _shape(hint) | {key: field.metadata[key] for key in ("nargs", "const") if key in field.metadata}
-    group.add_argument(*flags, default=argparse.SUPPRESS, metavar="X", help=help.replace("%", "%%"), **shape)
-
-
-def _check_choice(field: Field, value: Any) -> None:
-    if choices := field.metadata.get("choices"):
-        for each in value if isinstance(value, list) else [value]:
-            if each not in choices:
-                raise UsageError(f"{field.name} is {each!r}, but must be one of {', '.join(map(str, choices))}.")
 
 
 @contextlib.contextmanager
