@@ -2,13 +2,14 @@
 
 import os
 from array import array
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import psutil
 import torch
 
 from covey.generate.pages import NO_PAGE, PAGE, Content, Match, PagePool, contents_of, pages_for
+from covey.generate.states import Snapshot, StateStore
 
 WindowSize = int | None  # a layer's sliding window, if it has one
 Tables = dict[WindowSize, "array[int]"]  # a sequence's pages in each pool, in order
@@ -29,6 +30,8 @@ class Placement:
     tables: Tables
     cached: int  # its first tokens, whose keys are there already
     writes_from: dict[WindowSize, int]  # in each pool. Its tokens before that lie in pages that it shares
+    start: Snapshot | None = None  # the mixers' states after the cached tokens
+    fork: int | None = None  # a later length at which it parts from an earlier sequence, so that others may too
 
 
 @dataclass
@@ -47,12 +50,20 @@ class PagedCache:
     here is found, to the token. A page that a sliding window has left behind is given back.
 
     max_tokens or max_bytes: the budget. It always has room for the one longest sequence that `expect` was told of.
+    states: if the model has mixers. A prefix then counts as cached only as far as they have a snapshot.
     """
 
     def __init__(
-        self, windows: Iterable[WindowSize], max_tokens: int | None, max_bytes: int, growth: float = 1.5
+        self,
+        windows: Sequence[WindowSize],
+        max_tokens: int | None,
+        max_bytes: int,
+        growth: float = 1.5,
+        states: StateStore | None = None,
     ) -> None:
-        self.pools = {window: PagePool(window, growth) for window in windows}
+        # With no attention at all, empty pages still tell which prefixes have been seen.
+        self.pools = {window: PagePool(window, growth) for window in windows or [None]}
+        self.states = states
         self.max_tokens = max_tokens
         self.max_bytes = max_bytes
         self.longest = 0
@@ -76,6 +87,15 @@ class PagedCache:
         contents = contents_of(ids)
         matches = {window: [pool.find(content) for content in contents] for window, pool in self.pools.items()}
         cached = self._cached_length(matches, reusable)
+        start = fork = None
+        if self.states is not None:
+            seen = cached // PAGE * PAGE  # rounded, so that contexts which part at nearly the same place agree
+            starts = self.states.starts_of(ids, cached)
+            start = next(
+                (each for each in starts if self._cached_length(matches, len(each.ids)) == len(each.ids)), None
+            )
+            cached = len(start.ids) if start else 0
+            fork = seen if seen > cached and self.states.forks else None
         shared = {window: self._shareable(window, contents, matches[window], cached) for window in self.pools}
         for window, pool in self.pools.items():
             taken = len(contents) - pool.first_page(cached) - sum(not pool.is_idle(page) for page in shared[window])
@@ -91,7 +111,7 @@ class PagedCache:
             writes_from[window] = max(cached, len(table) * PAGE)
             self._add_own_pages(window, table, contents, matches[window], cached)
             tables[window] = table
-        return Placement(tables, cached, writes_from)
+        return Placement(tables, cached, writes_from, start, fork)
 
     def _cached_length(self, matches: dict[WindowSize, list[Match]], reusable: int) -> int:
         """The longest prefix of which every pool has all that the next token sees."""

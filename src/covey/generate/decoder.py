@@ -1,7 +1,8 @@
 """The device's side of the paged generator: the model calls that add tokens to sequences.
 
 A decode step reads and writes tensors only, in fixed shapes, so it can be a CUDA graph. The host holds the truth about
-every sequence, so a step that is repeated, or that runs on a finished row, harms nothing.
+every sequence, so a step that is repeated, or that runs on a finished row, harms no key. It does advance a recurrent
+state: `Graphs` puts those back after its trial steps, and the scheduler takes no snapshot of one that ran on.
 """
 
 from collections.abc import Sequence
@@ -16,7 +17,10 @@ from covey.generate.draws import Draws, Filters, draw
 from covey.generate.layouts import Decode, Prefill
 from covey.generate.paged_attention import KernelFinder
 from covey.generate.protocol import Job
-from covey.models.network import Inputs, Network
+from covey.generate.states import Snapshot, StateStore
+from covey.models.inputs import Inputs
+from covey.models.network import Network
+from covey.trace import Ids
 
 
 @dataclass(eq=False)
@@ -74,7 +78,7 @@ class DecodeState:
 
 @dataclass(frozen=True)
 class Decoder:
-    """Runs the policy against the cache, for the scheduler. It must be called under `swapped_attention`."""
+    """Runs the policy against the cache, for the scheduler. It must be called under `Backbone.on_layouts`."""
 
     network: Network
     filters: Filters
@@ -90,12 +94,16 @@ class Decoder:
         cache.begin_prefill()
         logits = {row: row.next_logits for row, placement in placed if placement.cached == len(row.ids)}
         computed = 0
+        snapshots: dict[Ids, Snapshot] = {}
         if rest := [(row, placement) for row, placement in placed if row not in logits]:
             prefill = Prefill(cache, [(tuple(row.ids), placement) for row, placement in rest], self.device)
             reads, which = np.unique(prefill.last_places, return_inverse=True)
             distinct = self.network.logits(prefill.inputs(reads))
             logits |= {row: distinct[index] for (row, _), index in zip(rest, which.tolist(), strict=True)}
             computed = prefill.length
+            snapshots = prefill.snapshots
+        if cache.states is not None:
+            _seat(cache.states, placed, snapshots)
         return torch.stack([logits[row] for row, _ in placed]), computed  # type: ignore[misc]
 
     def draw_first(self, rows: Sequence[Row], logits: Tensor) -> Draws:
@@ -149,3 +157,17 @@ class Decoder:
         state.positions.add_(goes_on)
         state.step.add_(1)
         return logits
+
+
+def _seat(store: StateStore, placed: Sequence[tuple[Row, Placement]], new: dict[Ids, Snapshot]) -> None:
+    """Starts each row from the states after its context, and keeps the snapshots that may serve again."""
+    starts = [placement.start for _, placement in placed if placement.start]
+    snapshots = {snapshot.ids: snapshot for snapshot in starts} | new
+    ends = [snapshots[tuple(row.ids)] for row, _ in placed]
+    forks = [new[tuple(row.ids[: placement.fork])] if placement.fork else None for row, placement in placed]
+    store.join([row for row, _ in placed], ends)
+    for snapshot in (*starts, *filter(None, forks), ends[-1]):  # the last context may have siblings still waiting
+        store.remember(snapshot)
+    for (row, _), *own in zip(placed, forks, ends, strict=True):
+        for snapshot in filter(None, own):
+            store.hold(row.job.request.key, snapshot)

@@ -1,6 +1,7 @@
 """The decode step as CUDA graphs, one per bucket of rows, each checked against the plain step when it is made."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
@@ -70,10 +71,14 @@ class Graphs:
     def decode(self, decoder: Decoder, cache: PagedCache, rows: Sequence[Row], most_rows: int) -> Draws | None:
         """`STEPS` tokens for each row, or None if graphs have just proved unusable."""
         width = _power_of_two(pages_for(cache.longest))
-        if (shapes := (width, *(pool.size for pool in cache.pools.values()))) != self._shapes:
+        bucket = min(most_rows, max(8, _power_of_two(len(rows))))
+        if cache.states:
+            bucket = min(bucket, max(len(rows), cache.states.most_rows))
+            cache.states.reserve(bucket)
+        shapes = (width, cache.states.slots if cache.states else 0, *(pool.size for pool in cache.pools.values()))
+        if shapes != self._shapes:
             self.clear()
             self._shapes = shapes
-        bucket = min(most_rows, max(8, _power_of_two(len(rows))))
         try:
             if bucket not in self._graphs:
                 self._graphs[bucket] = self._checked(decoder, cache, lambda: decoder.state(rows, STEPS, bucket, width))
@@ -93,14 +98,28 @@ class Graphs:
     def _checked(self, decoder: Decoder, cache: PagedCache, new_state: Callable[[], DecodeState]) -> _Graph:
         self._capture = self._capture or self.new_capture()
         state = new_state()
-        graph = _Graph(state, self._capture(lambda: decoder.step(cache, state)))
+        with _states_put_back(cache):
+            graph = _Graph(state, self._capture(lambda: decoder.step(cache, state)))
         graph.load(new_state())
-        replayed = graph.replay().softmax(-1)
-        plain = decoder.step(cache, new_state()).softmax(-1)
+        with _states_put_back(cache):
+            replayed = graph.replay().softmax(-1)
+        with _states_put_back(cache):
+            plain = decoder.step(cache, new_state()).softmax(-1)
         gap = (replayed - plain).abs().sum(-1).mean().item()
         if not gap <= (1e-3 if decoder.network.is_fp32 else 0.2):
             raise AssertionError(f"its probabilities are off by {gap:.2g}")
         return graph
+
+
+@contextmanager
+def _states_put_back(cache: PagedCache) -> Iterator[None]:
+    """For a step that is only tried."""
+    saved = [(x, x.clone()) for x in cache.states.tensors()] if cache.states else []
+    try:
+        yield
+    finally:
+        for x, copy in saved:
+            x.copy_(copy)
 
 
 def _power_of_two(least: int) -> int:

@@ -1,6 +1,6 @@
-"""Attention against the paged cache: for new contexts, and for one token per live row."""
+"""Attention and mixers against the paged cache: for new contexts, and for one token per live row."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,10 +10,13 @@ from torch import Tensor
 from covey.generate.cache import PagedCache, Placement, WindowSize
 from covey.generate.paged_attention import KernelFinder
 from covey.generate.pages import PAGE
+from covey.generate.states import Snapshot
 from covey.models.attention import Layer
 from covey.models.forest import Forest
 from covey.models.forest_attention import ForestAttention
-from covey.models.network import Inputs
+from covey.models.forest_states import ForestStates
+from covey.models.inputs import Inputs
+from covey.models.recurrence import Mixer
 from covey.trace import Ids
 
 
@@ -23,6 +26,9 @@ class _Trees:
 
     attention: ForestAttention
     past: dict[WindowSize, Tensor]  # [2, tokens]: the page and the offset of what they see of that prefix
+    start: Snapshot | None  # the mixers' states after it
+    states: ForestStates | None
+    snapshots: dict[int, Snapshot]  # to fill, by the place of their last token
 
 
 class Prefill:
@@ -37,6 +43,7 @@ class Prefill:
             by_prefix.setdefault(ids[: placement.cached], []).append(number)
 
         self.last_places = np.zeros(len(sequences), dtype=np.int64)  # of each sequence's last token in the pass
+        self.snapshots: dict[Ids, Snapshot] = {}  # at each sequence's end and fork, once the pass has run
         self.length = 0
         tokens = []
         writes: dict[WindowSize, list[np.ndarray]] = {window: [] for window in cache.pools}
@@ -47,13 +54,26 @@ class Prefill:
                 self.last_places[number] = self.length + path[-1]
                 for window in cache.pools:
                     writes[window].append(_writes(sequences[number][1], window, self.length + path))
-            self.trees.append(_Trees(ForestAttention(forest, device), self._past(sequences[members[0]][1])))
+            self.trees.append(self._trees(forest, [sequences[number] for number in members]))
             self.length += len(forest)
         self.ids, self.positions = self._tensor(np.concatenate(tokens, 1))
         self.writes = {window: self._tensor(np.concatenate(parts, 1)) for window, parts in writes.items()}
 
     def _tensor(self, values: np.ndarray) -> Tensor:
         return torch.as_tensor(values, device=self.device)
+
+    def _trees(self, forest: Forest, sequences: Sequence[tuple[Ids, Placement]]) -> _Trees:
+        _, first = sequences[0]
+        attention = ForestAttention(forest, self.device, start=first.cached)
+        if self.cache.states is None:
+            return _Trees(attention, self._past(first), None, None, {})
+        snapshots = {
+            int(path[length - first.cached - 1]): self.snapshots.setdefault(ids[:length], Snapshot(ids[:length], {}))
+            for (ids, placement), path in zip(sequences, forest.paths, strict=True)
+            for length in filter(None, (placement.fork, len(ids)))
+        }
+        states = ForestStates(forest, self.device, wanted=snapshots, forks=self.cache.states.forks)
+        return _Trees(attention, self._past(first), first.start, states, snapshots)
 
     def _past(self, placement: Placement) -> dict[WindowSize, Tensor]:
         past = {}
@@ -69,17 +89,28 @@ class Prefill:
         store = self.cache.pools[layer.window].layer(layer.module, key, value)
         pages, offsets, places = self.writes[layer.window]
         store.write(pages, offsets, key[places], value[places])
-        sizes = [len(trees.attention.forest) for trees in self.trees]
         outputs = []
-        for trees, queries, keys, values in zip(
-            self.trees, *(x.split(sizes) for x in (query, key, value)), strict=True
-        ):
+        for trees, (queries, keys, values) in self._by_trees((query, key, value)):
             if (past := trees.past[layer.window]).numel():
                 past_keys, past_values = store.read(*past)
                 keys = torch.cat([past_keys, keys])
                 values = torch.cat([past_values, values])
             outputs.append(trees.attention.attend(layer, queries, keys, values))
         return torch.cat(outputs)
+
+    def mix(self, mixer: Mixer, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+        outputs = []
+        for trees, own in self._by_trees(inputs):
+            assert trees.states is not None
+            out, states = trees.states.mix(mixer, own, trees.start.states[mixer.module] if trees.start else None)
+            outputs.append(out)
+            for place, snapshot in trees.snapshots.items():  # copies, as each is a view of a whole call's tensor
+                snapshot.states[mixer.module] = {name: x.clone() for name, x in states[place].items()}
+        return [torch.cat(parts) for parts in zip(*outputs, strict=True)]
+
+    def _by_trees(self, tensors: Sequence[Tensor]) -> Iterator[tuple[_Trees, Sequence[Tensor]]]:
+        sizes = [len(trees.attention.forest) for trees in self.trees]
+        return zip(self.trees, zip(*(x.split(sizes) for x in tensors), strict=True), strict=True)
 
 
 def _slots(table: Sequence[int], positions: np.ndarray) -> np.ndarray:
@@ -106,3 +137,11 @@ class Decode:
         store = self.cache.pools[layer.window].layer(layer.module, key, value)
         kernel = self.find_kernel(query, key, value)
         return kernel(layer, query, key, value, store, self.tables[layer.window], self.positions)
+
+    def mix(self, mixer: Mixer, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+        assert self.cache.states is not None
+        before = {name: x[: len(self.positions)] for name, x in self.cache.states.live[mixer.module].items()}
+        outputs, after = mixer([x[:, None] for x in inputs], before)
+        for name, x in before.items():
+            x.copy_(after[name])  # which is free if the mixer has worked in place
+        return [x[:, 0] for x in outputs]

@@ -14,6 +14,7 @@ from covey.generate.linears import decoding_linears
 from covey.generate.paged_attention import KernelFinder, fastest_kernel
 from covey.generate.protocol import Job, Key, Request, RequestQueue
 from covey.generate.scheduler import Scheduler
+from covey.generate.states import StateStore
 from covey.memory import Budget
 from covey.models.attention import windows_of
 from covey.models.network import Network, dropout_mode
@@ -58,14 +59,15 @@ class PagedGenerator:
         with ExitStack() as stack:
             stack.callback(self._release)
             stack.enter_context(dropout_mode(network, False))
-            stack.enter_context(policy.swapped_attention())
+            stack.enter_context(policy.on_layouts())
             if self.swaps_linears:
                 stack.enter_context(decoding_linears(network, use_cpu_kernel=self.graphs is None))
-            max_bytes = default_budget(policy.device)
+            max_bytes = default_budget(policy.device) // (2 if policy.mixers else 1)  # for pages, and for states
             growth = 4 if self.graphs else 1.5  # graphs are captured again after each
 
             def new_cache() -> PagedCache:
-                return PagedCache(windows_of(policy.config), self.max_cache_tokens, max_bytes, growth)
+                states = StateStore(max_bytes, policy.forks_states) if policy.mixers else None
+                return PagedCache(windows_of(policy.config), self.max_cache_tokens, max_bytes, growth, states)
 
             stop_ids = torch.tensor(self.stop_ids, dtype=torch.long, device=policy.device)
             decoder = Decoder(network, self.filters, stop_ids, self.find_kernel)

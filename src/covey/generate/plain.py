@@ -61,9 +61,12 @@ class PlainGenerator:
 
     @torch.no_grad()
     def _step(self, arrived: list[Job]) -> bool:
-        waiting = self._waiting = [job for job in (*self._waiting, *arrived) if not job.withdrawn]
-        if waiting:
-            self._row_budget.run(lambda rows: self._write(waiting[:rows]), min(self.rows, len(waiting)))
+        jobs = waiting = self._waiting = [job for job in (*self._waiting, *arrived) if not job.withdrawn]
+        if self.network.policy.counters:  # which would count padding as positions
+            lengths = [len(job.request.context.path()) for job in waiting]
+            jobs = [job for job, length in zip(waiting, lengths, strict=True) if length == lengths[0]]
+        if jobs:
+            self._row_budget.run(lambda rows: self._write(jobs[:rows]), min(self.rows, len(jobs)))
         return any(not job.withdrawn for job in waiting)
 
     def _write(self, jobs: list[Job]) -> None:

@@ -8,7 +8,8 @@ from covey.generate.paged import PagedGenerator
 from covey.generate.paged_attention import plain_kernel
 from covey.generate.protocol import Request
 from covey.models.forest import Reading
-from covey.models.network import Capability, Inputs, Network
+from covey.models.inputs import Inputs
+from covey.models.network import Capability, Network
 from covey.models.overrides import overridden
 from covey.models.probe import layout_fault, logprobs_of, mismatch, probe, sample_ids
 from covey.trace import Segment

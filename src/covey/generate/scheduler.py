@@ -52,6 +52,8 @@ class Scheduler:
 
     def forget(self, key: Key) -> None:
         self.cache.release(self.resting.pop(key, {}))
+        if self.cache.states:
+            self.cache.states.forget(key)
 
     def step(self, rows: int) -> None:
         """One prefill if a request can start, and otherwise a decode step. If it raises, it can be called again."""
@@ -81,6 +83,7 @@ class Scheduler:
     def _admit(self, rows: int) -> list[tuple[Row, Placement]]:
         placed: list[tuple[Row, Placement]] = []
         tokens = 0
+        rows = min(rows, self.cache.states.most_rows) if self.cache.states else rows
         while self.waiting and len(self.live) < rows:
             row = self.waiting[0]
             if row.job.withdrawn:
@@ -130,6 +133,8 @@ class Scheduler:
         self._make_room(steps)
         if not (rows := list(self.live)):
             return
+        if self.cache.states:
+            rows.sort(key=self.cache.states.rows.index)
         draws = graphs.decode(self.decoder, self.cache, rows, self.most_rows) if graphs else None
         if draws is None:
             width = max(len(table) for row in rows for table in row.tables.values())
@@ -162,14 +167,20 @@ class Scheduler:
             row.entropy += entropy[:count]
             self.cache.slide(row.tables, position=len(row.ids) - 1)
             if until_string or row.ids[-1] in self.stop_ids or not row.room:
-                self._finish(row)
+                self._finish(row, ran_on=count < len(tokens))
 
-    def _finish(self, row: Row) -> None:
+    def _finish(self, row: Row, ran_on: bool) -> None:
+        """ran_on: the device took more steps than the row has tokens."""
+        key = row.job.request.key
+        if (states := self.cache.states) and states.forks and row.drawn > 1 and not ran_on:
+            states.hold(key, states.snapshot_of(row, tuple(row.ids[:-1])))
         self._leave(row)
-        self.forget(row.job.request.key)
-        self.resting[row.job.request.key] = row.tables
+        self.cache.release(self.resting.pop(key, {}))
+        self.resting[key] = row.tables
         row.job.answer(row.ids[-row.drawn :], row.logprobs, row.entropy)
 
     def _leave(self, row: Row) -> None:
         self.live.remove(row)
+        if self.cache.states:
+            self.cache.states.leave(row)
         self.cache.publish(row.tables, row.ids[:-1])

@@ -1,23 +1,44 @@
 """The attention function that Covey registers with transformers. A layout says which keys each query sees."""
 
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
+import numpy as np
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
+from covey.models.recurrence import Mixing
+
 NAME = "covey"
+
+Positions = TypeVar("Positions", int, np.ndarray, Tensor)
+
+# The kinds of layer that attend, by the setting that says how far back.
+_REACH = {
+    "full_attention": None,
+    "hybrid": None,
+    "sliding_attention": "sliding_window",
+    "hybrid_sliding": "sliding_window",
+    "chunked_attention": "attention_chunk_size",
+}
+_IDLE_ARGUMENTS = {"position_ids", "cache_position", "logits_to_keep"}  # tensors that only pass through
+
+
+class Unsupported(Exception):
+    """What a model asks of a layout that none can do. The message goes on from "as"."""
 
 
 @dataclass(frozen=True)
 class Layer:
     """What one attention layer asks for."""
 
-    module: nn.Module
+    module: nn.Module  # that made the keys and values. Layers that share them name the same one
     scale: float
     window: int | None = None
     softcap: float | None = None
     dropout: float = 0.0
+    chunked: bool = False  # the window does not slide, but starts again at each multiple of its size
+    sinks: Tensor | None = None  # [heads]: the score of one more key, whose value is zero
 
     def scores(self, products: Tensor) -> Tensor:
         """From query-key products to what the softmax takes."""
@@ -25,20 +46,46 @@ class Layer:
             return products * self.scale
         return (products * (self.scale / self.softcap)).tanh() * self.softcap
 
+    def oldest_seen(self, positions: Positions) -> Positions:
+        """The first position that a query at each of these sees. It may be below 0."""
+        if self.window is None:
+            return positions * 0
+        return positions - (positions % self.window if self.chunked else self.window - 1)
 
-class Layout(Protocol):
+
+class Layout(Mixing, Protocol):
     """How the tokens of one forward pass relate to each other, and to any cache."""
 
     def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         """Each is [tokens, heads, head size], and so is the result."""
 
 
+def kinds_of(config: Any) -> list[str]:
+    """Each layer's kind, as the model's config states it."""
+    default = "sliding_attention" if getattr(config, "sliding_window", None) else "full_attention"
+    return getattr(config, "layer_types", None) or [default] * config.num_hidden_layers
+
+
+def attends(kind: str) -> bool:
+    return kind in _REACH
+
+
 def windows_of(config: Any) -> list[int | None]:
-    """Each layer's sliding window, as the model's config states it."""
-    window = getattr(config, "sliding_window", None) or None
-    if kinds := getattr(config, "layer_types", None):
-        return [window if kind == "sliding_attention" else None for kind in kinds]
-    return [window] * config.num_hidden_layers
+    """The window or the chunk of each layer that attends."""
+    settings = [_REACH[kind] for kind in kinds_of(config) if attends(kind)]
+    return [(getattr(config, name, None) or None) if name else None for name in settings]
+
+
+def _chunk_of(module: Any) -> int | None:
+    """Chunks show only in the mask, which transformers does not make for this function."""
+    size = getattr(getattr(module, "config", None), "attention_chunk_size", None)
+    return size if size and kinds_of(module.config)[module.layer_idx] == "chunked_attention" else None
+
+
+def _maker_of(module: nn.Module, key: Tensor, value: Tensor) -> nn.Module:
+    """The first layer that attended to these very tensors."""
+    makers = {vars(x).setdefault("covey_maker", module) for x in (key, value)}
+    return makers.pop() if len(makers) == 1 else module
 
 
 def _attention(
@@ -53,11 +100,15 @@ def _attention(
     dropout: float = 0.0,
     sliding_window: int | None = None,
     softcap: float | None = None,
+    s_aux: Tensor | None = None,
     **rest: Any,
 ) -> tuple[Tensor, None]:
-    if rest.get("s_aux") is not None or rest.get("position_bias") is not None or attention_mask is not None:
-        raise NotImplementedError("its attention has sinks, a bias or a mask of its own")
-    layer = Layer(module, scaling or query.shape[-1] ** -0.5, sliding_window, softcap, dropout)
+    for name, given in (rest | {"mask": attention_mask}).items():
+        if isinstance(given, Tensor) and name not in _IDLE_ARGUMENTS:
+            raise Unsupported(f"its attention takes its own {name}")
+    chunk = _chunk_of(module)
+    scale = scaling or query.shape[-1] ** -0.5
+    layer = Layer(_maker_of(module, key, value), scale, chunk or sliding_window, softcap, dropout, bool(chunk), s_aux)
     if query.dtype != value.dtype:  # under autocast, rotary embeddings leave queries and keys in fp32
         query = query.to(value.dtype)
         key = key.to(value.dtype)

@@ -6,7 +6,7 @@ query i exactly if j <= i < subtree_ends[j].
 
 import itertools
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -65,9 +65,8 @@ class Forest:
     def __len__(self) -> int:
         return len(self.ids)
 
-    def nodes(self) -> list[Node]:
-        """Parents before their children."""
+    def nodes(self, ends: Iterable[int] = ()) -> list[Node]:
+        """Parents before their children. ends: tokens that are to end a node, though no fork follows."""
         starts = np.flatnonzero(np.diff(self.subtree_ends, prepend=0)).tolist()
-        return [
-            Node(start, end, int(self.subtree_ends[start])) for start, end in itertools.pairwise([*starts, len(self)])
-        ]
+        edges = sorted({*starts, *(place + 1 for place in ends), len(self)})
+        return [Node(start, end, int(self.subtree_ends[start])) for start, end in itertools.pairwise(edges)]

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
@@ -35,40 +36,51 @@ class Tile:
 
 
 class ForestAttention:
-    """The layout of a forest. There may be more keys than queries: the first are then a prefix of every tree."""
+    """The plan of a forest for its attention layers.
 
-    def __init__(self, forest: Forest, device: torch.device) -> None:
+    start: the length of a prefix that every tree follows. There are then more keys than queries.
+    """
+
+    def __init__(self, forest: Forest, device: torch.device, start: int = 0) -> None:
         self.forest = forest
         self.device = device
-        self._plans: dict[tuple[int, int | None, bool], list[Tile]] = {}
+        self.start = start
+        self._plans: dict[tuple[int, int | None, bool, bool], list[Tile]] = {}
         self._varlen_plans: dict[int, list[VarlenCall]] = {}
 
     def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        fits_flash = query.is_cuda and query.dtype != torch.float32 and layer.softcap is None and not layer.dropout
+        size = value.shape[-1]
+        if size < query.shape[-1]:  # as in latent attention. Fused kernels take one size
+            return self.attend(layer, query, key, F.pad(value, (0, query.shape[-1] - size)))[..., :size]
+        is_plain = layer.softcap is None and not layer.dropout and layer.sinks is None and not self._ends_chunk(layer)
+        fits_flash = is_plain and query.is_cuda and query.dtype != torch.float32 and size == query.shape[-1]
         if fits_flash and (kernel := varlen_kernel(query.device, query.dtype, query.shape[-1])):
             return self.attend_by_paths(kernel, layer, query, key, value)
         return self.attend_by_tiles(layer, query, key, value)
 
+    def _ends_chunk(self, layer: Layer) -> bool:
+        return layer.chunked and layer.oldest_seen(self.start + int(self.forest.positions.max())) > 0
+
     def attend_by_tiles(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        return _TiledAttention.apply(query, key, value, self, layer)
+        return _TiledAttention.apply(query, key, value, layer.sinks, self, layer)
 
     def tiles(
         self, layer: Layer, query: Tensor, key: Tensor, value: Tensor, small: bool, dropout_seed: int
     ) -> Iterator[tuple[slice, slice, TileInputs]]:
         """Each tile's place among the queries, its place among the keys, and its tensors."""
         past = len(key) - len(query)
-        plan = (past, layer.window, small)
+        plan = (past, layer.window, layer.chunked, small)
         if plan not in self._plans:
-            self._plans[plan] = [part for tile in self._whole_tiles(past) for part in self._cut(tile, *plan[1:])]
+            self._plans[plan] = [part for tile in self._whole_tiles(past) for part in self._cut(tile, layer, small)]
         for number, tile in enumerate(self._plans[plan]):
             queries = slice(tile.queries.start, tile.queries.stop)
             keys = slice(past + tile.keys.start, past + tile.keys.stop)
-            masked = tile.forks or self._leaves_window(tile, layer.window)
+            masked = tile.forks or self._leaves_window(tile, layer)
             inputs = TileInputs(
                 query[queries],
                 key[keys],
                 value[keys],
-                visible=self._visible(tile, layer.window) if masked else None,
+                visible=self._visible(tile, layer) if masked else None,
                 causal=not masked and tile.queries == tile.keys,
                 dropout_seed=dropout_seed + number,
             )
@@ -92,9 +104,9 @@ class ForestAttention:
         ends = self.forest.subtree_ends
         return tiles + [Tile(run, run, forks=bool((ends[run.start : run.stop] != run.stop).any())) for run in merged]
 
-    def _cut(self, tile: Tile, window: int | None, small: bool) -> list[Tile]:
+    def _cut(self, tile: Tile, layer: Layer, small: bool) -> list[Tile]:
         """The tile in parts of bounded size if need be, less those in which no query sees a key."""
-        if not (small or self._leaves_window(tile, window)):
+        if not (small or self._leaves_window(tile, layer)):
             return [tile]
         side = _TILE_SIDE.get(self.device.type, 1024)
         parts = [
@@ -106,18 +118,21 @@ class ForestAttention:
             part
             for part in parts
             if part.keys.start < part.queries.stop
-            and (window is None or self._positions(part.queries).min() - self._positions(part.keys).max() < window)
+            and self._oldest_seen(part, layer).min() <= self._positions(part.keys).max()
         ]
 
     def _positions(self, places: range) -> np.ndarray:
         if places.start < 0:
-            return np.arange(places.start, places.stop)
-        return self.forest.positions[places.start : places.stop]
+            return self.start + np.arange(places.start, places.stop)
+        return self.start + self.forest.positions[places.start : places.stop]
 
-    def _leaves_window(self, tile: Tile, window: int | None) -> bool:
-        return window is not None and self._positions(tile.queries).max() - self._positions(tile.keys).min() >= window
+    def _oldest_seen(self, tile: Tile, layer: Layer) -> np.ndarray:
+        return layer.oldest_seen(self._positions(tile.queries))
 
-    def _visible(self, tile: Tile, window: int | None) -> Tensor:
+    def _leaves_window(self, tile: Tile, layer: Layer) -> bool:
+        return layer.window is not None and self._oldest_seen(tile, layer).max() > self._positions(tile.keys).min()
+
+    def _visible(self, tile: Tile, layer: Layer) -> Tensor:
         def tensor(values: np.ndarray) -> Tensor:
             return torch.as_tensor(values, device=self.device)
 
@@ -125,8 +140,8 @@ class ForestAttention:
         visible = queries >= torch.arange(tile.keys.start, tile.keys.stop, device=self.device)
         if tile.forks:
             visible &= queries < tensor(self.forest.subtree_ends[tile.keys.start : tile.keys.stop])
-        if window is not None:
-            visible &= tensor(self._positions(tile.queries))[:, None] - tensor(self._positions(tile.keys)) < window
+        if layer.window is not None:
+            visible &= tensor(self._oldest_seen(tile, layer))[:, None] <= tensor(self._positions(tile.keys))
         return visible
 
     def attend_by_paths(
@@ -142,7 +157,9 @@ class _TiledAttention(torch.autograd.Function):
     """It keeps the output and its log-sum-exp, and the backward pass computes each tile's weights again."""
 
     @staticmethod
-    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, layout: ForestAttention, layer: Layer) -> Tensor:
+    def forward(
+        ctx: Any, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, layout: ForestAttention, layer: Layer
+    ) -> Tensor:
         ctx.layer = layer
         ctx.kernel = tile_kernel(layer, query, value)
         dropout_seed = int(torch.randint(1 << 62, ())) if layer.dropout else 0
@@ -151,6 +168,8 @@ class _TiledAttention(torch.autograd.Function):
         )
         out = at_least_fp32(query.new_zeros(*query.shape[:2], value.shape[-1]))
         log_sum = out.new_full(query.shape[:2], -torch.inf)
+        if sinks is not None:  # a tile of one key, whose output is zero
+            log_sum.copy_(sinks)
         with torch.autocast(query.device.type, enabled=False):
             for queries, _, tile in ctx.tiles(query, key, value):
                 tile_out, tile_log_sum = ctx.kernel.forward(layer, tile)
@@ -158,29 +177,32 @@ class _TiledAttention(torch.autograd.Function):
                 share = (tile_log_sum - log_sum[queries]).exp()
                 out[queries].lerp_(at_least_fp32(tile_out), share[..., None])
         out = out.to(query.dtype)
-        ctx.save_for_backward(query, key, value, out, log_sum)
+        ctx.save_for_backward(query, key, value, sinks, out, log_sum)
         return out
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
-        query, key, value, out, log_sum = ctx.saved_tensors
+        query, key, value, sinks, out, log_sum = ctx.saved_tensors
         d_query, d_key, d_value = (log_sum.new_zeros(x.shape) for x in (query, key, value))
         with torch.autocast(query.device.type, enabled=False):
             for queries, keys, tile in ctx.tiles(query, key, value):
                 grads = ctx.kernel.backward(ctx.layer, tile, out[queries], log_sum[queries], d_out[queries])
                 for total, grad in zip((d_query[queries], d_key[keys], d_value[keys]), grads, strict=True):
                     total += grad
-        return d_query, d_key, d_value, None, None
+        d_sinks = None
+        if sinks is not None:
+            d_sinks = -((sinks - log_sum).exp() * (at_least_fp32(d_out) * out).sum(-1)).sum(0)
+        return d_query, d_key, d_value, d_sinks, None, None
 
 
 def check_varlen(kernel: Callable[..., Tensor], device: torch.device, dtype: torch.dtype, head_size: int) -> None:
     """Raises unless the kernel's output and gradients are those of the tiles."""
     trunk = (0,) * 7
     forest = Forest([(*trunk, 1, 1, 1, 1), (*trunk, 1, 2), (*trunk, *(3,) * 8), (4,) * 6])
-    layout = ForestAttention(forest, device)
     generator = torch.Generator().manual_seed(0)
     for past, window in ((0, None), (3, 4)):
+        layout = ForestAttention(forest, device, start=past)
         layer = Layer(torch.nn.Identity(), head_size**-0.5, window)
         shapes = [(len(forest), 4, head_size), *[(past + len(forest), 2, head_size)] * 2]
         with torch.enable_grad(), outside_the_pass():

@@ -6,23 +6,22 @@ import functools
 import inspect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
-import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.utils.rnn import pad_sequence
 from torch.utils.checkpoint import checkpoint
+from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from covey.functional._head import Head
 from covey.functional._tile import LogitTransform, entropy_of
 from covey.models import attention
-from covey.models.attention import Layout
-from covey.models.forest import Forest, Reading
-from covey.models.forest_attention import ForestAttention
+from covey.models.forest import Reading
+from covey.models.inputs import Inputs
 from covey.models.overrides import overridden
+from covey.models.recurrence import counters_of, following_the_layout, mixers_of
 
 Result = TypeVar("Result")
 
@@ -55,39 +54,6 @@ def dropout_mode(module: nn.Module, dropout: bool) -> AbstractContextManager[Non
 
 
 @dataclass(frozen=True)
-class Inputs:
-    """One forward pass: the model's keyword arguments, and the places to read in its flattened output."""
-
-    arguments: dict[str, Any]
-    reads: Tensor
-
-    @classmethod
-    def laid_out(cls, ids: Tensor, positions: Tensor, layout: Layout, reads: Tensor) -> "Inputs":
-        """One row of tokens, which the layout relates. The model must run under `swapped_attention`."""
-        return cls({"input_ids": ids[None], "position_ids": positions[None], "covey_layout": layout}, reads)
-
-    @classmethod
-    def as_forest(cls, readings: Sequence[Reading], device: torch.device) -> "Inputs":
-        forest = Forest([reading.ids for reading in readings])
-        reads = [path[list(reading.positions)] for path, reading in zip(forest.paths, readings, strict=True)]
-        ids, positions, places = (
-            torch.as_tensor(x, device=device) for x in (forest.ids, forest.positions, np.concatenate(reads))
-        )
-        return cls.laid_out(ids, positions, ForestAttention(forest, device), places)
-
-    @classmethod
-    def padded(cls, readings: Sequence[Reading], device: torch.device) -> "Inputs":
-        rows = [torch.tensor(reading.ids) for reading in readings]
-        ids = pad_sequence(rows, batch_first=True).to(device)
-        mask = pad_sequence([torch.ones_like(row) for row in rows], batch_first=True).to(device)
-        reads = [row * ids.shape[1] + at for row, reading in enumerate(readings) for at in reading.positions]
-        return cls({"input_ids": ids, "attention_mask": mask}, torch.tensor(reads, device=device))
-
-    def read(self, output: Tensor) -> Tensor:
-        return output.flatten(0, 1).index_select(0, self.reads)
-
-
-@dataclass(frozen=True)
 class LogitsHead:
     """What stands in for the tiled head when the model has already made the logits."""
 
@@ -100,13 +66,15 @@ class LogitsHead:
 
 
 class Backbone(nn.Module):
-    """One transformers model, what it lacks, and the ways to its hidden states and logits."""
+    """One transformers model, what the probes found of it, and the ways to its hidden states and logits."""
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
         self.model = model
-        self.lacks: dict[Capability, str] = {}  # with the reason, as the probes found it
+        self.lacks: dict[Capability, str] = {}  # with the reason
         self.rows_alone = False  # its output depends on the longest row of a batch
+        self.forks_states = True  # its mixers can go on from a state for several tokens
+        self.after_head = LogitTransform()  # what it does to its head's product
 
     def has(self, capability: Capability) -> bool:
         return capability not in self.lacks
@@ -119,9 +87,37 @@ class Backbone(nn.Module):
     def config(self) -> Any:
         return unwrapped(self.model).config.get_text_config()
 
-    def swapped_attention(self) -> AbstractContextManager[None]:
-        """It has to span the backward pass too, where checkpointed layers run again."""
-        return overridden("_attn_implementation_internal", [(self.config, attention.NAME)])
+    @functools.cached_property
+    def trunk(self) -> Any:
+        """All that leads from ids to the last hidden states. In a wrapped model that may include the wrapper."""
+        model = unwrapped(self.model)
+        head = model.get_output_embeddings()
+        parts = (model.base_model, *(part for part in model.modules() if isinstance(part, PreTrainedModel)))
+        return next(
+            (
+                part
+                for part in parts
+                if part is not model and head not in part.modules() and model.get_input_embeddings() in part.modules()
+            ),
+            model.base_model,
+        )
+
+    @functools.cached_property
+    def mixers(self) -> list[nn.Module]:
+        return mixers_of(self.trunk)
+
+    @functools.cached_property
+    def counters(self) -> list[nn.Module]:
+        return counters_of(self.trunk)
+
+    @contextmanager
+    def on_layouts(self) -> Iterator[None]:
+        """Has all that mixes tokens ask a layout. It must span the backward pass, where checkpoints run again."""
+        with (
+            overridden("_attn_implementation_internal", [(self.config, attention.NAME)]),
+            following_the_layout(self.trunk, self.mixers, self.counters),
+        ):
+            yield
 
     def inputs(self, readings: Sequence[Reading]) -> Inputs:
         arrange = Inputs.as_forest if self.has(Capability.SHARED_PREFIXES) else Inputs.padded
@@ -129,7 +125,7 @@ class Backbone(nn.Module):
 
     def hidden(self, inputs: Inputs) -> Tensor:
         """[reads, H]."""
-        return inputs.read(unwrapped(self.model).base_model(**inputs.arguments, use_cache=False)[0])
+        return inputs.read(self.trunk(**inputs.arguments, use_cache=False)[0])
 
     def logits(self, inputs: Inputs, with_hidden: bool = False) -> tuple[Tensor, Tensor | None]:
         """The model's own, [reads, V]; and the hidden states if asked for."""
@@ -177,9 +173,7 @@ class Network(nn.Module):
     def logit_transform(self) -> LogitTransform:
         if not self.policy.has(Capability.TILED_HEAD):
             return LogitTransform(self.temperature)
-        config = self.policy.config
-        scale = (getattr(config, "logit_scale", None) or 1.0) / (getattr(config, "logits_scaling", None) or 1.0)
-        return LogitTransform(self.temperature, scale, getattr(config, "final_logit_softcapping", None))
+        return replace(self.policy.after_head, temperature=self.temperature)
 
     def head(self) -> Head | LogitsHead:
         if self.policy.has(Capability.TILED_HEAD):
@@ -221,7 +215,7 @@ class Network(nn.Module):
             stack.enter_context(dropout_mode(self, dropout))
             for backbone in self.backbones:
                 if backbone.has(Capability.SHARED_PREFIXES):
-                    stack.enter_context(backbone.swapped_attention())
+                    stack.enter_context(backbone.on_layouts())
             if checkpointing is not None:
                 options: dict[str, Any] = checkpointing | {"use_reentrant": False, "determinism_check": "none"}
                 layers = layers_of(self)
@@ -237,6 +231,8 @@ class Network(nn.Module):
         twin = Network(model, self.temperature, self.autocast)
         twin.policy.lacks = dict(self.policy.lacks)
         twin.policy.rows_alone = self.policy.rows_alone
+        twin.policy.forks_states = self.policy.forks_states
+        twin.policy.after_head = self.policy.after_head
         return twin.requires_grad_(False)
 
     def compiled_parts(self) -> list[tuple[nn.Module, Callable[..., Any]]]:

@@ -1,27 +1,31 @@
 """Finds at start-up which capabilities a model has: by what it is made of, then by trying each against the plain way.
 
-That of paged decoding is in `generate/probe.py`.
+That of the tiled head is in `head_probe.py`, and that of paged decoding in `generate/probe.py`.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from covey.models.attention import Layer, Layout, windows_of
+from covey.models.attention import Layer, Layout, Unsupported, attends, kinds_of, windows_of
 from covey.models.forest import Reading
-from covey.models.network import Backbone, Capability, Inputs, Network, dropout_mode
+from covey.models.forest_states import ForestStates
+from covey.models.head_probe import head_fault
+from covey.models.inputs import Inputs
+from covey.models.network import Backbone, Capability, Network, dropout_mode
 from covey.models.overrides import overridden
+from covey.models.recurrence import Mixer
 
-_BY_TOKEN = "its adapter switches on by token"
+_MIX_NO_TOKENS = {"mlp", "moe"}  # kinds of layer
 
 
 def probe_training(network: Network, longest: int | None) -> None:
     """Probes the tiled head and shared prefixes. longest: the most tokens that a row can have, if that is known."""
-    probe(network.policy, Capability.TILED_HEAD, lambda: _head_fault(network))
+    probe(network.policy, Capability.TILED_HEAD, lambda: _by_token(network.policy) or head_fault(network))
     allow_for_rows(network, longest)
 
     def policy_output(inputs: Inputs) -> Tensor:
@@ -43,6 +47,8 @@ def probe(backbone: Backbone, capability: Capability, find_fault: Callable[[], s
     with torch.no_grad(), dropout_mode(backbone, False), _as_if_trained(backbone):
         try:
             fault = find_fault()
+        except Unsupported as error:
+            fault = str(error)
         except Exception as error:
             fault = f"a trial fails on it ({type(error).__name__}: {str(error)[:120]})"
     if fault is not None:
@@ -82,80 +88,89 @@ def mismatch(backbone: Backbone, fast: Tensor, plain: Tensor) -> str | None:
 
 
 def layout_fault(backbone: Backbone) -> str | None:
-    """Why Covey's attention cannot stand in for all that mixes tokens in this model."""
+    """Why a layout cannot stand in for all that mixes tokens in this model."""
+    watched = _watched_pass(backbone)
+    return watched if isinstance(watched, str) else None
+
+
+def _watched_pass(backbone: Backbone) -> "_Watched | str":
+    """What the layers asked of a layout, or else the fault."""
     config = backbone.config
     if backbone.rows_alone:
         return f"its rotary frequencies change past {_rope_switch(config)} tokens, which this run can reach"
-    if others := set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
-        return f"it has {', '.join(sorted(others))} layers"
-    if _switches_by_token(backbone):
-        return _BY_TOKEN
+    mixing = {mixer.layer_idx for mixer in backbone.mixers}
+    others = {kind for layer, kind in enumerate(kinds_of(config)) if not attends(kind) and layer not in mixing}
+    if others := others - _MIX_NO_TOKENS:
+        return f"its {', '.join(sorted(others))} layers are neither plain attention nor recurrent with a convolution"
+    if fault := _by_token(backbone):
+        return fault
     inputs = Inputs.as_forest([Reading(sample_ids(backbone, 3), [0])], backbone.device)
-    watched = _Watched(inputs.arguments["covey_layout"])
-    with backbone.swapped_attention():
+    layout = inputs.arguments["covey_layout"]
+    watched = _Watched(layout, layout.positions)
+    with backbone.on_layouts():
         backbone.hidden(Inputs(inputs.arguments | {"covey_layout": watched}, inputs.reads))
-    if len(watched.windows) != config.num_hidden_layers:
+    if len(watched.windows) != len(windows_of(config)):
         return "not every layer goes through transformers' attention interface"
-    return None if watched.windows == windows_of(config) else "its sliding window is not passed to its attention"
+    return watched if watched.windows == windows_of(config) else "its sliding window is not passed to its attention"
 
 
 @dataclass
 class _Watched:
     layout: Layout
+    positions: Tensor
     windows: list[int | None] = field(default_factory=list)
+    mixers: dict[type, tuple[Mixer, Sequence[Tensor]]] = field(default_factory=dict)  # one call of each class
 
     def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         self.windows.append(layer.window)
         return self.layout.attend(layer, query, key, value)
 
+    def mix(self, mixer: Mixer, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+        self.mixers.setdefault(type(mixer.module), (mixer, inputs))
+        return self.layout.mix(mixer, inputs)
+
+
+@torch.enable_grad()
+def _fork_fault(mixer: Mixer, inputs: Sequence[Tensor]) -> str | None:
+    """Follows the gradient through each state. Numbers would not tell, where a state is soon forgotten."""
+    rows = [x[None].detach().requires_grad_(x.is_floating_point()) for x in inputs]
+    _, state = mixer(rows, None)
+    name = type(mixer.module).__name__
+    if not state or not all(x.requires_grad for x in state.values()):
+        return f"its {name} hands on no state that a gradient can pass through"
+    given = {key: x.detach().requires_grad_() for key, x in state.items()}
+    outputs, _ = mixer(rows, given)
+    gradients = torch.autograd.grad([out.sum() for out in outputs], list(given.values()), allow_unused=True)
+    is_ignored = any(gradient is None for gradient in gradients)
+    return f"its {name} can go on from a state for one token only" if is_ignored else None
+
 
 def _forest_fault(backbone: Backbone, output: Callable[[Inputs], Tensor]) -> str | None:
-    if fault := layout_fault(backbone):
-        return fault
+    backbone.forks_states = False  # until it is shown
+    if isinstance(watched := _watched_pass(backbone), str):
+        return watched
+    for mixer, arguments in watched.mixers.values():
+        if fault := _fork_fault(mixer, arguments):
+            return fault
     ids = sample_ids(backbone, 17)
     sequences = [ids[:8], ids[:6] + ids[8:10], ids[:3] + ids[10:12], ids[12:]]  # a tree of three levels, and another
     readings = [Reading(sequence, range(2, len(sequence))) for sequence in sequences]
     plain = output(Inputs.padded(readings, backbone.device))
-    with backbone.swapped_attention():
-        return mismatch(backbone, output(Inputs.as_forest(readings, backbone.device)), plain)
+    inputs = Inputs.as_forest(readings, backbone.device)
+    layout = inputs.arguments["covey_layout"]
+    every_fork = [node.end - 1 for node in layout.forest.nodes()]  # nodes this short would otherwise be repeated
+    layout.states = ForestStates(layout.forest, backbone.device, wanted=every_fork)
+    with backbone.on_layouts():
+        fault = mismatch(backbone, output(inputs), plain)
+    backbone.forks_states = fault is None
+    return fault
 
 
-def _head_fault(network: Network) -> str | None:
-    """The head's product is replaced by large numbers, as a cap or a scale would hardly show on small ones."""
-    policy = network.policy
-    head = network.output_layer
-    has_own_forward = "forward" in vars(head) and not hasattr(head, "_hf_hook")  # accelerate's only moves tensors
-    if type(head) is not nn.Linear or has_own_forward:
-        return "its output head is adapted, or is not a plain linear layer"
-    if head._forward_hooks or head._forward_pre_hooks or head._backward_hooks or head._backward_pre_hooks:
-        return "its output head has a hook"
-    if _switches_by_token(policy):  # only the outer model's call tells it where
-        return _BY_TOKEN
-    seen: dict[str, Tensor] = {}
-
-    def replace_product(_: nn.Linear, given: tuple[Tensor], out: Tensor) -> Tensor:
-        seen["head input"] = given[0]
-        seen["product"] = torch.linspace(-60, 60, out.numel()).view(out.shape).to(out)
-        return seen["product"].clone()
-
-    inputs = Inputs.padded([Reading(sample_ids(policy, 3), range(3))], policy.device)
-    with head.register_forward_hook(replace_product):
-        logits, _ = policy.logits(inputs)
-    if not seen:
-        return "it does not call its output head"
-    hidden = policy.hidden(inputs)
-    tolerance = 1e-4 if seen["product"].dtype in (torch.float32, torch.float64) else 2e-2
-    if not torch.allclose(seen["head input"][0].float(), hidden.float(), rtol=tolerance, atol=tolerance):
-        return "its head takes something other than its last hidden state"
-    ours = network.logit_transform(seen["product"][0]).float() * network.temperature
-    if not torch.allclose(ours, logits.float(), rtol=tolerance, atol=tolerance):
-        return "its logits are changed after its head, in a way that its config does not state"
-    return None
-
-
-def _switches_by_token(backbone: Backbone) -> bool:
+def _by_token(backbone: Backbone) -> str | None:
+    """Only a call of the outer model, on plain rows, tells such an adapter where."""
     adapters = getattr(backbone.model, "peft_config", {}).values()
-    return any(getattr(adapter, "alora_invocation_tokens", None) for adapter in adapters)
+    switches = any(getattr(adapter, "alora_invocation_tokens", None) for adapter in adapters)
+    return "its adapter switches on by token" if switches else None
 
 
 def _rope_switch(config: Any) -> int | None:

@@ -15,7 +15,8 @@ from covey.data.messages import as_written
 from covey.errors import UsageError
 from covey.generate.protocol import Generator, Key
 from covey.generate.text import StopStrings
-from covey.models.network import IDLE, Inputs, Network
+from covey.models.inputs import Inputs
+from covey.models.network import IDLE, Network
 from covey.parallel.engine import Engine
 from covey.rollout.agents import Agent, AgentFactory, Episode
 from covey.rollout.external import OutputReader
@@ -133,7 +134,7 @@ class Sampler:
     @torch.no_grad()
     def _idle(self) -> None:
         network = self.engine.network
-        with network.running(), network.policy.swapped_attention():
+        with network.running(), network.policy.on_layouts():
             network.logits(Inputs.as_forest(IDLE, network.policy.device))
 
 

@@ -1,15 +1,16 @@
 // Decode attention in one call: it stores each row's new key and value in its page, and attends to the row's pages.
-// Build flags: PAGE, the tokens in a page; SIZE, the head size; GROUP, the query heads that share a key head; HEADS,
-// how many of those go through a page together, so that it is loaded once for them; BF16, the type of the inputs.
+// Build flags: PAGE, the tokens in a page; SIZE and VALUE_SIZE, those of a key and a value; GROUP, the query heads that
+// share a key head; HEADS, how many of those go through a page together, so that it is loaded once for them; BF16, the
+// type of the inputs.
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "vec.h"
 
-#define VECTORS (SIZE / LANES)
+#define VECTORS (VALUE_SIZE / LANES)
 #define SPAN (LANES == 16 && VECTORS % 4 == 0 ? 4 : VECTORS % 2 == 0 ? 2 : 1)  // of those, what the registers hold
-_Static_assert(SIZE % LANES == 0 && PAGE % LANES == 0, "a head and a page must be whole vectors");
+_Static_assert(SIZE % LANES == 0 && VALUE_SIZE % LANES == 0 && PAGE % LANES == 0, "each must be whole vectors");
 
 #if BF16
 typedef uint16_t number;
@@ -51,19 +52,19 @@ static inline void score_page(const float *query, const number *keys, const numb
   }
 }
 
-// Turns products into weights, in place, and returns their sum.
-static inline float weigh(float *x, int64_t count, float scale, float cap) {
-  float top = -INFINITY, total = 0;
+// Turns products into weights, in place, and returns their sum with that of the sink.
+static inline float weigh(float *x, int64_t count, float scale, float cap, float sink) {
+  float top = sink, total = 0;
   for (int64_t j = 0; j < count; j++) x[j] *= scale;
   for (int64_t j = 0; cap && j < count; j++) x[j] = cap * tanhf(x[j] / cap);
 #pragma omp simd reduction(max : top)
   for (int64_t j = 0; j < count; j++) top = x[j] > top ? x[j] : top;
 #pragma omp simd reduction(+ : total)
   for (int64_t j = 0; j < count; j++) total += x[j] = exp_below_zero(x[j] - top);
-  return total;
+  return total + expf(sink - top);
 }
 
-// out[head][SIZE] += weights[head][from:to] values[from:to][SIZE].
+// out[head][VALUE_SIZE] += weights[head][from:to] values[from:to][VALUE_SIZE].
 static inline void mix_page(const float *weights, int64_t stride, const number *values, const number *next, int from,
                             int to, vec *out) {
   for (int column = 0; column < VECTORS; column += SPAN) {
@@ -71,7 +72,7 @@ static inline void mix_page(const float *weights, int64_t stride, const number *
     for (int j = from; j < to; j++)
 #pragma GCC unroll 4
       for (int v = 0; v < SPAN; v++) {
-        const int at = j * SIZE + (column + v) * LANES;
+        const int at = j * VALUE_SIZE + (column + v) * LANES;
         const vec value = load(values + at);
         __builtin_prefetch(next + at);
 #pragma GCC unroll 4
@@ -82,11 +83,11 @@ static inline void mix_page(const float *weights, int64_t stride, const number *
   }
 }
 
-// query, out: [rows, key_heads x GROUP, SIZE]. key, value: [rows, key_heads, SIZE]. table: [rows, width].
-// keys: [pages, key_heads, SIZE, PAGE]. values: [pages, key_heads, PAGE, SIZE].
+// query, out: [rows, key_heads x GROUP, size]. key, value: [rows, key_heads, size]. table: [rows, width].
+// keys: [pages, key_heads, SIZE, PAGE]. values: [pages, key_heads, PAGE, VALUE_SIZE]. sinks: [heads], or null.
 void attend(const number *query, const number *key, const number *value, float *out, number *keys, number *values,
-            const int64_t *table, const int64_t *positions, int64_t rows, int64_t key_heads, int64_t width,
-            int64_t window, int64_t threads, float scale, float cap) {
+            const int64_t *table, const int64_t *positions, const float *sinks, int64_t rows, int64_t key_heads,
+            int64_t width, int64_t window, int64_t chunked, int64_t threads, float scale, float cap) {
 #pragma omp parallel num_threads(threads)
   {
     const int64_t stride = width * PAGE;
@@ -94,28 +95,34 @@ void attend(const number *query, const number *key, const number *value, float *
 #pragma omp for collapse(2) schedule(dynamic, 2)
     for (int64_t key_head = 0; key_head < key_heads; key_head++)
       for (int64_t row = 0; row < rows; row++) {
-#define AT(page) ((table[row * width + (page)] * key_heads + key_head) * PAGE * SIZE)
+#define AT(page) ((table[row * width + (page)] * key_heads + key_head) * PAGE)
+#define KEYS(page) (keys + AT(page) * SIZE)
+#define VALUES(page) (values + AT(page) * VALUE_SIZE)
         const int64_t here = row * key_heads + key_head, end = positions[row] + 1;
-        const int64_t start = end > window ? end - window : 0, last = positions[row] / PAGE;
-        const int64_t offset = positions[row] % PAGE;
-        for (int d = 0; d < SIZE; d++) keys[AT(last) + d * PAGE + offset] = key[here * SIZE + d];
-        memcpy(values + AT(last) + offset * SIZE, value + here * SIZE, sizeof(number) * SIZE);
+        const int64_t start = chunked ? positions[row] / window * window : end > window ? end - window : 0;
+        const int64_t last = positions[row] / PAGE, offset = positions[row] % PAGE;
+        for (int d = 0; d < SIZE; d++) KEYS(last)[d * PAGE + offset] = key[here * SIZE + d];
+        memcpy(VALUES(last) + offset * VALUE_SIZE, value + here * VALUE_SIZE, sizeof(number) * VALUE_SIZE);
 
         for (int64_t head = here * GROUP; head < (here + 1) * GROUP; head += HEADS) {
-          vec queries[HEADS * VECTORS], mixed[HEADS * VECTORS] = {0};
+          vec queries[HEADS * SIZE / LANES], mixed[HEADS * VECTORS] = {0};
           float totals[HEADS];
-          for (int v = 0; v < HEADS * VECTORS; v++) queries[v] = load(query + head * SIZE + v * LANES);
+          for (int v = 0; v < HEADS * SIZE / LANES; v++) queries[v] = load(query + head * SIZE + v * LANES);
           for (int64_t page = start / PAGE; page <= last; page++) {
-            const number *next = page < last ? keys + AT(page + 1) : values + AT(start / PAGE);
-            score_page((const float *)queries, keys + AT(page), next, weights + page * PAGE, stride);
+            const number *next = page < last ? KEYS(page + 1) : VALUES(start / PAGE);
+            score_page((const float *)queries, KEYS(page), next, weights + page * PAGE, stride);
           }
-          for (int h = 0; h < HEADS; h++) totals[h] = weigh(weights + h * stride + start, end - start, scale, cap);
+          for (int h = 0; h < HEADS; h++) {
+            const float sink = sinks ? sinks[(head + h) % (key_heads * GROUP)] : -INFINITY;
+            totals[h] = weigh(weights + h * stride + start, end - start, scale, cap, sink);
+          }
           for (int64_t page = start / PAGE; page <= last; page++) {
             const int from = page == start / PAGE ? start % PAGE : 0, to = page == last ? offset + 1 : PAGE;
-            const number *next = values + AT(page < last ? page + 1 : last);
-            mix_page(weights + page * PAGE, stride, values + AT(page), next, from, to, mixed);
+            const number *next = VALUES(page < last ? page + 1 : last);
+            mix_page(weights + page * PAGE, stride, VALUES(page), next, from, to, mixed);
           }
-          for (int v = 0; v < HEADS * VECTORS; v++) ((vec *)(out + head * SIZE))[v] = mixed[v] / totals[v / VECTORS];
+          for (int v = 0; v < HEADS * VECTORS; v++)
+            ((vec *)(out + head * VALUE_SIZE))[v] = mixed[v] / totals[v / VECTORS];
         }
       }
     free(weights);

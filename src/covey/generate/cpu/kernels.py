@@ -73,14 +73,15 @@ def linear(weight: Tensor, bias: Tensor | None, x: Tensor) -> Tensor:
     return F.linear(x, weight, bias)
 
 
-def attention_kernel(dtype: torch.dtype, group: int, size: int) -> Callable[..., Tensor] | None:
+def attention_kernel(dtype: torch.dtype, group: int, size: int, value_size: int) -> Callable[..., Tensor] | None:
     """For fp32 or bf16, if there is a compiler and a head is whole vectors. group: query heads for each key head."""
     if dtype not in (torch.float32, torch.bfloat16):
         return None
     together = max(count for count in range(1, 5) if group % count == 0)
-    constants = {"PAGE": PAGE, "SIZE": size, "GROUP": group, "HEADS": together, "BF16": int(dtype == torch.bfloat16)}
+    constants = {"PAGE": PAGE, "SIZE": size, "VALUE_SIZE": value_size, "GROUP": group, "HEADS": together}
+    constants["BF16"] = int(dtype == torch.bfloat16)
     try:
-        kernel = _build("attend", 8, 5, 2, *(f"-D{name}={value}" for name, value in constants.items()))
+        kernel = _build("attend", 9, 6, 2, *(f"-D{name}={value}" for name, value in constants.items()))
     except _FAILURES:
         return None
 
@@ -90,10 +91,18 @@ def attention_kernel(dtype: torch.dtype, group: int, size: int) -> Callable[...,
         query = query.contiguous()
         key = key.contiguous()
         value = value.contiguous()
-        out = torch.empty_like(query, dtype=torch.float32)
-        tensors = (query, key, value, out, store.keys, store.values, table, positions)
-        sizes = (len(query), key.shape[1], table.shape[1], layer.window or 1 << 30, torch.get_num_threads())
-        kernel(*[x.data_ptr() for x in tensors], *sizes, layer.scale, layer.softcap or 0.0)
+        out = query.new_empty((*query.shape[:2], value_size), dtype=torch.float32)
+        sinks = None if layer.sinks is None else layer.sinks.float().contiguous()
+        tensors = (query, key, value, out, store.keys, store.values, table, positions, sinks)
+        sizes = (
+            len(query),
+            key.shape[1],
+            table.shape[1],
+            layer.window or 1 << 30,
+            layer.chunked,
+            torch.get_num_threads(),
+        )
+        kernel(*[None if x is None else x.data_ptr() for x in tensors], *sizes, layer.scale, layer.softcap or 0.0)
         return out.to(dtype)
 
     return call
