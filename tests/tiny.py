@@ -63,14 +63,7 @@ FAST = {
 }
 PLAIN = {
     "bloom": {"hidden_size": 32, "n_layer": 2, "n_head": 4},
-    "mamba": {"hidden_size": 32, "num_hidden_layers": 2, "state_size": 4},
-    "gpt_oss": _LLAMA
-    | _MIXED
-    | {
-        "num_local_experts": 2,
-        "num_experts_per_tok": 1,
-        "rope_parameters": {"rope_type": "default", "rope_theta": 1e4},
-    },
+    "mamba": {"hidden_size": 32, "num_hidden_layers": 2, "state_size": 4},  # it does decode on pages
 }
 
 

@@ -26,20 +26,21 @@ def test_it_is_a_linear_layer_for_any_shape(rows, size, outputs, biased):
 
 @pytest.mark.skipif(not shutil.which("gcc"), reason="no compiler")
 def test_it_builds_where_there_is_a_compiler():
-    assert kernels._linear_kernel() is not kernels._linear_by_torch and kernels.attention_kernel(torch.float32, 3, 64)
+    assert kernels._linear_kernel() is not kernels._linear_by_torch
+    assert kernels.attention_kernel(torch.float32, 3, 64, 64)
 
 
 def test_a_machine_with_no_compiler_uses_torch(monkeypatch, said):
     monkeypatch.setenv("CC", "no-such-compiler")
     assert kernels._linear_kernel.__wrapped__() is kernels._linear_by_torch and "C compiler" in said.text
-    assert kernels.attention_kernel(torch.float32, 3, 64) is None
+    assert kernels.attention_kernel(torch.float32, 3, 64, 64) is None
 
 
 @pytest.mark.skipif(not shutil.which("gcc"), reason="no compiler")
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize(("group", "size"), [(1, 16), (3, 64), (7, 80), (8, 128)])
-def test_the_attention_kernel_is_right_for_any_grouping(dtype, group, size):
-    check_kernel(kernels.attention_kernel(dtype, group, size), torch.device("cpu"), dtype, group, size)
+@pytest.mark.parametrize("shape", [(1, 16, 16), (3, 64, 64), (7, 80, 80), (8, 128, 128), (1, 192, 128), (2, 16, 48)])
+def test_the_attention_kernel_is_right_for_any_grouping_and_sizes(dtype, shape):
+    check_kernel(kernels.attention_kernel(dtype, *shape), torch.device("cpu"), dtype, *shape)
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma2"])

@@ -254,5 +254,5 @@ def test_a_wrong_graph_steps_down_with_a_warning(said):
 
 def test_a_wrong_kernel_steps_down_with_a_warning(said, monkeypatch):
     monkeypatch.setattr(paged_attention.kernels, "attention_kernel", lambda *_: lambda layer, query, *_: query)
-    chosen = paged_attention._fastest.__wrapped__(torch.device("cpu"), torch.float32, 2, 16)
+    chosen = paged_attention._fastest.__wrapped__(torch.device("cpu"), torch.float32, 2, 16, 16)
     assert chosen is paged_attention.by_gathering and "decode attention failed its check" in said.text

@@ -139,7 +139,7 @@ def test_the_single_call_layout_equals_the_tiles_and_its_check_can_fail():
 
 @given(forests(), st.sampled_from([None, 5]), st.integers(0, 3))
 def test_flash_calls_copy_a_bounded_number_of_keys_and_keep_none(sequences, window, past):
-    layout = ForestAttention(forest := Forest(sequences), torch.device("cpu"))
+    layout = ForestAttention(forest := Forest(sequences), torch.device("cpu"), start=past)
     query, _, _ = attention_inputs(len(forest))
     _, key, value = attention_inputs(past + len(forest))
     layer, copied, kept = Layer(torch.nn.Identity(), 0.5, window), [], []

@@ -6,7 +6,8 @@ from peft import LoraConfig, PromptTuningConfig
 from covey import UsageError
 from covey.generate import layouts
 from covey.generate.paged import PagedGenerator
-from covey.models.network import Capability, Inputs
+from covey.models.inputs import Inputs
+from covey.models.network import Capability
 from covey.run.banner import opening_lines
 from tests import plain, tiny
 
@@ -21,15 +22,18 @@ def test_one_line_says_what_a_model_lacks_and_why():
         "Path: partly fast (tiled head); no shared prefixes or paged decoding, as not every layer goes through "
         "transformers' attention interface"
     )
-    assert "sinks" in path_line(tiny.model("gpt_oss"))
+    assert path_line(tiny.model("mamba")) == (
+        "Path: partly fast (paged decoding, tiled head); no shared prefixes, as its MambaMixer can go on from a state "
+        "for one token only"
+    )
     assert "window" in path_line(tiny.model(sliding_window=64))
     both = path_line(tiny.model("bloom"), peft_config=LoraConfig(target_modules=["lm_head"]))
     assert both.startswith("Path: plain; no shared prefixes") and "; no tiled head, as its output head" in both
 
 
-def capped_unannounced(model, monkeypatch):
-    """On a small logit this cap does next to nothing."""
-    model.register_forward_hook(lambda _, __, out: setattr(out, "logits", 30 * (out.logits / 30).tanh()))
+def clamped(model, monkeypatch):
+    """On a small logit this does nothing."""
+    model.register_forward_hook(lambda _, __, out: setattr(out, "logits", out.logits.clamp(-30, 30)))
 
 
 def hooked_head(model, monkeypatch):
@@ -54,7 +58,7 @@ def wrong_on_a_forest(model, monkeypatch):
 @pytest.mark.parametrize(
     ("harm", "lost"),
     [
-        (capped_unannounced, Capability.TILED_HEAD),
+        (clamped, Capability.TILED_HEAD),
         (hooked_head, Capability.TILED_HEAD),
         (wrong_in_decoding, Capability.PAGED_DECODING),
         (wrong_on_a_forest, Capability.SHARED_PREFIXES),
@@ -73,6 +77,19 @@ def test_each_capability_is_given_up_alone_and_the_update_stays_exact(harm, lost
     if kind == "grpo":
         advantages = plain.grpo_advantages(trainer.score(rollouts), 4)
         plain.assert_same_update(start, model, plain.grpo(start, rollouts, advantages, beta=0.1))
+
+
+def test_a_scale_and_a_cap_are_measured_whatever_the_config_calls_them():
+    model = tiny.model()
+    model.register_forward_hook(lambda _, __, out: setattr(out, "logits", 2 * (out.logits * 0.7 / 2).tanh()))
+    policy = tiny.trainer(model=model)._run.engine.network.policy
+    assert not policy.lacks and (policy.after_head.scale, policy.after_head.softcap) == (0.7, 2.0)
+
+
+def test_a_layer_that_runs_twice_in_a_pass_is_not_given_one_cache():
+    model = tiny.model()
+    model.model.layers[1] = model.model.layers[0]
+    assert "no paged decoding, as it runs a layer more than once" in path_line(model)
 
 
 def test_length_dependent_rope_is_fast_until_the_run_can_reach_the_switch():

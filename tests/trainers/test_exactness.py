@@ -28,8 +28,8 @@ def test_every_family_and_split(family, budget, checkpointing):
     ref = tiny.nudged(model)
     options = {"max_tokens_per_microbatch": budget, "gradient_checkpointing": checkpointing}
     trainer = tiny.sgd_trainer(model=model, ref_model=ref, beta=0.1, temperature=1.3, **options)
-    lacks = set() if family in tiny.FAST else {Capability.SHARED_PREFIXES, Capability.PAGED_DECODING}
-    assert set(trainer._run.engine.network.policy.lacks) == lacks
+    lacks = {"bloom": {Capability.SHARED_PREFIXES, Capability.PAGED_DECODING}, "mamba": {Capability.SHARED_PREFIXES}}
+    assert set(trainer._run.engine.network.policy.lacks) == lacks.get(family, set())
     start, rollouts, rewards, metrics = one_rollout(trainer)
     expected = plain.grpo(start, rollouts, plain.grpo_advantages(rewards, 4), ref, temperature=1.3, beta=0.1)
     plain.assert_same_update(start, model, expected)

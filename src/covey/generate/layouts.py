@@ -86,7 +86,7 @@ class Prefill:
         return Inputs.laid_out(self.ids, self.positions, self, self._tensor(reads))
 
     def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        store = self.cache.pools[layer.window].layer(layer.module, key, value)
+        store = self.cache.pools[layer.window].layer(layer.lender or layer.module, key, value)
         pages, offsets, places = self.writes[layer.window]
         store.write(pages, offsets, key[places], value[places])
         outputs = []
@@ -134,7 +134,7 @@ class Decode:
     find_kernel: KernelFinder
 
     def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        store = self.cache.pools[layer.window].layer(layer.module, key, value)
+        store = self.cache.pools[layer.window].layer(layer.lender or layer.module, key, value)
         kernel = self.find_kernel(query, key, value)
         return kernel(layer, query, key, value, store, self.tables[layer.window], self.positions)
 

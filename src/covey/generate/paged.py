@@ -66,7 +66,7 @@ class PagedGenerator:
             growth = 4 if self.graphs else 1.5  # graphs are captured again after each
 
             def new_cache() -> PagedCache:
-                states = StateStore(max_bytes, policy.forks_states) if policy.mixers else None
+                states = StateStore(max_bytes // policy.state_bytes, policy.forks_states) if policy.mixers else None
                 return PagedCache(windows_of(policy.config), self.max_cache_tokens, max_bytes, growth, states)
 
             stop_ids = torch.tensor(self.stop_ids, dtype=torch.long, device=policy.device)

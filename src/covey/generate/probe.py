@@ -11,7 +11,7 @@ from covey.models.forest import Reading
 from covey.models.inputs import Inputs
 from covey.models.network import Capability, Network
 from covey.models.overrides import overridden
-from covey.models.probe import layout_fault, logprobs_of, mismatch, probe, sample_ids
+from covey.models.probe import logprobs_of, mismatch, probe, sample_ids, watched_pass
 from covey.trace import Segment
 
 _TOKENS = 3
@@ -19,23 +19,27 @@ _TOKENS = 3
 
 def probe_decoding(network: Network) -> None:
     """Call it after `probe_training`, which decides the head that decoding uses."""
-    probe(network.policy, Capability.PAGED_DECODING, lambda: layout_fault(network.policy) or _trial_fault(network))
+    probe(network.policy, Capability.PAGED_DECODING, lambda: _trial_fault(network))
 
 
 def _trial_fault(network: Network) -> str | None:
     policy = network.policy
+    modules = watched_pass(policy).modules
+    if len(set(modules)) < len(modules):  # the cache knows a layer by its module
+        return "it runs a layer more than once in a pass"
     ids = sample_ids(policy, 9)
     contexts = [ids[:5], ids[:3] + ids[5:7], ids[7:]]
     requests = [Request(Segment(context), _TOKENS, key=(place,)) for place, context in enumerate(contexts)]
-    generator = PagedGenerator(
-        Filters(), stop_ids=[], swaps_linears=False, find_kernel=plain_kernel
-    )  # nothing to build
+    # With these there is no kernel to build.
+    generator = PagedGenerator(Filters(), stop_ids=[], swaps_linears=False, find_kernel=plain_kernel)
     with (
         overridden("temperature", [(network, 1.0)]),
         overridden("autocast", [(network, None)]),
         generator.serving(network, rows=len(requests)),
     ):
         segments = run_all(map(generator.generate, requests))
+        if generator.scheduler and (states := generator.scheduler.cache.states):
+            policy.state_bytes = sum(x[0].nbytes for x in states.tensors())
 
     readings = [
         Reading(segment.path()[:-1], range(len(context) - 1, len(context) - 1 + _TOKENS))

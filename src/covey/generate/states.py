@@ -29,25 +29,20 @@ class Snapshot:
 
 
 class StateStore:
-    """The paged cache owns one if the model has mixers. Two thirds of its budget are for live rows.
+    """The paged cache owns one if the model has mixers. Two thirds of its states are for live rows.
 
     The live rows' states lie side by side with no gap, so that a decode step works on them where they are.
     forks: whether the mixers can go on from a state for several tokens. If not, a context is found whole or not at all.
     """
 
-    def __init__(self, max_bytes: int, forks: bool) -> None:
-        self.max_bytes = max_bytes
+    def __init__(self, most_states: int, forks: bool) -> None:
+        self.most_rows = max(1, 2 * most_states // 3)
         self.forks = forks
         self.rows: list[Hashable] = []  # by slot
         self.live: States = {}
         self.slots = 0
         self._held: dict[Key, list[Snapshot]] = {}  # by episode, the oldest first
         self._recent: deque[Snapshot] = deque(maxlen=_RECENT)
-        self._state_bytes = 1  # known after the first prefill
-
-    @property
-    def most_rows(self) -> int:
-        return max(1, 2 * self.max_bytes // 3 // self._state_bytes)
 
     def starts_of(self, ids: Sequence[int], longest: int) -> list[Snapshot]:
         """The snapshots that those tokens can go on from, the longest first."""
@@ -89,7 +84,6 @@ class StateStore:
                 module: {name: x.new_zeros(self.slots, *x.shape) for name, x in state.items()}
                 for module, state in snapshots[0].states.items()
             }
-            self._state_bytes = sum(x.nbytes for x in _tensors(snapshots[0].states))
         self.reserve(len(self.rows) + len(rows))
         for row, snapshot in zip(rows, snapshots, strict=True):
             for slots, x in zip(_tensors(self.live), _tensors(snapshot.states), strict=True):

@@ -32,13 +32,14 @@ class Unsupported(Exception):
 class Layer:
     """What one attention layer asks for."""
 
-    module: nn.Module  # that made the keys and values. Layers that share them name the same one
+    module: nn.Module
     scale: float
     window: int | None = None
     softcap: float | None = None
     dropout: float = 0.0
     chunked: bool = False  # the window does not slide, but starts again at each multiple of its size
     sinks: Tensor | None = None  # [heads]: the score of one more key, whose value is zero
+    lender: nn.Module | None = None  # an earlier layer, if the keys and values are that one's
 
     def scores(self, products: Tensor) -> Tensor:
         """From query-key products to what the softmax takes."""
@@ -82,10 +83,10 @@ def _chunk_of(module: Any) -> int | None:
     return size if size and kinds_of(module.config)[module.layer_idx] == "chunked_attention" else None
 
 
-def _maker_of(module: nn.Module, key: Tensor, value: Tensor) -> nn.Module:
-    """The first layer that attended to these very tensors."""
-    makers = {vars(x).setdefault("covey_maker", module) for x in (key, value)}
-    return makers.pop() if len(makers) == 1 else module
+def _lender_of(module: nn.Module, key: Tensor, value: Tensor) -> nn.Module | None:
+    """The first layer that attends to a tensor leaves its mark on it."""
+    of_key, of_value = (vars(x).setdefault("covey_first_user", module) for x in (key, value))
+    return of_key if of_key is of_value and of_key is not module else None
 
 
 def _attention(
@@ -95,7 +96,7 @@ def _attention(
     value: Tensor,
     attention_mask: Tensor | None,
     *,
-    covey_layout: Layout,
+    covey_layout: Layout | None = None,
     scaling: float | None = None,
     dropout: float = 0.0,
     sliding_window: int | None = None,
@@ -103,12 +104,22 @@ def _attention(
     s_aux: Tensor | None = None,
     **rest: Any,
 ) -> tuple[Tensor, None]:
+    if covey_layout is None:
+        raise Unsupported("its layers do not hand keyword arguments on to their attention")
     for name, given in (rest | {"mask": attention_mask}).items():
         if isinstance(given, Tensor) and name not in _IDLE_ARGUMENTS:
             raise Unsupported(f"its attention takes its own {name}")
     chunk = _chunk_of(module)
-    scale = scaling or query.shape[-1] ** -0.5
-    layer = Layer(_maker_of(module, key, value), scale, chunk or sliding_window, softcap, dropout, bool(chunk), s_aux)
+    layer = Layer(
+        module,
+        scale=scaling or query.shape[-1] ** -0.5,
+        window=chunk or sliding_window,
+        softcap=softcap,
+        dropout=dropout,
+        chunked=bool(chunk),
+        sinks=s_aux,
+        lender=_lender_of(module, key, value),
+    )
     if query.dtype != value.dtype:  # under autocast, rotary embeddings leave queries and keys in fp32
         query = query.to(value.dtype)
         key = key.to(value.dtype)

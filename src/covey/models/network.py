@@ -22,6 +22,7 @@ from covey.models.forest import Reading
 from covey.models.inputs import Inputs
 from covey.models.overrides import overridden
 from covey.models.recurrence import counters_of, following_the_layout, mixers_of
+from covey.models.scan_choice import cpu_scans
 
 Result = TypeVar("Result")
 
@@ -74,7 +75,16 @@ class Backbone(nn.Module):
         self.lacks: dict[Capability, str] = {}  # with the reason
         self.rows_alone = False  # its output depends on the longest row of a batch
         self.forks_states = True  # its mixers can go on from a state for several tokens
+        self.state_bytes = 1  # of all its mixers, for one row
         self.after_head = LogitTransform()  # what it does to its head's product
+
+    def take_findings(self, other: "Backbone") -> None:
+        """Of which this is a copy."""
+        self.lacks = dict(other.lacks)
+        self.rows_alone = other.rows_alone
+        self.forks_states = other.forks_states
+        self.state_bytes = other.state_bytes
+        self.after_head = other.after_head
 
     def has(self, capability: Capability) -> bool:
         return capability not in self.lacks
@@ -116,6 +126,7 @@ class Backbone(nn.Module):
         with (
             overridden("_attn_implementation_internal", [(self.config, attention.NAME)]),
             following_the_layout(self.trunk, self.mixers, self.counters),
+            cpu_scans(self.mixers if self.device.type == "cpu" else []),
         ):
             yield
 
@@ -229,10 +240,7 @@ class Network(nn.Module):
         stand_ins = stand_ins or {p: p for p in self.policy.parameters() if not p.requires_grad}
         model = copy.deepcopy(self.policy.model, {id(p): other for p, other in stand_ins.items()})
         twin = Network(model, self.temperature, self.autocast)
-        twin.policy.lacks = dict(self.policy.lacks)
-        twin.policy.rows_alone = self.policy.rows_alone
-        twin.policy.forks_states = self.policy.forks_states
-        twin.policy.after_head = self.policy.after_head
+        twin.policy.take_findings(self.policy)
         return twin.requires_grad_(False)
 
     def compiled_parts(self) -> list[tuple[nn.Module, Callable[..., Any]]]:

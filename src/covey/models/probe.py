@@ -4,12 +4,12 @@ That of the tiled head is in `head_probe.py`, and that of paged decoding in `gen
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from covey.models.attention import Layer, Layout, Unsupported, attends, kinds_of, windows_of
 from covey.models.forest import Reading
@@ -19,6 +19,7 @@ from covey.models.inputs import Inputs
 from covey.models.network import Backbone, Capability, Network, dropout_mode
 from covey.models.overrides import overridden
 from covey.models.recurrence import Mixer
+from covey.models.scan_choice import no_advice_on_kernels
 
 _MIX_NO_TOKENS = {"mlp", "moe"}  # kinds of layer
 
@@ -44,7 +45,8 @@ def allow_for_rows(network: Network, longest: int | None) -> None:
 
 def probe(backbone: Backbone, capability: Capability, find_fault: Callable[[], str | None]) -> None:
     """Gives the capability up if the trial names a fault, or raises."""
-    with torch.no_grad(), dropout_mode(backbone, False), _as_if_trained(backbone):
+    quietly = no_advice_on_kernels() if backbone.device.type == "cpu" else nullcontext()
+    with torch.no_grad(), dropout_mode(backbone, False), _as_if_trained(backbone), quietly:
         try:
             fault = find_fault()
         except Unsupported as error:
@@ -87,45 +89,46 @@ def mismatch(backbone: Backbone, fast: Tensor, plain: Tensor) -> str | None:
     return None if gap <= tolerance else f"its output then differs from its plain one by {gap:.2g}"
 
 
-def layout_fault(backbone: Backbone) -> str | None:
-    """Why a layout cannot stand in for all that mixes tokens in this model."""
-    watched = _watched_pass(backbone)
-    return watched if isinstance(watched, str) else None
-
-
-def _watched_pass(backbone: Backbone) -> "_Watched | str":
-    """What the layers asked of a layout, or else the fault."""
+def watched_pass(backbone: Backbone) -> "Watched":
+    """Raises `Unsupported` unless a layout can stand in for all that mixes tokens in this model."""
     config = backbone.config
     if backbone.rows_alone:
-        return f"its rotary frequencies change past {_rope_switch(config)} tokens, which this run can reach"
+        raise Unsupported(f"its rotary frequencies change past {_rope_switch(config)} tokens, which this run can reach")
     mixing = {mixer.layer_idx for mixer in backbone.mixers}
     others = {kind for layer, kind in enumerate(kinds_of(config)) if not attends(kind) and layer not in mixing}
     if others := others - _MIX_NO_TOKENS:
-        return f"its {', '.join(sorted(others))} layers are neither plain attention nor recurrent with a convolution"
+        raise Unsupported(f"it has {', '.join(sorted(others))} layers, which Covey cannot lay out")
     if fault := _by_token(backbone):
-        return fault
+        raise Unsupported(fault)
     inputs = Inputs.as_forest([Reading(sample_ids(backbone, 3), [0])], backbone.device)
     layout = inputs.arguments["covey_layout"]
-    watched = _Watched(layout, layout.positions)
+    watched = Watched(layout, layout.positions)
     with backbone.on_layouts():
         backbone.hidden(Inputs(inputs.arguments | {"covey_layout": watched}, inputs.reads))
     if len(watched.windows) != len(windows_of(config)):
-        return "not every layer goes through transformers' attention interface"
-    return watched if watched.windows == windows_of(config) else "its sliding window is not passed to its attention"
+        raise Unsupported("not every layer goes through transformers' attention interface")
+    if watched.windows != windows_of(config):
+        raise Unsupported("its sliding window is not passed to its attention")
+    return watched
 
 
 @dataclass
-class _Watched:
+class Watched:
+    """A layout that notes what the layers ask of another."""
+
     layout: Layout
     positions: Tensor
+    modules: list[nn.Module] = field(default_factory=list)
     windows: list[int | None] = field(default_factory=list)
     mixers: dict[type, tuple[Mixer, Sequence[Tensor]]] = field(default_factory=dict)  # one call of each class
 
     def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        self.modules.append(layer.module)
         self.windows.append(layer.window)
         return self.layout.attend(layer, query, key, value)
 
     def mix(self, mixer: Mixer, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+        self.modules.append(mixer.module)
         self.mixers.setdefault(type(mixer.module), (mixer, inputs))
         return self.layout.mix(mixer, inputs)
 
@@ -147,9 +150,7 @@ def _fork_fault(mixer: Mixer, inputs: Sequence[Tensor]) -> str | None:
 
 def _forest_fault(backbone: Backbone, output: Callable[[Inputs], Tensor]) -> str | None:
     backbone.forks_states = False  # until it is shown
-    if isinstance(watched := _watched_pass(backbone), str):
-        return watched
-    for mixer, arguments in watched.mixers.values():
+    for mixer, arguments in watched_pass(backbone).mixers.values():
         if fault := _fork_fault(mixer, arguments):
             return fault
     ids = sample_ids(backbone, 17)

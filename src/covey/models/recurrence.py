@@ -159,7 +159,7 @@ class _StateCache:
         """inputs: [rows, channels, tokens]. Returns them after those that the convolution still reaches."""
         earlier = self.get_conv_state(layer_idx, state_idx)
         if earlier is not None:
-            inputs = torch.cat([earlier, inputs], -1)
+            inputs = torch.cat([earlier.mT, inputs.mT], 1).mT  # channels stay last in memory, as kernels like them
         elif inputs.shape[-1] < conv_kernel_size:
             inputs = F.pad(inputs, (conv_kernel_size - inputs.shape[-1], 0))
         self.after["convolution", state_idx] = inputs[..., -conv_kernel_size:]

@@ -16,7 +16,7 @@ from covey.errors import UsageError
 from covey.generate.protocol import Generator, Key
 from covey.generate.text import StopStrings
 from covey.models.inputs import Inputs
-from covey.models.network import IDLE, Network
+from covey.models.network import IDLE, Network, dropout_mode
 from covey.parallel.engine import Engine
 from covey.rollout.agents import Agent, AgentFactory, Episode
 from covey.rollout.external import OutputReader
@@ -134,7 +134,7 @@ class Sampler:
     @torch.no_grad()
     def _idle(self) -> None:
         network = self.engine.network
-        with network.running(), network.policy.on_layouts():
+        with dropout_mode(network, False), network.policy.on_layouts():
             network.logits(Inputs.as_forest(IDLE, network.policy.device))
 
 
