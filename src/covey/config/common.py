@@ -102,6 +102,9 @@ class Learning(Options):
     sync_ref_model: bool = option(False, "Move the reference toward the policy now and then.")
     ref_model_sync_steps: int = option(512, "Steps between those moves.", COUNT)
     ref_model_mixup_alpha: float = option(0.6, "The policy's share in such a move.", SHARE)
+    router_aux_loss_coef: float | None = option(
+        None, "The weight of a mixture of experts' balance loss. By default its config's; 0 is off.", NOT_NEGATIVE
+    )
     disable_dropout: bool = option(True, "No dropout of any kind in the policy or the critic.")
 
 

@@ -68,7 +68,6 @@ NO_JOB = frozenset((*_IDLE, *NOT_FOLLOWED))
 
 # These would change the update and Covey lacks them, so only the value that switches them off is taken.
 ONLY_OFF: dict[str, tuple[Any, str]] = {
-    "router_aux_loss_coef": (0, "a router loss depends on how a step is split into micro-batches"),
     "use_adaptive_entropy": (False, "use a fixed entropy_coef"),
     "off_policy_mask_threshold": (None, "pass an objective of your own"),
     "cast_lm_head_to_fp32": (False, "the softmax is always fp32; for an fp32 product too, set bf16=False"),

@@ -4,13 +4,14 @@ Tensors are on the CPU, and 0 outside the mask. They are [N, T]: a row for each 
 its trace. Rows come group by group, so N = P x G.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from covey.models.forest import Reading
 from covey.trace import Branch, Group, traces_of
 
 
@@ -21,6 +22,7 @@ class Batch:
     rows: Sequence[Sequence[Branch]]
     group_size: int
     mask: Tensor  # the tokens that enter the loss
+    routed: Mapping[int, list[Reading]] | None = None  # by row, what a balance loss counts. It is then fed in full
 
     @classmethod
     def of(cls, groups: Sequence[Group], mask_truncated: bool) -> "Batch":
@@ -35,8 +37,8 @@ class Batch:
 
     @property
     def padded_width(self) -> int:
-        """Of a batch with prompts and completions each padded, whose last token is not computed."""
-        return self.longest_prompt + self.mask.shape[1] - 1
+        """Of a batch with prompts and completions each padded, whose last token only a balance loss needs."""
+        return self.longest_prompt + self.mask.shape[1] - (self.routed is None)
 
     def per_token(self, values: Sequence[list[float] | None]) -> Tensor | None:
         """None unless every row has its values."""

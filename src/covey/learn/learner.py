@@ -2,19 +2,22 @@
 
 import functools
 import math
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from covey.functional._balance import balance_loss
 from covey.functional._loss import head_loss
 from covey.functional._objective import Objective, Targets
-from covey.learn.batch import Experience
+from covey.learn.balance import Balance, StepRouting
+from covey.learn.batch import Batch, Experience
 from covey.learn.measurer import GAP, Measurer
 from covey.learn.microbatches import Microbatch
 from covey.learn.passes import Passes
+from covey.models.forest import Reading
 from covey.models.network import IDLE
 from covey.models.overrides import overridden
 from covey.parallel.engine import Engine
@@ -41,6 +44,7 @@ class Learner:
     measurer: Measurer
     objective: Objective
     before_optimizer_step: Callable[[], None]  # for callbacks that read the gradient
+    balance: Balance
     dropout: bool = False
     checkpointing: dict[str, Any] | None = None
     compiled: list[tuple[Any, Any]] = field(default_factory=list)  # modules, with their compiled `forward`
@@ -53,36 +57,57 @@ class Learner:
         sampled = experience.measured.sampled if minibatch.on_policy else None
         place_of_row = torch.zeros(len(batch.rows), dtype=torch.long)
         place_of_row[minibatch.rows] = torch.arange(len(minibatch.rows))
+        coefficient = self.balance.coefficient
+        routing = self._routing(batch, minibatch.rows)
 
-        def loss_of(part: Microbatch | None, sums: dict[str, Tensor]) -> Tensor:
-            if part is None:
-                return self._idle_loss(with_values=targets.returns is not None)
+        def policy_loss(part: Microbatch | None, sums: dict[str, Tensor]) -> Tensor:
+            if part is None or not len(part.selection.ids):
+                return self._idle_loss(part.readings if part else IDLE, with_values=targets.returns is not None)
             rows, columns, _ = part.selection
             own_targets = targets.map(lambda x: x[place_of_row[rows], columns].to(self.engine.world.device))
             return self._loss(part, own_targets, None if sampled is None else sampled[rows, columns], sums)
 
-        def accumulate(part: Microbatch | None) -> Sums:
+        def loss_of(part: Microbatch | None, load: Tensor | None, sums: dict[str, Tensor]) -> Tensor:
+            if part is None or routing is None:
+                loss = policy_loss(part, sums)
+            else:
+                loss, usage = routing.during(part, lambda: policy_loss(part, sums))
+                aux_loss = balance_loss(usage.load if load is None else load.to(usage.load), usage.probability)
+                sums["aux_loss"] = aux_loss.detach()
+                loss = loss + coefficient * aux_loss
+            sums["loss"] = loss.detach()
+            # A loss that is not finite poisons the gradient, so that every engine skips the step.
+            return loss * torch.where(loss.isfinite(), 1.0, math.nan)
+
+        def accumulate(part: Microbatch | None, load: Tensor | None) -> Sums:
             sums: dict[str, Tensor] = {}
-            self.engine.backward(self.engine.forward(functools.partial(loss_of, part, sums)))
+            self.engine.backward(self.engine.forward(functools.partial(loss_of, part, load, sums)))
             return {name: float(value) for name, value in sums.items()}
 
         def work(parts: list[Microbatch | None]) -> list[Sums]:
             self.engine.discard_gradient()
+            load = routing.load_for(parts) if routing else None
+            # A compiled part would not notice the hooks that read its router come and go.
+            compiled = [each for each in self.compiled if not (routing and routing.routers.are_in(each[0]))]
             with (
                 network.running(dropout=self.dropout, checkpointing=self.checkpointing),
-                overridden("forward", self.compiled),
+                overridden("forward", compiled),
             ):
-                return [accumulate(part) for part in parts]
+                return [accumulate(part, load) for part in parts]
 
         has_gradient = batch.mask & (experience.advantages != 0) if self.objective.needs_only_advantage else batch.mask
-        needed = has_gradient.any(1).tolist()
-        sums = self.passes.run(network, batch, minibatch.rows, needed, work, in_lockstep=self.engine.in_lockstep)
+        needed = has_gradient.any(1)
+        fed = batch
+        if routing:  # every row goes through the layers, and those with no other gradient skip the head
+            fed = replace(routing.batch, mask=batch.mask & needed[:, None])
+            needed = torch.ones_like(needed)
+        sums = self.passes.run(network, fed, minibatch.rows, needed.tolist(), work, in_lockstep=self.engine.in_lockstep)
         self.before_optimizer_step()
         norm = self.engine.step()
         return _metrics(sums, step_tokens=int(batch.mask[minibatch.rows].sum())) | {"grad_norm": norm}
 
     def loss_at_rest(self, experience: Experience) -> float:
-        """The loss of a whole rollout under the weights that sampled it, from its measurements and with no pass."""
+        """The loss of a whole rollout under the weights that sampled it. Only a balance loss takes a pass."""
         measured = experience.measured
         mask = experience.batch.mask
         assert measured.old is not None
@@ -95,7 +120,16 @@ class Learner:
             loss = self.objective.policy_loss(logprobs, entropy, targets)
         if targets.values is not None:
             loss = loss + self.objective.vf_coef * self.objective.value_loss(targets.values, targets)[0]
+        if routing := self._routing(experience.batch, rows):
+            loss = loss + self.balance.coefficient * balance_loss(*routing.whole())
+            self.passes.take_token_counts()  # they belong to no step
         return float(loss.detach())
+
+    def _routing(self, batch: Batch, rows: list[int]) -> StepRouting | None:
+        routers = self.balance.routers
+        if routers is None or not self.balance.coefficient:
+            return None
+        return StepRouting(self.engine, self.passes, routers, batch, rows)
 
     def _targets(self, minibatch: Minibatch) -> Targets:
         experience = minibatch.experience
@@ -121,7 +155,7 @@ class Learner:
         )
 
     def _loss(self, part: Microbatch, targets: Targets, sampled: Tensor | None, sums: dict[str, Tensor]) -> Tensor:
-        """One micro-batch's share of the step's loss. It adds what the metrics need to `sums`."""
+        """One micro-batch's share of the step's objective. It adds what the metrics need to `sums`."""
         network = self.engine.network
         objective = self.objective
         features, values = network.read(part.readings, values=targets.returns is not None)
@@ -135,14 +169,12 @@ class Learner:
             value_loss, clipped = objective.value_loss(values, targets)
             sums.update(value_loss=value_loss.detach(), value_clipped=clipped)
             loss = loss + objective.vf_coef * value_loss
-        sums["loss"] = loss.detach()
-        # A loss that is not finite poisons the gradient, so that every engine skips the step.
-        return loss * torch.where(loss.isfinite(), 1.0, math.nan)
+        return loss
 
-    def _idle_loss(self, with_values: bool) -> Tensor:
+    def _idle_loss(self, readings: Sequence[Reading], with_values: bool) -> Tensor:
         """0, by way of every weight that a real pass reaches."""
         network = self.engine.network
-        features, values = network.read(IDLE, values=with_values)
+        features, values = network.read(readings, values=with_values)
         logprobs, _ = network.head().logprobs(features, features.new_zeros(len(features), dtype=torch.long))
         return 0 * (logprobs.sum() + (0 if values is None else values.sum()))
 

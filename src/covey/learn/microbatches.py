@@ -30,6 +30,7 @@ class Microbatch:
     readings: list[Reading]
     selection: Selection
     tokens: int  # that go through the model
+    routed: list[Reading]  # the same sequences, with the positions that a balance loss counts. Empty without one
 
     @classmethod
     def of(cls, batch: Batch, rows: Sequence[int], shares_prefixes: bool) -> "Microbatch":
@@ -37,15 +38,18 @@ class Microbatch:
         selected = []
         for row in rows:
             in_mask = iter(enumerate(batch.mask[row].tolist()))
-            for branch in batch.rows[row]:
+            for branch, fed in zip(batch.rows[row], sequences_of(batch, [row]), strict=False):
                 own = zip(range(branch.start, len(branch.ids)), in_mask, strict=False)
                 kept = [(position, column) for position, (column, counts) in own if counts]
-                if kept:  # a token is predicted at the position before it, so the last one is not fed
-                    readings.append(Reading(branch.ids[:-1], [position - 1 for position, _ in kept]))
+                if kept or batch.routed:
+                    readings.append(Reading(fed, [position - 1 for position, _ in kept]))
                     selected += [(row, column, branch.ids[position]) for position, column in kept]
+        if not selected:  # it is there for the routers alone, but a pass must have an output
+            readings[0] = Reading(readings[0].ids, [0])
         sequences = [reading.ids for reading in readings]
         tokens = distinct_tokens(sequences) if shares_prefixes else len(sequences) * max(map(len, sequences))
-        return cls(readings, Selection(*torch.tensor(selected).T), tokens)
+        routed = [reading for row in rows for reading in batch.routed[row]] if batch.routed else []
+        return cls(readings, Selection(*torch.tensor(selected, dtype=torch.long).view(-1, 3).T), tokens, routed)
 
 
 def distinct_tokens(sequences: Iterable[Ids]) -> int:
@@ -59,7 +63,9 @@ def _added_tokens(sequences: Sequence[Ids]) -> list[int]:
 
 
 def sequences_of(batch: Batch, rows: Iterable[int]) -> list[Ids]:
-    """What the model is fed for those rows."""
+    """What the model is fed for those rows. A token is predicted at the position before it, so the last is left out."""
+    if batch.routed:
+        return [reading.ids for row in rows for reading in batch.routed[row]]
     return [branch.ids[:-1] for row in rows for branch in batch.rows[row]]
 
 

@@ -1,5 +1,6 @@
 """The size of a rollout, the passes that measure it, and the learner."""
 
+import dataclasses
 import functools
 from typing import Any
 
@@ -7,7 +8,10 @@ from covey.algorithms.base import Algorithm
 from covey.arguments import Arguments
 from covey.config.common import TrainerConfig
 from covey.config.plan import Plan
+from covey.console import log
+from covey.errors import UsageError
 from covey.generate.protocol import Generator
+from covey.learn.balance import Balance
 from covey.learn.correction import Correction
 from covey.learn.learner import Learner
 from covey.learn.measurer import GeneratorTrust, Measurer
@@ -15,6 +19,7 @@ from covey.learn.optimizers import adopt_optimizer, make_optimizer
 from covey.learn.passes import Limits, Passes
 from covey.learn.reference import Reference, Sync
 from covey.models.network import Network, layers_of
+from covey.models.routers import NO_ROUTER, find_routers
 from covey.parallel.choosing import launcher_flag
 from covey.parallel.engine import Engine
 from covey.run.callbacks import Callbacks
@@ -103,7 +108,26 @@ def learner_of(
         measurer,
         algorithm.objective,
         before_optimizer_step=functools.partial(callbacks.fire, "on_pre_optimizer_step"),
+        balance=_balance_of(args.router_aux_loss_coef, engine.network, running.balance if running else Balance()),
         dropout=not args.disable_dropout,
         checkpointing=dict(args.gradient_checkpointing_kwargs or {}) if checkpoints else None,  # type: ignore[arg-type]
         compiled=compiled,
     )
+
+
+def _balance_of(asked: float | None, network: Network, before: Balance) -> Balance:
+    """What the user asks for is done or refused. What only the model's config asks for may be left out, aloud."""
+    declared = getattr(network.policy.config, "router_aux_loss_coef", None) or 0.0
+    balance = dataclasses.replace(before, asked=asked, declared=declared)
+    if not balance.wanted:
+        return balance
+    routers = balance.routers or find_routers(network)
+    if asked and routers.fault:
+        raise UsageError(
+            f"router_aux_loss_coef is {asked}, which this model cannot have: {routers.fault}. Set it to 0."
+        )
+    is_news = balance.wanted != before.wanted or before.coefficient
+    if is_news and not routers.can_learn and routers.fault != NO_ROUTER:  # a dense model's config may declare one too
+        why = routers.fault or "no weight that trains comes before a router"
+        log.warning(f"The routers' balance loss is left out, as {why}. router_aux_loss_coef=0 ends this warning.")
+    return dataclasses.replace(balance, routers=routers)
