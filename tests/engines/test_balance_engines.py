@@ -17,7 +17,7 @@ from tests.run.test_resume import logs
 pytestmark = pytest.mark.slow
 CASES = {
     "grpo whole": dict,
-    "grpo idle": lambda: {"prompts_per_step": 1, "max_tokens_per_microbatch": 25},
+    "grpo idle": lambda: {"max_tokens_per_microbatch": 1},
     "grpo tied": lambda: worker.SPLIT | {"reward_funcs": worker.one_group_counts, "gradient_checkpointing": True},
     "rloo lora": lambda: {"peft_config": LoraConfig(init_lora_weights=False, target_modules=["q_proj", "v_proj"])},
     "ppo masked": lambda: worker.SPLIT | {"num_ppo_epochs": 2, "mask_truncated_completions": True},
@@ -45,7 +45,7 @@ def test_two_processes_give_the_update_of_one(engine, tmp_path):
         plain.assert_same_update(before, load_file(tmp_path / case / "trained.safetensors"), after)
         for line, expected in zip(logs(tmp_path / case)[0], logs(tmp_path / "alone" / case)[0], strict=True):
             for name in ("aux_loss", "loss", "eval_loss"):
-                assert line.get(name) == pytest.approx(expected.get(name), rel=1e-4), (case, name)
+                assert line.get(name, 0) == pytest.approx(expected.get(name, 0), rel=1e-4), (case, name)
 
 
 if __name__ == "__main__":

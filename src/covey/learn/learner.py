@@ -57,7 +57,6 @@ class Learner:
         sampled = experience.measured.sampled if minibatch.on_policy else None
         place_of_row = torch.zeros(len(batch.rows), dtype=torch.long)
         place_of_row[minibatch.rows] = torch.arange(len(minibatch.rows))
-        coefficient = self.balance.coefficient
         routing = self._routing(batch, minibatch.rows)
 
         def policy_loss(part: Microbatch | None, sums: dict[str, Tensor]) -> Tensor:
@@ -74,7 +73,7 @@ class Learner:
                 loss, usage = routing.during(part, lambda: policy_loss(part, sums))
                 aux_loss = balance_loss(usage.load if load is None else load.to(usage.load), usage.probability)
                 sums["aux_loss"] = aux_loss.detach()
-                loss = loss + coefficient * aux_loss
+                loss = loss + self.balance.coefficient * aux_loss
             sums["loss"] = loss.detach()
             # A loss that is not finite poisons the gradient, so that every engine skips the step.
             return loss * torch.where(loss.isfinite(), 1.0, math.nan)
@@ -95,13 +94,8 @@ class Learner:
             ):
                 return [accumulate(part, load) for part in parts]
 
-        has_gradient = batch.mask & (experience.advantages != 0) if self.objective.needs_only_advantage else batch.mask
-        needed = has_gradient.any(1)
-        fed = batch
-        if routing:  # every row goes through the layers, and those with no other gradient skip the head
-            fed = replace(routing.batch, mask=batch.mask & needed[:, None])
-            needed = torch.ones_like(needed)
-        sums = self.passes.run(network, fed, minibatch.rows, needed.tolist(), work, in_lockstep=self.engine.in_lockstep)
+        fed, needed = self._to_compute(experience, routing)
+        sums = self.passes.run(network, fed, minibatch.rows, needed, work, in_lockstep=self.engine.in_lockstep)
         self.before_optimizer_step()
         norm = self.engine.step()
         return _metrics(sums, step_tokens=int(batch.mask[minibatch.rows].sum())) | {"grad_norm": norm}
@@ -124,6 +118,15 @@ class Learner:
             loss = loss + self.balance.coefficient * balance_loss(*routing.whole())
             self.passes.take_token_counts()  # they belong to no step
         return float(loss.detach())
+
+    def _to_compute(self, experience: Experience, routing: StepRouting | None) -> tuple[Batch, list[bool]]:
+        """The batch for a step's passes, and which of its rows they need."""
+        mask = experience.batch.mask
+        has_gradient = (mask & (experience.advantages != 0) if self.objective.needs_only_advantage else mask).any(1)
+        if routing is None:
+            return experience.batch, has_gradient.tolist()
+        # Every row goes through the layers, and those with no other gradient skip the head.
+        return replace(routing.batch, mask=mask & has_gradient[:, None]), [True] * len(mask)
 
     def _routing(self, batch: Batch, rows: list[int]) -> StepRouting | None:
         routers = self.balance.routers

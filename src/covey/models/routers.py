@@ -124,10 +124,10 @@ def _calls_in(model: nn.Module) -> Iterator[list[_Call]]:
 
 
 def _source_of(tensor: Tensor, calls: list[_Call]) -> tuple[int, int]:
-    """The first call that returned this very tensor, and its place among that call's outputs."""
+    """The first call that returned this tensor, and its place among that call's outputs."""
     for number, call in enumerate(calls):
         for place, output in enumerate(call.outputs):
-            if output is tensor:
+            if isinstance(output, Tensor) and output.is_set_to(tensor):  # ZeRO-3 hands on aliases
                 return number, place
     raise LookupError("none of its modules returns the router logits")
 
