@@ -17,6 +17,7 @@ from tests.learn.test_branches import branching_trainer
 WEIGHT = 2.0  # at which it is a large part of the update
 RATE = tiny.SGD["learning_rate"]
 SPLIT = {"max_tokens_per_microbatch": 25, "gradient_checkpointing": True}
+QUICK = ("gpt_oss", "qwen3_5_moe", "llama4", "deepseek_v3")  # and Mixtral, which the other tests use
 
 
 def balanced(kind="grpo", folder="unused", **options):
@@ -62,7 +63,9 @@ def test_a_worked_number():
     assert balance_loss(load, probability).item() == pytest.approx(2 * (0.75 * 0.7 + 0.25 * 0.3))
 
 
-@pytest.mark.parametrize("family", experts.FAMILIES)
+@pytest.mark.parametrize(
+    "family", [x if x in QUICK else pytest.param(x, marks=pytest.mark.slow) for x in experts.FAMILIES]
+)
 def test_every_family(family):
     options = {"per_device_train_batch_size": 8, "max_completion_length": 4}
     assert_plain_update(balanced(model=experts.model(family), **options, **SPLIT))
