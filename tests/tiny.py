@@ -148,7 +148,9 @@ def watched_update(trainer, rollouts):
     """Updates on the rollouts. Returns the minibatches that the learner was given, and the metrics."""
     learner, seen = trainer._run.learner, []
     trainer._run.learner = types.SimpleNamespace(
-        passes=learner.passes, step=lambda minibatch: seen.append(minibatch) or learner.step(minibatch)
+        passes=learner.passes,
+        balance=learner.balance,
+        step=lambda minibatch: seen.append(minibatch) or learner.step(minibatch),
     )
     metrics = trainer.update(rollouts)
     trainer._run.learner = learner

@@ -43,7 +43,7 @@ _UNUSED_BY_A_BASELINE: dict[str, Any] = {
     **{"sft_model_path": None, "reward_model_path": None, "value_model_path": None},
     **{"beta": 0.0, "sync_ref_model": False, "adap_kl_ctrl": False, "use_vllm": False, "report_to": "none"},
     **{"eval_strategy": "no", "eval_on_start": False, "save_strategy": "no"},
-    **{"metric_for_best_model": None, "load_best_model_at_end": False},
+    **{"metric_for_best_model": None, "load_best_model_at_end": False, "router_aux_loss_coef": 0.0},
 }
 
 

@@ -50,7 +50,7 @@ def test_every_unknown_option_is_named_with_its_nearest_match():
 
 
 def test_options_with_no_job_get_one_line(said):
-    assert GRPOConfig(remove_unused_columns=False, use_liger_kernel=True, label_smoothing_factor=0.0) == GRPOConfig()
+    assert GRPOConfig(remove_unused_columns=False, use_liger_kernel=True, router_aux_loss_coef=0.0) == GRPOConfig()
     assert len(said.messages) == 1 and "remove_unused_columns, use_liger_kernel" in said.text
 
 

@@ -10,6 +10,7 @@ from transformers.models.mixtral import modeling_mixtral
 
 from covey import UsageError
 from covey.functional._balance import balance_loss, expert_usage
+from covey.run.banner import opening_lines
 from tests import plain, plain_balance, tiny
 from tests.learn import experts
 from tests.learn.test_branches import branching_trainer
@@ -190,14 +191,17 @@ def test_it_costs_nothing_when_off_or_out_of_reach(trained, weight, is_on, said)
 
 
 @pytest.mark.parametrize("family", ["mixtral", "qwen3_5_moe"])
-def test_the_default_is_the_text_configs(family):
-    trainer = tiny.sgd_trainer(model=experts.model(family, router_aux_loss_coef=0.25), max_completion_length=2)
+def test_none_takes_the_text_configs_and_the_default_says_so(family):
+    model = experts.model(family, router_aux_loss_coef=0.25)
+    assert "=None adds it at the model's 0.25" in opening_lines(tiny.trainer(model=model)._run, 1)[-1]
+    trainer = balanced(model=model, router_aux_loss_coef=None, max_completion_length=2)
+    assert "Experts" not in opening_lines(trainer._run, 1)[-1]
     metrics = trainer.update(trainer.sample(), [1.0] * 12)
     assert metrics["loss"] == pytest.approx(0.25 * metrics["aux_loss"])
 
 
 def test_a_family_that_declares_none_has_none(said):
-    trainer = tiny.sgd_trainer(model=experts.model("deepseek_v3"), max_completion_length=2)
+    trainer = balanced(model=experts.model("deepseek_v3"), router_aux_loss_coef=None, max_completion_length=2)
     assert "aux_loss" not in trainer.update(trainer.sample())
     assert "balance" not in said.text
 
@@ -205,7 +209,7 @@ def test_a_family_that_declares_none_has_none(said):
 def test_a_model_with_no_router_refuses_it_but_may_declare_it(said):
     dense = experts.model("granitemoehybrid", num_local_experts=0, router_aux_loss_coef=0.001)
     for model in (tiny.model(), dense):
-        tiny.trainer(model=model)
+        tiny.trainer(model=model, router_aux_loss_coef=None)
         with pytest.raises(UsageError, match="not a mixture of experts"):
             balanced(model=model)
     assert "balance" not in said.text
@@ -216,7 +220,7 @@ def test_another_formula_is_refused_if_asked_for_and_otherwise_left_out_aloud(mo
     monkeypatch.setattr(modeling_mixtral, "load_balancing_loss_func", lambda logits, *rest: usual(logits[:1], *rest))
     with pytest.raises(UsageError, match="another formula"):
         balanced()
-    trainer = tiny.trainer(model=experts.model(router_aux_loss_coef=0.01))
+    trainer = tiny.trainer(model=experts.model(router_aux_loss_coef=0.01), router_aux_loss_coef=None)
     trainer.args.epsilon = 0.1
     assert "aux_loss" not in trainer.update(trainer.sample())
     assert said.text.count("another formula") == 1
@@ -260,7 +264,22 @@ def test_eval_loss_has_it_and_its_pass_counts_in_no_step(tmp_path):
     metrics = trainer.evaluate(tiny.rows(["ab", "fed"]))
     expected = plain_balance.balance_loss(trainer.model, rows).item()
     assert metrics["eval_loss"] == pytest.approx(WEIGHT * expected, rel=1e-5)
+    assert metrics["eval_aux_loss"] == pytest.approx(expected, rel=1e-5)
     assert not trainer._run.learner.passes.take_token_counts()
+
+
+def test_a_dense_model_can_be_the_baseline(tmp_path):
+    assert "eval_gain" in balanced("grpo", tmp_path).evaluate(tiny.rows(["ab"]), compare_to=tiny.model())
+
+
+def test_trls_attributes_show_it_and_set_it():
+    trainer = balanced(
+        model=experts.model(router_aux_loss_coef=0.25), router_aux_loss_coef=None, max_completion_length=2
+    )
+    assert trainer.aux_loss_enabled and trainer.router_aux_loss_coef == 0.25
+    trainer.router_aux_loss_coef = 0
+    assert "aux_loss" not in trainer.update(trainer.sample())
+    assert not trainer.aux_loss_enabled
 
 
 @pytest.mark.slow

@@ -18,7 +18,7 @@ PROMPTS = ["ab", "cabbage " * 5, "cabbage " * 5 + "beef cafe, a bad egg" * 2]  #
 
 
 def trainer_of(kind):
-    options = {"max_completion_length": 6, "gradient_checkpointing": True, "router_aux_loss_coef": 0.0}
+    options = {"max_completion_length": 6, "gradient_checkpointing": True}
     return tiny.sgd_trainer(model=families.model(kind), temperature=1.3, **options)
 
 

@@ -101,7 +101,7 @@ def test_lora_with_a_reference_and_checkpoints_in_several_passes(kind):
 @pytest.mark.parametrize("kind", ["qwen3_next", "granitemoehybrid"])
 @pytest.mark.parametrize("weights", [torch.float32, torch.bfloat16])
 def test_in_half_precision_the_sampler_stays_near_the_trainer(kind, weights):
-    trainer = tiny.trainer(model=families.model(kind).to(weights), bf16=True, router_aux_loss_coef=0.0)
+    trainer = tiny.trainer(model=families.model(kind).to(weights), bf16=True)
     assert not trainer._run.engine.network.policy.lacks
     metrics = trainer.update(trainer.sample(["cabbage " * 6, "ab", "beef"]))
     assert metrics["sampling/sampling_logp_difference/mean"] < 0.05 and 0 < metrics["grad_norm"] < 100

@@ -50,11 +50,11 @@ def test_every_family(family, tmp_path):
 
 @pytest.mark.parametrize("masked", [False, True], ids=["all rows", "truncated rows masked"])
 @pytest.mark.parametrize("kind", ["grpo", "rloo"])
-def test_the_default(kind, masked, tmp_path):
+def test_trls_default(kind, masked, tmp_path):
     model = experts.model(router_aux_loss_coef=2.0)
-    metrics = both(kind, tmp_path, model, mask_truncated_completions=masked)
+    metrics = both(kind, tmp_path, model, mask_truncated_completions=masked, router_aux_loss_coef=None)
     assert metrics["aux_loss"] and 0 < metrics["completions/clipped_ratio"] < 1
 
 
 def test_a_family_that_declares_no_coefficient(tmp_path):
-    assert "aux_loss" not in both("grpo", tmp_path, experts.model("deepseek_v3"))
+    assert "aux_loss" not in both("grpo", tmp_path, experts.model("deepseek_v3"), router_aux_loss_coef=None)

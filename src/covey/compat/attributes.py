@@ -20,6 +20,7 @@ _SAME_NAME = """
     reward_clip_range reward_weights shuffle_dataset chat_template_kwargs max_tool_calling_iterations log_completions
     log_unique_prompts num_completions_to_print hub_model_id use_vllm vllm_mode vllm_importance_sampling_correction
     vllm_importance_sampling_mode vllm_importance_sampling_clip_min vllm_importance_sampling_clip_max
+    router_aux_loss_coef
     """.split()  # noqa: SIM905
 _OPTIONS = {name: name for name in _SAME_NAME} | {"epsilon_low": "epsilon"}
 _ARGUMENTS = {name: name for name in ("train_dataset", "eval_dataset", "tools", "environment", "rollout_func")}
@@ -36,7 +37,7 @@ _FIXED = {
     "state": "Set its fields, or resume from a checkpoint",
     "callback_handler": "Use add_callback and remove_callback",
     "reward_func_names": "Set each function's __name__",
-    "aux_loss_enabled": "Covey has no router loss",
+    "aux_loss_enabled": "Set router_aux_loss_coef",
     "eos_token_ids": "Set stop_token_id, or eos_token_id in generation_kwargs",
 }
 
@@ -107,7 +108,8 @@ def _from_the_run(run: Run, config: TrainerConfig, given: Arguments) -> dict[str
         "reward_weights": torch.tensor(config.reward_weights or [1.0] * len(sources), dtype=torch.float64),
         "num_generations_eval": config.num_generations_eval or config.num_generations,
         "epsilon_high": run.algorithm.objective.high,
-        "aux_loss_enabled": False,
+        "router_aux_loss_coef": run.learner.balance.coefficient,
+        "aux_loss_enabled": bool(run.learner.balance.coefficient),
         "eos_token_ids": list(run.sampler.stop_ids),
         "generation_config": _generation_config(run, config),
     }

@@ -103,7 +103,7 @@ class Learning(Options):
     ref_model_sync_steps: int = option(512, "Steps between those moves.", COUNT)
     ref_model_mixup_alpha: float = option(0.6, "The policy's share in such a move.", SHARE)
     router_aux_loss_coef: float | None = option(
-        None, "The weight of a mixture of experts' balance loss. By default its config's; 0 is off.", NOT_NEGATIVE
+        0.0, "The weight of a mixture of experts' balance loss. `None` takes its config's.", NOT_NEGATIVE
     )
     disable_dropout: bool = option(True, "No dropout of any kind in the policy or the critic.")
 

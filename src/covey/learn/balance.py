@@ -24,16 +24,13 @@ Result = TypeVar("Result")
 class Balance:
     """Whether a run has the loss, and with what weight."""
 
-    asked: float | None = None  # by the user
+    asked: float | None = 0.0  # by the user; None is the model's own
     declared: float = 0.0  # by the model's config
     routers: Routers | None = None  # None until a coefficient above 0 has called for them
-    run_predates_it: bool = False  # it was begun by a release with no such loss, and goes on as it was
 
     @property
     def wanted(self) -> float:
-        if self.asked is not None:
-            return self.asked
-        return 0.0 if self.run_predates_it else self.declared
+        return self.declared if self.asked is None else self.asked
 
     @property
     def coefficient(self) -> float:

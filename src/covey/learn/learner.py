@@ -100,13 +100,13 @@ class Learner:
         norm = self.engine.step()
         return _metrics(sums, step_tokens=int(batch.mask[minibatch.rows].sum())) | {"grad_norm": norm}
 
-    def loss_at_rest(self, experience: Experience) -> float:
-        """The loss of a whole rollout under the weights that sampled it. Only a balance loss takes a pass."""
+    def losses_at_rest(self, experience: Experience) -> dict[str, float]:
+        """Those of a whole rollout under the weights that sampled it. Only a balance loss takes a pass."""
         measured = experience.measured
         mask = experience.batch.mask
         assert measured.old is not None
         if not mask.any():
-            return math.nan
+            return {"loss": math.nan}
         rows = list(range(len(mask)))
         targets = self._targets(Minibatch(experience, rows, per_epoch=1, on_policy=True)).map(lambda x: x[mask])
         with torch.enable_grad():  # a user's objective is checked to depend on the log-probs
@@ -114,10 +114,12 @@ class Learner:
             loss = self.objective.policy_loss(logprobs, entropy, targets)
         if targets.values is not None:
             loss = loss + self.objective.vf_coef * self.objective.value_loss(targets.values, targets)[0]
+        losses = {"loss": float(loss.detach())}
         if routing := self._routing(experience.batch, rows):
-            loss = loss + self.balance.coefficient * balance_loss(*routing.whole())
+            losses["aux_loss"] = float(balance_loss(*routing.whole()))
+            losses["loss"] += self.balance.coefficient * losses["aux_loss"]
             self.passes.take_token_counts()  # they belong to no step
-        return float(loss.detach())
+        return losses
 
     def _to_compute(self, experience: Experience, routing: StepRouting | None) -> tuple[Batch, list[bool]]:
         """The batch for a step's passes, and which of its rows they need."""

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from covey.functional._balance import balance_loss, expert_usage
-from covey.models.network import Network, dropout_mode, unwrapped
+from covey.models.network import Network, dropout_mode
 from covey.models.overrides import overridden
 from covey.models.probe import sample_ids
 
@@ -66,7 +66,7 @@ def _trial(network: Network) -> Routers:
     ids = torch.tensor([sample_ids(policy, _TRIAL_TOKENS)], device=policy.device)
     arguments = {"input_ids": ids, "use_cache": False, "output_router_logits": True}
     with _calls_in(policy.model):  # first without the head, as a dense variant fails in its own aux_loss
-        if not getattr(unwrapped(policy.model).base_model(**arguments), "router_logits", None):
+        if not getattr(policy.trunk(**arguments), "router_logits", None):
             return Routers(NO_ROUTER)
     with _calls_in(policy.model) as calls:
         output = policy.model(**arguments)

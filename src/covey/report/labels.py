@@ -23,7 +23,7 @@ INCIDENTAL_PREFIXES = (
 
 def settings(run: Run) -> dict[str, str]:
     config = {k: v for k, v in run.config.items() if k not in INCIDENTAL and not k.startswith(INCIDENTAL_PREFIXES)}
-    config["router_aux_loss_coef"] = config.get("router_aux_loss_coef") or 0  # as in releases that lacked it
+    config.setdefault("router_aux_loss_coef", 0.0)  # as in releases that lacked it
     made_from = config | run.given | {"algorithm": run.algorithm, "model": run.model}
     if run.changes:
         made_from["changes"] = run.changes

@@ -19,6 +19,12 @@ def opening_lines(run: Run, steps: int) -> list[str]:
     ]
     if network.critic and (reason := network.critic.lacks.get(Capability.SHARED_PREFIXES)):
         lines.append(f"The critic runs on padded rows, as {reason}")
+    balance = run.learner.balance
+    if balance.declared and not balance.wanted:
+        lines.append(
+            f"Experts: no balance loss. router_aux_loss_coef=None adds it at the model's {balance.declared}, "
+            "as TRL does by default"
+        )
     return lines
 
 

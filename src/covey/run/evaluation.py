@@ -66,7 +66,7 @@ def evaluate(run: Run, prompts: PromptStream) -> Evaluation:
     chunk_size = max(1, _ROWS_PER_PROCESS // group_size) * run.world.size
     groups: list[ScoredGroup] = []
     logged = RunningMeans()
-    losses: list[float] = []  # for each prompt, that of its chunk
+    losses: list[Metrics] = []  # for each prompt, those of its chunk
     # A user's estimator may keep a running baseline, which held-out rewards must not move.
     has_loss = run.algorithm.estimator is None and (group_size > 1 or run.algorithm.has_critic)
     remaining = prompts.each()
@@ -74,7 +74,7 @@ def evaluate(run: Run, prompts: PromptStream) -> Evaluation:
     with bar:
         while chunk := list(itertools.islice(remaining, chunk_size)):
             scored, extra = sample_and_score(run, chunk, group_size, len(groups), output.per_device_eval_batch_size)
-            losses += [_loss_of(run, scored)] * len(chunk) if has_loss else []
+            losses += [_losses_of(run, scored)] * len(chunk) if has_loss else []
             groups += map(_without_logprobs, scored)
             logged.add(extra)
             bar.update(len(chunk))
@@ -82,23 +82,23 @@ def evaluate(run: Run, prompts: PromptStream) -> Evaluation:
     rewards = Rewards(groups, run.reward_rule)
     totals = rewards.totals.numpy()
     metrics = logged.means() | describe(groups, rewards)
-    if losses:
-        metrics["loss"] = float(prompt_means(np.array([losses]))[0])
+    for name in sorted({name for each in losses for name in each}):
+        metrics[name] = float(prompt_means(np.array([[each.get(name, math.nan) for each in losses]]))[0])
     metrics["reward_ci_low"], metrics["reward_ci_high"] = interval(prompt_means(totals))
     for k in sorted({1 << power for power in range(group_size.bit_length())} | {group_size}):
         metrics[f"pass@{k}"] = pass_at(k, totals >= output.pass_threshold)
     return Evaluation(metrics | {"prompts": len(totals)}, totals, group_records(groups, rewards))
 
 
-def _loss_of(run: Run, groups: list[ScoredGroup]) -> float:
-    """What a step on these groups would log as its loss. The run is left as it was."""
+def _losses_of(run: Run, groups: list[ScoredGroup]) -> Metrics:
+    """What a step on these groups would log as its losses. The run is left as it was."""
     with random_state_kept(run.world.device), run.signals.interruptible():
         try:
             batch, measured, _ = run.measurer.measure(groups, needs_old=True)
         finally:
             run.measurer.passes.take_token_counts()
         experience, _ = copy.copy(run.algorithm).estimate(batch, measured, Rewards(groups, run.reward_rule))
-        return run.learner.loss_at_rest(experience)
+        return run.learner.losses_at_rest(experience)
 
 
 def _without_logprobs(group: ScoredGroup) -> ScoredGroup:

@@ -1,6 +1,5 @@
 """What must be the same for a run to be the continuation of another, and what may change on purpose."""
 
-import dataclasses
 import math
 from pathlib import Path
 from typing import Any
@@ -42,7 +41,6 @@ def identity_of(run: Run) -> dict[str, Any]:
         "trained": {name: list(getattr(weight, "ds_shape", weight.shape)) for name, weight in engine.trained.items()},
         "adapters": _adapters(engine.network.policy.model),
         "frozen": run.frozen_fingerprint,
-        "predates_router_loss": run.learner.balance.run_predates_it,
         "layout": engine.layout,
         "processes": engine.world.size,
     }
@@ -108,22 +106,10 @@ def tell_of_changes(run: Run, then: dict[str, Any], now: dict[str, Any], step: i
         changed += record.note_changes(step, then["given"], now["given"])
     else:
         changed += record.note_changes(step, {"rewards": then["rewards"]}, {"rewards": now["rewards"]})
-    if _ROUTER_LOSS not in then["options"]:
-        changed += record.note_changes(step, {_ROUTER_LOSS: 0}, {_ROUTER_LOSS: now["options"][_ROUTER_LOSS] or 0})
+    if _ROUTER_LOSS not in then["options"]:  # the first release had no such loss
+        changed += record.note_changes(step, {_ROUTER_LOSS: 0}, {_ROUTER_LOSS: run.learner.balance.coefficient})
     for each in changed:
         log.warning(f"From step {step} on, the run differs: {each}.")
-
-
-def keep_router_default(run: Run, then: dict[str, Any]) -> None:
-    """A run that began before Covey had a balance loss does not take up its model's coefficient, now or later."""
-    before = run.learner.balance
-    balance = dataclasses.replace(before, run_predates_it=then.get("predates_router_loss", True))
-    run.learner = dataclasses.replace(run.learner, balance=balance)
-    if "predates_router_loss" not in then and before.coefficient != balance.coefficient:
-        log.info(
-            "This run began before Covey had the routers' balance loss, so it goes on without. "
-            f"To add it, set {_ROUTER_LOSS}={before.coefficient}."
-        )
 
 
 def edits_to_repeat(then: dict[str, Any], now: dict[str, Any], part: str) -> dict[str, Any]:

@@ -13,7 +13,6 @@ from covey.run import checkpoints, snapshots
 from covey.run.banner import opening_lines
 from covey.run.folder import RunFolder
 from covey.run.hooks import OpenRunHooks, Owner
-from covey.run.identity import keep_router_default
 from covey.run.run import Run
 from covey.run.saving import check_can_be_saved
 from covey.run.signals import Stop
@@ -71,14 +70,10 @@ def set_length(run: Run) -> None:
 
 
 def describe(run: Run, folder: RunFolder, has_ended: bool = False) -> None:
-    config = run.output.to_dict()
-    balance = run.learner.balance
-    if balance.declared:  # None would not tell a run with the loss from one without
-        config["router_aux_loss_coef"] = balance.coefficient
     folder.describe(
         algorithm=run.algorithm.name,
         model=run.model_name,
-        config=config,
+        config=run.output.to_dict(),
         given=run.record.made_from,
         changes=run.record.changes,
         ended_at=run.step if has_ended else None,
@@ -110,7 +105,6 @@ def _begin(run: Run, checkpoint: Path | None, owner: Owner) -> None:
     earlier_length = None
     if checkpoint is not None:
         earlier_length = snapshots.restore(run, checkpoint, owner.follow_edits)
-        keep_router_default(run, checkpoints.read_state(checkpoint)["identity"])
     set_length(run)
     if earlier_length not in (None, run.state.max_steps) and run.schedule.depends_on_length:
         log.warning(
