@@ -17,13 +17,32 @@ import tempfile
 import time
 from typing import Any
 
+import torch
 from datasets import Dataset
 from peft import LoraConfig
-from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer, TrainerCallback
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForSequenceClassification,
+    AutoTokenizer,
+    TrainerCallback,
+)
 
 from covey.data.rows import open_rows
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+_SMALL = {"hidden_size": 512, "intermediate_size": 1792, "num_hidden_layers": 12, "tie_word_embeddings": True}
+_SMALL |= {"num_attention_heads": 4, "num_key_value_heads": 2}
+SHAPES = {
+    "qwen3_5_text": _SMALL
+    | {"head_dim": 128, "linear_num_key_heads": 8, "linear_num_value_heads": 8}
+    | {"linear_key_head_dim": 64, "linear_value_head_dim": 64},
+    "granitemoehybrid": _SMALL
+    | {"layer_types": (["linear_attention"] * 5 + ["full_attention"]) * 2, "shared_intermediate_size": 1792}
+    | {"num_local_experts": 0, "num_experts_per_tok": 0, "mamba_n_heads": 16, "mamba_d_head": 64, "mamba_d_state": 128},
+    "lfm2": _SMALL | {"layer_types": ["conv", "conv", "full_attention"] * 4},
+}
 
 
 @dataclasses.dataclass
@@ -39,6 +58,7 @@ class Workload:
     rows_per_batch: int = 8
     untied_every: int = 1
     shots: int = 0  # worked examples, from the file's `answer` column, in a system prompt that all prompts share
+    shape: str = ""  # one of SHAPES, with random weights. The model then gives only its tokenizer
 
 
 WORKLOADS = {
@@ -47,6 +67,7 @@ WORKLOADS = {
     "sparse": Workload(untied_every=4),
     "sentiment": Workload("grpo", "openai-community/gpt2", 0, 0, 4, 8, 24, 0.04, 32),
     "fewshot": Workload(lora=1, prompts_per_step=6, group=4, new_tokens=24, shots=4),
+    "hybrid": Workload(new_tokens=64, shape="qwen3_5_text"),
     "rloo": Workload("rloo", lora=1, group=4, new_tokens=64, beta=0.05),
     "ppo": Workload("ppo", "EleutherAI/pythia-160m", 0, 0, 4, 1, 53, 0.05, 4),
 }
@@ -58,6 +79,17 @@ class Clock(TrainerCallback):
 
     def on_step_end(self, *args: Any, **kwargs: Any) -> None:
         self.ends.append(time.perf_counter())
+
+
+def saved_at_random(work: Workload, folder: str) -> str:
+    words = AutoTokenizer.from_pretrained(work.model)
+    ids = {"vocab_size": len(words), "eos_token_id": words.eos_token_id, "pad_token_id": words.pad_token_id}
+    torch.manual_seed(0)
+    AutoModelForCausalLM.from_config(AutoConfig.for_model(work.shape, **SHAPES[work.shape], **ids)).save_pretrained(
+        folder
+    )
+    words.save_pretrained(folder)
+    return folder
 
 
 def group_method(work: Workload, texts: list[str], system: str, clock: Clock, tokens: list[int]) -> tuple[dict, dict]:
@@ -99,7 +131,9 @@ def race(library: str, work: Workload, rows: list[dict[str, Any]], overrides: di
     if library == "trl":  # its defaults, bf16 and checkpointing, are slow or refused on a CPU
         settings |= {"use_cpu": True, "bf16": False, "gradient_checkpointing": False}
     with tempfile.TemporaryDirectory() as folder:
-        args = getattr(module, f"{name}Config")(output_dir=folder, report_to="none", **settings | overrides)
+        if work.shape:
+            given["model"] = saved_at_random(work, f"{folder}/start")
+        args = getattr(module, f"{name}Config")(output_dir=f"{folder}/run", report_to="none", **settings | overrides)
         adapter = LoraConfig(task_type="CAUSAL_LM") if work.lora else None
         trainer = getattr(module, f"{name}Trainer")(args=args, peft_config=adapter, callbacks=[clock], **given)
         trainer.train()

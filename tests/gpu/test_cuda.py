@@ -7,7 +7,7 @@ import torch
 
 from covey.functional._tile import TorchTile, tile_maths
 from covey.models.forest_attention import varlen_kernel
-from tests import plain, tiny
+from tests import families, plain, tiny
 from tests.rollout.test_turns import turn_trainer
 from tests.run.test_resume import StopAt
 
@@ -30,6 +30,18 @@ def test_the_update_is_the_plain_one(family, bf16, said):
     plain.assert_same_update(start, trainer.model, expected, 0.1 if bf16 else 1e-3)
     assert metrics["sampling/sampling_logp_difference/mean"] < (0.03 if bf16 else 1e-4)
     assert "failed its check" not in said.text or family in ("mixtral", "qwen3_moe")  # routing may read on the host
+
+
+@pytest.mark.parametrize("bf16", [False, True])
+@pytest.mark.parametrize("kind", ["olmo_hybrid", "falcon_h1", "lfm3", "gpt_oss", "deepseek_v3", "gemma4", "llama4"])
+def test_so_is_that_of_every_kind_of_layer(kind, bf16):
+    trainer = tiny.sgd_trainer(model=families.model(kind), use_cpu=False, bf16=bf16)
+    assert not trainer._run.engine.network.policy.lacks
+    start, rollouts = copy.deepcopy(trainer.model), trainer.sample(["cabbage " * 25, "ab", "beef cafe " * 20])
+    metrics = trainer.update(rollouts)
+    expected = plain.grpo(start, rollouts, plain.grpo_advantages(trainer.score(rollouts), 4))
+    plain.assert_same_update(start, trainer.model, expected, 0.3 if bf16 else 1e-2)  # fused scans round to tf32
+    assert metrics["sampling/sampling_logp_difference/mean"] < (0.05 if bf16 else 1e-3)
 
 
 def test_turns_under_graphs():
