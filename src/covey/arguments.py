@@ -21,7 +21,7 @@ class Arguments:
     reward_tokenizers: list[Any] = field(default_factory=list)
     train_dataset: Any = None
     eval_dataset: Any = None
-    tokenizer: Any = None
+    tokenizer: Any = None  # or a processor, as may be each of reward_tokenizers
     callbacks: list[Any] = field(default_factory=list)
     optimizer: Any = None
     scheduler: Any = None

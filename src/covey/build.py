@@ -22,6 +22,8 @@ from covey.learn.schedule import Schedule
 from covey.models import roles
 from covey.models.loading import context_of, fingerprint, is_name, name_of
 from covey.models.probe import allow_for_rows
+from covey.models.processors import tokenizer_of
+from covey.models.towers import drop_weights, unused_weights
 from covey.parallel.choosing import choose_engine, world_of
 from covey.run.callbacks import Callbacks
 from covey.run.logbook import Logbook
@@ -72,7 +74,7 @@ class Builder:
         self.args = args = in_use(args, self.context)
         self.datasets = self._datasets(args, given, self.rows)
 
-        frozen_fingerprint = self._load_models()
+        from_the_models = self._load_models()
         self.provenance = Provenance()
         state = transformers.TrainerState()
         state.is_world_process_zero = world.is_main
@@ -83,6 +85,7 @@ class Builder:
         parts = self._parts(args, given, self.datasets, callbacks, running=None)
         self.run = Run(
             **parts,
+            **from_the_models,
             plan=plan,
             engine=engine,
             schedule=Schedule(engine.optimizer, args, given.scheduler),
@@ -96,17 +99,17 @@ class Builder:
             ),
             seed=args.seed,
             model_name=name_of(given.model),
-            frozen_fingerprint=frozen_fingerprint,
         )
         if world.size > 1:
             transformers.set_seed((args.seed + world.rank) % 2**32)  # for dropout and users' functions
 
     def _datasets(self, args: TrainerConfig, given: Arguments, rows: Any) -> Datasets:
         shows_bars = self.engine.world.is_main and not args.disable_tqdm
-        return Datasets(args, dataclasses.replace(given, train_dataset=rows), given.tokenizer, self.context, shows_bars)
+        tokenizer = tokenizer_of(given.tokenizer)
+        return Datasets(args, dataclasses.replace(given, train_dataset=rows), tokenizer, self.context, shows_bars)
 
-    def _load_models(self) -> float:
-        """Returns a checksum of the weights that stay as they are."""
+    def _load_models(self) -> dict[str, Any]:
+        """Returns the fields of a run that can be taken only before the weights are sharded."""
         args = self.args
         given = self.given
         engine = self.engine
@@ -114,14 +117,23 @@ class Builder:
         if args.tf32 is not None:
             torch.backends.cuda.matmul.allow_tf32 = args.tf32
         longest = self.datasets.longest_row(args.max_completion_length)
-        network = network_of(args, given, engine, self.loader, given.tokenizer, longest, self.algorithm.has_critic)
+        tokenizer = self.datasets.encoder.tokenizer
+        network = network_of(args, given, engine, self.loader, tokenizer, longest, self.algorithm.has_critic)
         self.frozen = roles.load_reference(network, given.ref_model, self.loader, longest) if args.beta else None
-        checksum = fingerprint(self.frozen or network)
+        unchanging = self.frozen or network
+        towers = {name for name in unused_weights(unchanging) if name.startswith("policy.")}
+        fields = {
+            "frozen_fingerprint": fingerprint(unchanging),
+            "fingerprint_of_text": fingerprint(unchanging, left_out=towers) if towers else None,
+            "leftovers": self.loader.leftovers(given.model, network.policy.model),
+        }
         if self.frozen is not None:
+            if is_name(given.ref_model) or (given.ref_model is None and engine.shards_weights):
+                drop_weights(self.frozen, towers)  # which it cannot share with the policy
             engine.place_frozen(self.frozen)
         learning.place_with_optimizer(args, given, engine, network)
         self.weights = edits.weights_that_train(engine)
-        return checksum
+        return fields
 
     def _parts(
         self, args: TrainerConfig, given: Arguments, datasets: Datasets, callbacks: Callbacks, running: Run | None
@@ -130,7 +142,8 @@ class Builder:
         engine = self.engine
         algorithm = self.algorithm(args, given.advantage_estimator, given.objective)
         sampler = sampler_of(args, given, engine, datasets, running.sampler.generator if running else None)
-        scorer, rule = scorer_of(args, given, engine, given.tokenizer, self.loader, algorithm.reward_models_read_ids)
+        tokenizer = datasets.encoder.tokenizer
+        scorer, rule = scorer_of(args, given, engine, tokenizer, self.loader, algorithm.reward_models_read_ids)
         passes = learning.passes_of(args, engine, running.measurer.passes if running else None)
         measurer = learning.measurer_of(args, engine, passes, self.frozen, sampler.generator)
         return {
@@ -138,7 +151,8 @@ class Builder:
             "prompts": datasets.train,
             "held_out": datasets.held_out,
             "open_held_out": datasets.open_held_out,
-            "tokenizer": given.tokenizer,
+            "tokenizer": tokenizer,
+            "processing_class": given.tokenizer,
             "sampler": sampler,
             "scorer": scorer,
             "reward_rule": rule,
@@ -158,7 +172,7 @@ class Builder:
         same_task = Arguments(
             model=model,
             rewards=list(self.run.scorer.sources.values()),
-            tokenizer=None if is_name(model) else self.run.tokenizer,
+            tokenizer=None if is_name(model) else self.run.processing_class,
             quantization_config=self.given.quantization_config if is_name(model) else None,
             tools=self.given.tools,
             environment=self.given.environment,

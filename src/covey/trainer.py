@@ -317,7 +317,7 @@ class Trainer(TrainerSurface):
         run = self._run
         model = vars(self).get("model")
         other = None if model is run.engine.network.policy.model else model  # a merged adapter, for one
-        with overridden("tokenizer", [(run, vars(self).get("processing_class") or run.tokenizer)]):
+        with overridden("processing_class", [(run, vars(self).get("processing_class") or run.processing_class)]):
             saving.save_model(run, Path(output_dir or self._output_dir), other)
 
 

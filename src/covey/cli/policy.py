@@ -69,7 +69,7 @@ def _check_agrees(model: ModelConfig, folder: str, names: set[str], trust_remote
     asked = get_peft_config(with_adapter)
     differing = {name for name in names if _setting(saved, name) != _setting(asked, name)}
     if "lora_target_modules" in differing:  # PEFT saves all-linear as the names that it stood for
-        layers = [_adapted_layers(saved, config.target_modules, trust_remote_code) for config in (saved, asked)]
+        layers = [_adapted_layers(folder, config.target_modules, trust_remote_code) for config in (saved, asked)]
         if layers[0] == layers[1]:
             differing.remove("lora_target_modules")
     if differing:
@@ -85,17 +85,21 @@ def _setting(config: Any, option: str) -> Any:
     return sorted(value) or None if isinstance(value, list | set) else value
 
 
-def _adapted_layers(saved: Any, targets: Any, trust_remote_code: bool) -> set[str]:
+def _adapted_layers(folder: str, targets: Any, trust_remote_code: bool) -> set[str]:
     """The layers of the adapter's base that these targets select. No weight is loaded."""
     import peft
     import torch
-    from transformers import AutoConfig, AutoModelForCausalLM
 
-    config = AutoConfig.from_pretrained(saved.base_model_name_or_path, trust_remote_code=trust_remote_code)
+    from covey.models.classes import skeleton
+    from covey.models.loading import Loader
+
+    loader = Loader(trust_remote_code)
+    base = skeleton(loader.class_of(folder), loader.config(folder), trust_remote_code)
+    excluded = getattr(peft.PeftConfig.from_pretrained(folder), "exclude_modules", None)
+    config = peft.LoraConfig(target_modules=targets, exclude_modules=excluded)
     with torch.device("meta"):
-        base = AutoModelForCausalLM.from_config(config, trust_remote_code=trust_remote_code)
         try:
-            return set(peft.get_peft_model(base, peft.LoraConfig(target_modules=targets)).targeted_module_names)
+            return set(peft.get_peft_model(base, config).targeted_module_names)
         except ValueError:  # they select none
             return set()
 

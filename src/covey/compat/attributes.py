@@ -10,6 +10,7 @@ from transformers import GenerationConfig, PreTrainedTokenizerBase
 from covey.arguments import Arguments, listed
 from covey.config.common import TrainerConfig
 from covey.errors import UsageError
+from covey.models.processors import is_processor
 from covey.rollout.reward_model import RewardModel
 from covey.run.run import Run
 
@@ -102,7 +103,9 @@ def _from_the_run(run: Run, config: TrainerConfig, given: Arguments) -> dict[str
         "callback_handler": run.callbacks.handler,
         "tools": list(given.tools or ()),
         "reward_funcs": [source.model if isinstance(source, RewardModel) else source for source in sources.values()],
-        "reward_processing_classes": [x.tokenizer if isinstance(x, RewardModel) else None for x in sources.values()],
+        "reward_processing_classes": [
+            x.processing_class if isinstance(x, RewardModel) else None for x in sources.values()
+        ],
         "reward_func_names": list(sources),
         "reward_weights": torch.tensor(config.reward_weights or [1.0] * len(sources), dtype=torch.float64),
         "num_generations_eval": config.num_generations_eval or config.num_generations,
@@ -142,6 +145,8 @@ def _mark(name: str, value: Any) -> Any:
         return copy.deepcopy(vars(value))
     if isinstance(value, PreTrainedTokenizerBase):
         return id(value), value.chat_template, value.eos_token
+    if is_processor(value):
+        return id(value), value.chat_template, _mark(name, value.tokenizer)
     if name.endswith("dataset"):
         is_listed = isinstance(value, Sized) and hasattr(value, "__getitem__") and not hasattr(value, "set_epoch")
         return id(value), len(value) if is_listed else None

@@ -4,7 +4,9 @@ from collections.abc import Mapping, Sequence
 from os.path import commonprefix
 from typing import Any
 
+from covey.data.templates import rendered
 from covey.errors import UsageError
+from covey.models.processors import tokenizer_of
 
 Row = Mapping[str, Any]
 
@@ -61,7 +63,7 @@ def apply_chat_template(
 ) -> dict[str, Any]:
     """The row's chats as text: `messages` as `text`, a prompt ready to be answered, and an answer without its prompt.
 
-    processing_class: the tokenizer, which older scripts pass as `tokenizer`.
+    processing_class: the tokenizer or a processor, which older scripts pass as `tokenizer`.
     """
     tokenizer = template_kwargs.pop("tokenizer", processing_class)
     if tokenizer is None:
@@ -73,7 +75,7 @@ def apply_chat_template(
     options = (example.get("chat_template_kwargs") or {}) | template_kwargs
 
     def text_of(messages: list[Any], **ending: bool) -> str:
-        return tokenizer.apply_chat_template(messages, tools=tools or None, tokenize=False, **options | ending)
+        return rendered(tokenizer_of(tokenizer), messages, tools=tools or None, **options | ending)
 
     if "messages" in example:
         return {"text": text_of(example["messages"])}

@@ -11,6 +11,7 @@ import transformers
 from torch import nn
 
 from covey.errors import UsageError
+from covey.models.processors import is_processor
 
 
 def get_kbit_device_map() -> dict[str, int] | None:
@@ -53,7 +54,9 @@ def clone_chat_template(
     Returns them, with the ids of the new tokens. Those include fillers, which give every row of the embedding a token.
     """
     source = transformers.AutoTokenizer.from_pretrained(source_tokenizer_path, trust_remote_code=False)
-    tokenizer.chat_template = source.get_chat_template()
+    given = tokenizer
+    tokenizer = given.tokenizer if is_processor(given) else given
+    given.chat_template = tokenizer.chat_template = source.get_chat_template()
     known = tokenizer.get_vocab()
     tokenizer.add_tokens([token for token in source.added_tokens_decoder.values() if token.content not in known])
     tokenizer.eos_token = source.eos_token
@@ -65,4 +68,4 @@ def clone_chat_template(
     taken = tokenizer.get_vocab()
     fillers = (name for number in itertools.count() if (name := f"<extra_id_{number}>") not in taken)
     tokenizer.add_tokens(list(itertools.islice(fillers, rows - len(tokenizer))))
-    return model, tokenizer, sorted(index for token, index in tokenizer.get_vocab().items() if token not in known)
+    return model, given, sorted(index for token, index in tokenizer.get_vocab().items() if token not in known)

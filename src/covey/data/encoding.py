@@ -8,6 +8,7 @@ from typing import Any
 
 from covey.data.messages import as_written, checked_messages
 from covey.data.rows import Row
+from covey.data.templates import rendered
 from covey.errors import UsageError
 from covey.trace import Message, Prompt
 
@@ -116,7 +117,7 @@ class PromptEncoder:
         goes_on = messages[-1]["role"] == "assistant"
         options = {"add_generation_prompt": not goes_on, "continue_final_message": goes_on, **self.template_kwargs}
         try:
-            return self.tokenizer.apply_chat_template(as_written(messages), **options | {"tokenize": False})
+            return rendered(self.tokenizer, as_written(messages), **options)
         except Exception as error:  # a template is a program, and may raise anything
             raise UsageError(f"{where} does not fit the chat template: {error!s:.300}. Change its messages.") from error
 
@@ -158,10 +159,10 @@ class PromptEncoder:
     def _opening(self) -> list[int]:
         """The ids that the chat template puts before a first user message."""
         try:
-            rendered = self._render([{"role": "user", "content": "\ue000"}], "")
+            text = self._render([{"role": "user", "content": "\ue000"}], "")
         except UsageError:
             return []
-        return self._tokenize([rendered.partition("\ue000")[0].rstrip(" ")])[0]
+        return self._tokenize([text.partition("\ue000")[0].rstrip(" ")])[0]
 
     def _cut_ids(self, ids: list[int], limit: int) -> list[int] | None:
         """Keep the end, and the start as far as it is BOS or the opening of a template that was already applied."""

@@ -10,16 +10,33 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.utils import parametrize
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM
 
 from covey.errors import UsageError
 from covey.generate.draws import Filters
 from covey.generate.protocol import LINGER, Job, Key, Request, RequestQueue
+from covey.models.classes import skeleton
 from covey.models.network import Network, unwrapped
+from covey.models.towers import text_only_name
 from covey.trace import Segment
 
 
-def merged_weights(model: Any) -> Iterator[tuple[str, Tensor]]:
-    """The weights under their names in a checkpoint, with LoRA added in new tensors, so that the base is untouched."""
+def served_model(model: Any) -> Any:
+    """What vLLM is told that it runs. Of a wrapped model that is the language model, which needs no processor."""
+    base = unwrapped(model)
+    text_config = base.config.get_text_config()
+    if text_config is base.config:
+        return base
+    if type(text_config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+        raise UsageError(
+            f"use_vllm gives vLLM the language model alone, but that of {type(base).__name__} has no class of its "
+            "own. Sample without use_vllm."
+        )
+    return skeleton(AutoModelForCausalLM, text_config)
+
+
+def merged_weights(model: Any, served: Any) -> Iterator[tuple[str, Tensor]]:
+    """The weights under their names in a checkpoint of `served`. LoRA is added in new tensors, not to the base."""
     from transformers.core_model_loading import revert_weight_conversion
 
     base = unwrapped(model)
@@ -31,8 +48,11 @@ def merged_weights(model: Any) -> Iterator[tuple[str, Tensor]]:
             if "modules_to_save" in parts:
                 del parts[parts.index("modules_to_save") : parts.index("modules_to_save") + 2]
             plain[".".join(parts)] = weight.detach()
+    if type(served) is not type(base):
+        plain = {alone: weight for name, weight in plain.items() if (alone := text_only_name(base, name))}
+        adapted = {alone: module for name, module in adapted.items() if (alone := text_only_name(base, name))}
     layers = {id(plain[f"{name}.weight"]): module for name, module in adapted.items()}
-    for name, weight in revert_weight_conversion(base, plain).items():
+    for name, weight in revert_weight_conversion(served, plain).items():
         if module := layers.pop(id(weight), None):
             weight = weight.float() + sum(module.get_delta_weight(a) for a in module.active_adapters if a in module.r)
         yield name, weight
@@ -76,7 +96,7 @@ class VLLMGenerator:
         self.asleep = False
         self.tokens_computed = 0
         self._queue = RequestQueue(self._step, LINGER)
-        model = unwrapped(network.policy.model)
+        self.served = model = served_model(network.policy.model)
         config = type(model.config).from_dict(model.config.to_dict() | {"architectures": [type(model).__name__]})
         # For a model that it runs through transformers, vLLM patches the class that the trainer runs too.
         type(model.base_model).do_not_compile = True
@@ -84,7 +104,7 @@ class VLLMGenerator:
         config.save_pretrained(self.folder.name)
         defaults = {
             "load_format": "dummy",
-            "dtype": network.autocast or model.dtype,
+            "dtype": network.autocast or unwrapped(network.policy.model).dtype,
             "skip_tokenizer_init": True,
             "generation_config": "vllm",
             "logprobs_mode": "raw_logprobs" if self.gives_raw_logprobs else "processed_logprobs",
@@ -122,7 +142,8 @@ class VLLMGenerator:
 
     @torch.no_grad()
     def send_weights(self, network: Network) -> None:
-        self.engine.collective_rpc("reload_weights", kwargs={"weights_iterator": merged_weights(network.policy.model)})
+        weights = merged_weights(network.policy.model, self.served)
+        self.engine.collective_rpc("reload_weights", kwargs={"weights_iterator": weights})
         self.engine.reset_prefix_cache()
 
     async def generate(self, request: Request) -> Segment:

@@ -1,8 +1,10 @@
-"""A PEFT adapter's folder: its base, and what it holds in place of the base's weights.
+"""PEFT adapters: a new one, and a folder's, with its base and what it holds in place of the base's weights.
 
 peft is imported only once there is an adapter, as that takes seconds.
 """
 
+import copy
+import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -11,7 +13,54 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, GenerationConfig
 
+from covey.errors import UsageError
+from covey.models.towers import tower_names
+
 _PREFIX = "base_model.model."
+
+
+def adapted(model: Any, peft_config: Any, spares_towers: bool) -> Any:
+    """The model with a new adapter, if one is asked for. spares_towers: even those that peft could adapt."""
+    if peft_config is not None:
+        if hasattr(model, "peft_config"):
+            raise UsageError("The model already has an adapter. Drop peft_config to train it on, or merge it first.")
+        from peft import get_peft_model
+
+        model = get_peft_model(model, _for_towers(model, peft_config, spares_towers))
+    if any(config.is_prompt_learning for config in getattr(model, "peft_config", {}).values()):
+        raise UsageError("Prompt and prefix tuning are not supported. Use an adapter such as LoRA.")
+    if not any(parameter.requires_grad for parameter in model.parameters()):
+        raise UsageError("The model has no trainable weights. Load an adapter with is_trainable=True.")
+    return model
+
+
+def targeted(model: Any, config: Any) -> list[str]:
+    """The modules that the config names. A shorthand or a default, which fits any model, names none."""
+    from peft.tuners.tuners_utils import check_target_module_exists
+
+    if getattr(config, "target_modules", None) in (None, "all-linear"):
+        return []
+    return [name for name, _ in model.named_modules() if check_target_module_exists(config, name)]
+
+
+def _for_towers(model: Any, config: Any, spares_towers: bool) -> Any:
+    """The config, or a copy that excludes the towers. That is saved with the adapter, so peft loads it alike."""
+    towers = tower_names(model) if hasattr(config, "exclude_modules") else []
+    if not towers:
+        return config
+    in_a_tower = rf"({'|'.join(map(re.escape, towers))})(\..*)?"
+    named = targeted(model, config)
+    of_towers = [name for name in named if re.fullmatch(in_a_tower, name)]
+    if named and named == of_towers:
+        raise UsageError(f"target_modules names only layers that text does not reach, such as {named[0]}.")
+    # peft refuses a module that only holds a layer, and a tower may have such under a name that the decoder uses.
+    if not (spares_towers or any(list(model.get_submodule(name).children()) for name in of_towers)):
+        return config
+    own = config.exclude_modules or ()
+    patterns = [own] if isinstance(own, str) else [rf"(.*\.)?{re.escape(name)}" for name in sorted(own)]
+    config = copy.deepcopy(config)
+    config.exclude_modules = "|".join([*patterns, in_a_tower])
+    return config
 
 
 def adapter_base(name: str) -> str | None:
@@ -31,6 +80,12 @@ def _shapes(folder: str) -> dict[str, torch.Size]:
     return {name.removeprefix(_PREFIX).replace(".base_layer", ""): weight.shape for name, weight in weights.items()}
 
 
+def adapter_modules(folder: str) -> set[str]:
+    """The names of the modules that its weights lie in, at any depth."""
+    paths = [name.split(".") for name in _shapes(folder)]
+    return {".".join(path[:depth]) for path in paths for depth in range(1, len(path))}
+
+
 def outputs_in_adapter(folder: str, names: Iterable[str]) -> dict[str, int]:
     """The rows of each of those weights of the base that it replaces."""
     shapes = _shapes(folder)
@@ -43,7 +98,20 @@ def load_adapter(base: Any, folder: str, is_trainable: bool) -> Any:
     _resize_embeddings(base, folder)
     if (Path(folder) / "generation_config.json").is_file():  # which says where it was trained to stop
         base.generation_config = GenerationConfig.from_pretrained(folder)
-    return PeftModel.from_pretrained(base, folder, is_trainable=is_trainable)
+    try:
+        model = PeftModel.from_pretrained(base, folder, is_trainable=is_trainable)
+    except KeyError as error:
+        raise ValueError(f"it lacks {error}, which its config has in modules_to_save") from error
+    # peft passes over a key that fits nothing, and only this call says which.
+    renamings = getattr(base, "_checkpoint_conversion_mapping", None)
+    result = model.load_adapter(folder, "default", is_trainable=is_trainable, key_mapping=renamings)
+    if strays := sorted(key.replace(".default", "") for key in result.unexpected_keys):
+        others = f" (and {len(strays) - 1} more)" if len(strays) > 1 else ""
+        raise ValueError(
+            f"its key {strays[0]}{others} matches no module of {type(base).__name__}. Check base_model_name_or_path "
+            "and target_modules in its adapter_config.json"
+        )
+    return model
 
 
 def add_resized_head(base: Any, folder: Path) -> None:

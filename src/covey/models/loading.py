@@ -2,7 +2,7 @@
 
 import copy
 import os
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -14,9 +14,13 @@ from torch import nn
 
 from covey.console import log
 from covey.errors import UsageError
-from covey.models.adapters import adapter_base, load_adapter, outputs_in_adapter
+from covey.models.adapters import adapter_base, adapter_modules, load_adapter, outputs_in_adapter, targeted
+from covey.models.classes import own_class, refuse_encoder_decoder, skeleton, text_only_class
+from covey.models.leftovers import Leftovers
 from covey.models.network import unwrapped
+from covey.models.processors import processor_files, template_in
 from covey.models.quantized import prepare_quantized_layers
+from covey.models.towers import is_wrapped, text_only_name
 from covey.models.wrappers import bare
 
 _HUB_OPTIONS = ("revision", "token", "cache_dir", "local_files_only")
@@ -45,6 +49,8 @@ def stop_ids_of(model: Any, tokenizer: Any) -> list[int]:
 def _explained(what: str, name: str) -> Iterator[None]:
     try:
         yield
+    except UsageError:
+        raise
     except (OSError, ValueError, ImportError) as error:
         raise UsageError(f"Could not load the {what} {name!r}: {error}") from error
 
@@ -68,8 +74,7 @@ class Loader:
         self.options.setdefault("dtype", self.options.pop("torch_dtype", "float32"))
 
     def _hub_options(self) -> dict[str, Any]:
-        shared = {key: self.options[key] for key in _HUB_OPTIONS if key in self.options}
-        return shared | {"trust_remote_code": self.trust_remote_code}
+        return {key: self.options[key] for key in _HUB_OPTIONS if key in self.options}
 
     def tokenizer(self, model: Any, argument: str) -> Any:
         name = name_of(model)
@@ -79,26 +84,81 @@ class Loader:
             name = adapter_base(name) or name
         options = self._hub_options() if argument == "processing_class" else {}
         with _explained("tokenizer of", name):
-            options["trust_remote_code"] = self.trust_remote_code
-            return transformers.AutoTokenizer.from_pretrained(name, **options)
+            loaded = transformers.AutoTokenizer.from_pretrained(
+                name, trust_remote_code=self.trust_remote_code, **options
+            )
+            loaded.chat_template = loaded.chat_template or template_in(processor_files(name, options))
+        return loaded
 
     def config(self, model: Any) -> Any:
         if not is_name(model):
             return unwrapped(model).config
         with _explained("model", str(model)):
-            return transformers.AutoConfig.from_pretrained(adapter_base(model) or str(model), **self._hub_options())
+            return transformers.AutoConfig.from_pretrained(
+                adapter_base(model) or str(model), trust_remote_code=self.trust_remote_code, **self._hub_options()
+            )
 
-    def causal(self, model: Any) -> nn.Module:
-        model = self._load_causal(str(model)) if is_name(model) else model
+    def causal(self, model: Any, peft_config: Any = None, like: Any = None) -> nn.Module:
+        """peft_config: of the adapter that it is about to get. like: a model whose class it should have if it can."""
+        config = self.config(model)
+        refuse_encoder_decoder(config)
+        if is_name(model):
+            with _explained("model", str(model)):
+                model = self._load_causal(str(model), self.class_of(str(model), peft_config, like))
         prepare_quantized_layers(model)
         return model
 
-    def _load_causal(self, name: str) -> nn.Module:
+    def class_of(self, name: str, peft_config: Any = None, like: Any = None) -> Any:
+        """The checkpoint's own, unless an adapter names its modules as the text-only class does."""
+        config = self.config(name)
+        own = own_class(config, self.trust_remote_code)
+        if text_only_class(config) is None:
+            return own
+        text_only = transformers.AutoModelForCausalLM
+        if type(unwrapped(like)) is text_only_class(config):
+            return text_only
+        is_adapter = adapter_base(name) is not None
+        if not is_adapter and peft_config is None:
+            return own
+        whole, alone = (skeleton(kind, config, self.trust_remote_code) for kind in (own, text_only))
+        if is_adapter:
+            stored = adapter_modules(name)
+            fits = [len(stored & dict(each.named_modules()).keys()) for each in (whole, alone)]
+        else:
+            fits = [len(targeted(each, peft_config)) for each in (whole, alone)]
+        return text_only if fits[1] > fits[0] else own
+
+    def _load_causal(self, name: str, kind: Any) -> nn.Module:
         base = adapter_base(name)
-        with _explained("model", name):
-            options = self.options | {"trust_remote_code": self.trust_remote_code}
-            loaded = transformers.AutoModelForCausalLM.from_pretrained(base or name, **options)
-            return loaded if base is None else load_adapter(loaded, name, is_trainable=True)
+        options = self.options | {"trust_remote_code": self.trust_remote_code}
+        seeded = torch.get_rng_state()
+        loaded, info = kind.from_pretrained(base or name, **options | {"output_loading_info": True})
+        can_do_without = kind is not transformers.AutoModelForCausalLM and text_only_class(loaded.config)
+        if can_do_without and not all(text_only_name(loaded, key) for key in info["missing_keys"]):
+            log.warning(f"{base or name} lacks weights of {type(loaded).__name__}, so its language model trains alone.")
+            del loaded
+            torch.set_rng_state(seeded)  # the missing weights were drawn from it
+            return self._load_causal(name, transformers.AutoModelForCausalLM)
+        return loaded if base is None else load_adapter(loaded, name, is_trainable=True)
+
+    def leftovers(self, given: Any, loaded: Any) -> Leftovers:
+        """given: the policy as the user named or passed it. For one that is passed, nothing is downloaded."""
+        model = unwrapped(loaded)
+        source = model.config.name_or_path
+        found = Leftovers()
+        if not source:
+            return found
+        as_loaded = {"revision": getattr(model.config, "_commit_hash", None), "local_files_only": True}
+        options = self._hub_options() if is_name(given) else as_loaded
+        if is_wrapped(model.config):
+            of_the_adapter = processor_files(str(given), {}) if is_name(given) and adapter_base(given) else {}
+            found.files = of_the_adapter or processor_files(source, options)
+        is_as_stored = model.config.architectures == [type(model).__name__] and not getattr(
+            model, "is_quantized", False
+        )
+        if is_as_stored and not hasattr(loaded, "peft_config"):
+            found.note_weights(model, options)
+        return found
 
     def classifier(self, model: Any, role: str) -> Any:
         """A model with one output per sequence. role: "reward model" or "value model"."""
@@ -144,24 +204,10 @@ def _head_weights(classifier: nn.Module) -> list[str]:
     return [name for name, weight in classifier.named_parameters() if weight.shape[:1] == (1,)]
 
 
-def adapted(model: Any, peft_config: Any) -> nn.Module:
-    """The model with a new adapter, if one is asked for."""
-    if peft_config is not None:
-        if hasattr(model, "peft_config"):
-            raise UsageError("The model already has an adapter. Drop peft_config to train it on, or merge it first.")
-        from peft import get_peft_model
-
-        model = get_peft_model(model, peft_config)
-    if any(config.is_prompt_learning for config in getattr(model, "peft_config", {}).values()):
-        raise UsageError("Prompt and prefix tuning are not supported. Use an adapter such as LoRA.")
-    if not any(parameter.requires_grad for parameter in model.parameters()):
-        raise UsageError("The model has no trainable weights. Load an adapter with is_trainable=True.")
-    return model
-
-
-def fingerprint(module: nn.Module) -> float:
+def fingerprint(module: nn.Module, left_out: Collection[str] = ()) -> float:
     """A number that tells one set of frozen weights from another."""
-    frozen = [p.detach().flatten() for p in module.parameters() if not p.requires_grad and p.is_floating_point()]
+    weights = [weight for name, weight in module.named_parameters() if name not in left_out]
+    frozen = [p.detach().flatten() for p in weights if not p.requires_grad and p.is_floating_point()]
     samples = [p[:: max(1, len(p) // 4096)].cpu().to(torch.float64) for p in frozen]
     # 4-bit weights that are stored in a floating type can have any pattern of bits.
     return sum(sample.nan_to_num(nan=0, posinf=0, neginf=0).abs().sum().item() for sample in samples)

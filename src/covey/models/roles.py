@@ -9,6 +9,7 @@ from covey.errors import UsageError
 from covey.models.loading import Loader, is_name
 from covey.models.network import Backbone, Network, unwrapped
 from covey.models.probe import probe_training
+from covey.models.towers import unused_weights
 from covey.models.wrappers import bare
 
 
@@ -41,11 +42,21 @@ def _share_weights(critic: nn.Module, other: Any) -> bool:
     return critic is other or (isinstance(other, nn.Module) and not trained.isdisjoint(other.parameters()))
 
 
+def _shared_weights(network: Network) -> dict[nn.Parameter, nn.Parameter]:
+    """Those that never change. A tower's get a second handle, as freezing the copy must not freeze the user's model."""
+    unused = unused_weights(network.policy)
+    return {
+        weight: nn.Parameter(weight.data, requires_grad=False) if weight.requires_grad else weight
+        for name, weight in network.policy.named_parameters()
+        if name in unused or not weight.requires_grad
+    }
+
+
 def load_reference(network: Network, ref_model: Any, loader: Loader, longest: int | None) -> Network:
     """By default, the policy as it is now."""
     if ref_model is None:
-        return network.frozen_copy()
-    model = loader.causal(ref_model)
+        return network.frozen_copy(_shared_weights(network))
+    model = loader.causal(ref_model, like=network.policy.model)
     trained = {id(weight) for weight in network.parameters() if weight.requires_grad}
     if trained & {id(weight) for weight in model.parameters()}:
         raise UsageError("ref_model shares weights with the model, so it would move with it. Leave it out.")

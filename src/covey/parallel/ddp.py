@@ -1,6 +1,6 @@
 """The engine of one process, and of DDP."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -22,6 +22,7 @@ class DDP:
     shards_weights = False
     in_lockstep = False
     layout = "whole"
+    unused: Collection[str] = ()
 
     def __init__(self, world: World, max_norm: float) -> None:
         self.name = "DDP" if world.size > 1 else "one process"
@@ -31,7 +32,7 @@ class DDP:
     def place(self, network: Network, make_optimizer: MakeOptimizer) -> None:
         replicate(network, self.world)
         self.network = network
-        self.trained = trained_weights(network)
+        self.trained = trained_weights(network, self.unused)
         self.optimizer = make_optimizer(list(self.trained.values()))
         self.masters = Masters(self.trained, self.optimizer, network.autocast)
 

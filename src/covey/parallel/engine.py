@@ -1,6 +1,6 @@
 """What the rest of Covey asks of DDP, FSDP2 and ZeRO."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
@@ -23,6 +23,7 @@ class Engine(Protocol):
     shards_weights: bool  # a forward pass needs every process
     in_lockstep: bool  # and so does a backward pass
     layout: str  # of its state in a checkpoint
+    unused: Collection[str]  # the network's weights that no pass reaches. They do not train, whatever their flags say
 
     # These three exist once `place` has been called.
     network: Network
@@ -60,5 +61,5 @@ class Engine(Protocol):
         """saved: a mapping like `state`'s, whose tensors are whole unless the layout is one process's own."""
 
 
-def trained_weights(network: Network) -> dict[str, nn.Parameter]:
-    return {name: weight for name, weight in network.named_parameters() if weight.requires_grad}
+def trained_weights(network: Network, unused: Collection[str] = ()) -> dict[str, nn.Parameter]:
+    return {name: weight for name, weight in network.named_parameters() if weight.requires_grad and name not in unused}

@@ -1,6 +1,6 @@
 """The FSDP2 engine."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -20,6 +20,7 @@ class FSDP2:
     shards_weights = True
     in_lockstep = True
     layout = "rows"
+    unused: Collection[str] = ()
 
     def __init__(self, world: World, max_norm: float) -> None:
         self.world = world
@@ -29,7 +30,7 @@ class FSDP2:
         self.gatherer = Gatherer(network, self.world)
         shard(network, self.world, self.name)
         self.network = network
-        self.trained = trained_weights(network)
+        self.trained = trained_weights(network, self.unused)
         self.optimizer = make_optimizer(list(self.trained.values()))
         self.masters = Masters(self.trained, self.optimizer, network.autocast)
 

@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -24,6 +24,7 @@ class ZeRO:
     """
 
     in_lockstep = True
+    unused: Collection[str] = ()
 
     def __init__(self, world: World, max_norm: float, options: dict[str, Any]) -> None:
         if world.device.type == "cpu":
@@ -51,7 +52,7 @@ class ZeRO:
         else:
             replicate(network, self.world)
         self.network = network
-        self.trained = trained_weights(network)
+        self.trained = trained_weights(network, self.unused)
         self.optimizer = make_optimizer(list(self.trained.values()))
         config = self._config(bf16=torch.bfloat16 in types)
         self.engine = self.deepspeed.initialize(model=network, optimizer=self.optimizer, config=config)[0]

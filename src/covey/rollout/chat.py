@@ -4,6 +4,7 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
+from covey.data.templates import rendered
 from covey.generate.text import decoded
 from covey.trace import Message
 
@@ -23,10 +24,9 @@ class ChatFormat:
 
         is_closed: the policy wrote the turn's end marker. After a stop string it has not, so the marker comes first.
         """
-        render = self.tokenizer.apply_chat_template
         chat = [{"role": "user", "content": "?"}, turn]
-        before = render(chat, tokenize=False, **self.template_options)
-        whole = render(chat + replies, tokenize=False, add_generation_prompt=True, **self.template_options)
+        before = rendered(self.tokenizer, chat, **self.template_options)
+        whole = rendered(self.tokenizer, chat + replies, add_generation_prompt=True, **self.template_options)
         # Counting end markers survives templates that rewrite earlier turns, as those that drop reasoning do.
         end = max((stop for stop in self.stop_texts if stop in before), key=before.rfind, default=None)
         rest = whole.split(end, before.count(end))[-1] if end else whole[len(os.path.commonprefix([before, whole])) :]
@@ -35,7 +35,7 @@ class ChatFormat:
     def _closing(self, end: str | None) -> str:
         """What follows a turn's text, as far as that end marker if there is one."""
         chat = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _MARK}]
-        closing = self.tokenizer.apply_chat_template(chat, tokenize=False, **self.template_options).rpartition(_MARK)[2]
+        closing = rendered(self.tokenizer, chat, **self.template_options).rpartition(_MARK)[2]
         return closing if end is None else closing.rpartition(end)[0] + end
 
     def encode(self, text: str) -> list[int]:

@@ -8,11 +8,13 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 
 from covey.console import log
+from covey.data.templates import rendered
 from covey.generate.text import decoded
 from covey.memory import Budget
 from covey.models.loading import Loader, context_of, is_name, name_of, too_many_outputs
 from covey.models.network import dropout_mode
 from covey.models.overrides import overridden
+from covey.models.processors import tokenizer_of
 from covey.models.wrappers import core_of, is_pipeline, reads_tokens
 from covey.parallel.engine import Engine
 from covey.trace import Group, Prompt, Trace, prompts_of
@@ -37,7 +39,8 @@ class RewardModel:
         self.__name__ = name.rstrip("/").rpartition("/")[2] or "reward_model"
         self.model = model
         self.config = core_of(model).config
-        self.tokenizer = tokenizer
+        self.processing_class = tokenizer
+        self.tokenizer = tokenizer = tokenizer_of(tokenizer)
         self.policy_tokenizer = policy_tokenizer
         self.engine = engine
         self.rows = rows
@@ -62,7 +65,7 @@ class RewardModel:
             chat = [*earlier, last, first, *later]
         if self.tokenizer.chat_template is None:
             return "\n\n".join(str(message["content"]) for message in chat), False
-        return self.tokenizer.apply_chat_template(chat, tokenize=False), True
+        return rendered(self.tokenizer, chat), True
 
     def _rows(self, group: Group) -> list[list[int]]:
         prompts = prompts_of([group])

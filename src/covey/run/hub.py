@@ -5,6 +5,7 @@ from typing import Any
 
 import yaml
 
+from covey.models.processors import PROCESSOR_FILES
 from covey.run.folder import versions
 
 _PAPERS = {"grpo": "2402.03300", "rloo": "2402.14740", "ppo": "1909.08593"}
@@ -13,7 +14,7 @@ _SHOWN = ("learning_rate", "num_generations", "max_completion_length", "temperat
 _UPLOADED = [
     *("README.md", "config.json", "generation_config.json", "adapter_config.json", "adapter_model.safetensors"),
     *("model*.safetensors", "model.safetensors.index.json", "tokenizer*", "special_tokens_map.json", "vocab.*"),
-    *("merges.txt", "added_tokens.json", "chat_template.jinja", "spiece.model"),
+    *("merges.txt", "added_tokens.json", "chat_template.jinja", "spiece.model", *PROCESSOR_FILES),
 ]
 
 

@@ -3,6 +3,8 @@
 from collections.abc import Iterable
 from pathlib import Path
 
+from covey.models.processors import PROCESSOR_FILES
+
 ADAPTER = "adapter_config.json"
 _CONFIGS = ("config.json", ADAPTER)
 _WEIGHTS = (
@@ -13,7 +15,7 @@ _BESIDE = ("generation_config.json", "tokenizer.json", "tokenizer_config.json", 
 # Files of these names are a model's only where its weights are.
 _BESIDE_WEIGHTS = (
     *("special_tokens_map.json", "added_tokens.json", "vocab.json", "vocab.txt", "merges.txt", "tokenizer.model"),
-    *("spiece.model", "additional_chat_templates/*.jinja"),
+    *("spiece.model", "additional_chat_templates/*.jinja", *PROCESSOR_FILES),
 )
 
 

@@ -17,6 +17,7 @@ from covey.learn.learner import Learner, Minibatch
 from covey.learn.measurer import Measurer
 from covey.learn.reference import Reference
 from covey.learn.schedule import Schedule
+from covey.models.leftovers import Leftovers
 from covey.parallel.engine import Engine
 from covey.parallel.world import World
 from covey.rollout.rewards import RewardRule, Rewards
@@ -85,6 +86,7 @@ class Run:
     held_out: dict[str, PromptStream]  # by the infix of their metrics
     open_held_out: Callable[[Any], dict[str, PromptStream]]
     tokenizer: Any
+    processing_class: Any  # the tokenizer, or the processor that holds it
     sampler: Sampler
     scorer: Scorer
     reward_rule: RewardRule
@@ -105,7 +107,9 @@ class Run:
     seed: int
     refill_factor: int | None  # dynamic sampling's bound
     model_name: str
-    frozen_fingerprint: float
+    leftovers: Leftovers
+    frozen_fingerprint: float  # a checksum of the weights that stay as they are
+    fingerprint_of_text: float | None  # the same without the towers, if there are any
 
     counters: Counters = field(default_factory=Counters)
     experience: Experience | None = None  # of the rollout in hand

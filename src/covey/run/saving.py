@@ -16,6 +16,7 @@ from covey.models.adapters import add_resized_head
 from covey.models.loading import name_of
 from covey.models.network import unwrapped
 from covey.models.overrides import overridden
+from covey.models.processors import is_processor
 from covey.run import files
 from covey.run.folder import RunFolder
 from covey.run.model_files import ADAPTER, in_order_of_arrival, model_files
@@ -31,15 +32,31 @@ def write_model(run: Run, folder: Path, other: Any = None) -> None:
     def write(model: Any) -> None:
         # transformers refuses to save many a generation config that it has loaded, so it is written apart.
         with overridden("generation_config", [(unwrapped(model), GenerationConfig())]):
-            model.save_pretrained(folder)
+            model.save_pretrained(folder, **_with_leftover_weights(run, model))
         if (folder / ADAPTER).exists():
             add_resized_head(unwrapped(model), folder)
         generation = _generation_config(run)
         generation.to_json_file(folder / "generation_config.json", keys_to_pop=["compile_config"])
-        run.tokenizer.save_pretrained(folder)
+        run.processing_class.save_pretrained(folder)
+        if not is_processor(run.processing_class):
+            for name, content in run.leftovers.files.items():
+                (folder / name).write_bytes(content)
 
     with run.engine.whole(for_saving=True) as network:
         run.world.on_main(lambda: write(network.policy.model if other is None else other))
+
+
+def _with_leftover_weights(run: Run, model: Any) -> dict[str, Any]:
+    """Options for `save_pretrained`."""
+    if type(model) is not type(run.engine.network.policy.model):
+        return {}
+    if lost := run.leftovers.lost:
+        run.logbook.warn_once(
+            "lost weights",
+            f"{type(model).__name__} has no place for {len(lost)} of the weights in {run.model_name}, such as "
+            f"{lost[0]}, so it is saved without them.",
+        )
+    return {"state_dict": model.state_dict() | run.leftovers.weights()} if run.leftovers.kept else {}
 
 
 def _generation_config(run: Run) -> GenerationConfig:
@@ -68,7 +85,7 @@ def check_can_be_saved(run: Run) -> None:
     configs = getattr(model, "peft_config", None) or {"": model.config}
     try:
         with tempfile.TemporaryDirectory() as folder:
-            for part in (*configs.values(), run.tokenizer):
+            for part in (*configs.values(), run.processing_class):
                 part.save_pretrained(folder)
     except (ValueError, TypeError) as error:
         problem = f"The model's config or the tokenizer cannot be saved: {error}"

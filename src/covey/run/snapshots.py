@@ -1,13 +1,13 @@
 """From a run to a checkpoint, and back. Every process must make these calls."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 from covey.console import log
 from covey.errors import UsageError
-from covey.run import checkpoints, files, schema
+from covey.run import checkpoints, earlier, files, schema
 from covey.run.checkpoints import SavedTensors
 from covey.run.identity import check_continues, edits_to_repeat, identity_of, tell_of_changes
 from covey.run.metrics import RunningMeans
@@ -99,7 +99,7 @@ def restore(run: Run, path: Path, follow_edits: Callable[[], None]) -> int:
     saved = checkpoints.read_state(path)
     if saved.get("only_model"):
         raise UsageError(f"{path} was saved with save_only_model, so it cannot resume. Pass it as the model.")
-    then = saved["identity"]
+    then = earlier.present_identity(run, saved["identity"])
     now = identity_of(run)
     if edits := edits_to_repeat(then, now, "edits"):
         log.info(f"As the run had set them: {', '.join(f'{name}={value!r}' for name, value in edits.items())}.")
@@ -151,5 +151,6 @@ def load_weights(run: Run, path: Path) -> None:
     run.engine.load_state(_tensors(run, path), weights_only=True)
 
 
-def _tensors(run: Run, path: Path) -> SavedTensors:
-    return SavedTensors(path, run.world.rank if run.engine.layout.startswith("ZeRO") else None)
+def _tensors(run: Run, path: Path) -> Mapping[str, Any]:
+    tensors = SavedTensors(path, run.world.rank if run.engine.layout.startswith("ZeRO") else None)
+    return earlier.Renamed(tensors, earlier.present_names(run, checkpoints.read_state(path)["identity"]))

@@ -48,7 +48,7 @@ def with_a_tokenizer_each(given: Arguments, changed: Collection[str]) -> Argumen
     if "reward_tokenizers" not in changed:
         return dataclasses.replace(given, reward_tokenizers=[None] * len(given.rewards))
     pairs = zip(given.rewards, given.reward_tokenizers, strict=False)
-    if any(isinstance(source, RewardModel) and source.tokenizer is not own for source, own in pairs):
+    if any(isinstance(source, RewardModel) and source.processing_class is not own for source, own in pairs):
         raise UsageError("A reward model that is loaded keeps its tokenizer. Pass reward_processing_classes at first.")
     return given
 

@@ -4,16 +4,20 @@ import os
 from typing import Any
 
 import torch
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
 
 from covey.arguments import Arguments
 from covey.config.common import TrainerConfig
 from covey.console import log
+from covey.errors import UsageError
 from covey.generate.probe import probe_decoding
 from covey.models import roles
-from covey.models.loading import Loader, adapted, is_name
-from covey.models.network import Network
+from covey.models.adapters import adapted
+from covey.models.loading import Loader, is_name
+from covey.models.network import Network, unwrapped
 from covey.models.probe import probe_training
-from covey.parallel.engine import Engine
+from covey.models.towers import unused_weights
+from covey.parallel.engine import Engine, trained_weights
 
 
 def loader_of(args: TrainerConfig, given: Arguments, device: torch.device) -> Loader:
@@ -35,18 +39,30 @@ def network_of(
     has_critic: bool,
 ) -> Network:
     """longest: the most tokens that a row can have, if that is known."""
-    model = adapted(loader.causal(given.model), given.peft_config)
+    model = _policy(given, loader)
     network = Network(model, args.temperature, _compute_type(args, engine.world.device))
     if has_critic and given.value_model is None:
         network.value_head = roles.value_head_for(network.policy)
     elif has_critic:
         network.critic = roles.load_critic(given.value_model, loader, tokenizer, given.rewards)
-    engine.world.broadcast_([weight for weight in network.parameters() if weight.requires_grad])
+    engine.unused = unused_weights(network)
+    trained = trained_weights(network, engine.unused)
+    if not any(name.startswith("policy.") for name in trained):
+        raise UsageError("Only weights that text does not reach are trainable. Unfreeze or adapt the language model.")
+    engine.world.broadcast_(list(trained.values()))
     if not engine.shards_weights:
         engine.place_frozen(network)  # so that it is probed on the device that it will run on
     probe_training(network, longest)
     probe_decoding(network)
     return network
+
+
+def _policy(given: Arguments, loader: Loader) -> Any:
+    model: Any = loader.causal(given.model, given.peft_config)
+    # A seed must keep giving an adapter the same start, and a tower's layers draw before the decoder's. So a tower is
+    # adapted just where peft is handed it by `AutoModelForCausalLM` or by the user.
+    is_causal = MODEL_FOR_CAUSAL_LM_MAPPING.get(type(unwrapped(model).config), None) is type(model)
+    return adapted(model, given.peft_config, spares_towers=is_name(given.model) and not is_causal)
 
 
 def _compute_type(args: TrainerConfig, device: torch.device) -> torch.dtype | None:
