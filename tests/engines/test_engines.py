@@ -18,6 +18,7 @@ from transformers import AutoModelForCausalLM
 from covey import UsageError
 from tests import plain, tiny
 from tests.engines import worker
+from tests.models import wrapped
 from tests.run.test_resume import logs
 
 pytestmark = pytest.mark.slow
@@ -95,6 +96,12 @@ def test_the_final_model_is_an_ordinary_folder(launch):
         atol=1e-5,
         rtol=0,
     )
+
+
+def test_a_tower_is_saved_as_it_was(launch):
+    before = tiny.weights(wrapped.model())
+    after = tiny.weights(AutoModelForCausalLM.from_pretrained(launch[0] / "grpo wrapped"))
+    assert all(after[name].equal(weight) == wrapped.of_the_tower(name) for name, weight in before.items())
 
 
 def test_resuming_is_exact_and_works_on_another_number_of_processes(launch, tmp_path):

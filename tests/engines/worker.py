@@ -12,6 +12,7 @@ from safetensors.torch import save_file
 
 from covey.parallel.shards import full, local
 from tests import tiny
+from tests.models import wrapped
 from tests.run.test_resume import StopAt
 
 RANK = int(os.environ.get("RANK", 0))
@@ -39,6 +40,13 @@ CASES = {
         "reward_model": tiny.classifier(),
     },
     "grpo plain": lambda: {"model": tiny.model("bloom"), "loss_type": "grpo", "top_entropy_quantile": 0.5},
+    "grpo wrapped": lambda: SYNC | {"model": wrapped.model(), "weight_decay": 0.5},
+    "grpo wrapped lora": lambda: {
+        "model": wrapped.model("qwen3_vl"),
+        "peft_config": LoraConfig(target_modules="all-linear", init_lora_weights=False),
+        "beta": 0.1,
+        "reward_model": wrapped.classifier(),
+    },
     "rloo": lambda: SPLIT | {"ds3_gather_for_generation": False, "normalize_advantages": True},
     "ppo": lambda: {"whiten_rewards": True, "num_ppo_epochs": 2, "num_mini_batches": 2},
     "ppo critic": lambda: (

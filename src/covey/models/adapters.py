@@ -26,7 +26,8 @@ def adapted(model: Any, peft_config: Any, spares_towers: bool) -> Any:
             raise UsageError("The model already has an adapter. Drop peft_config to train it on, or merge it first.")
         from peft import get_peft_model
 
-        model = get_peft_model(model, _for_towers(model, peft_config, spares_towers))
+        left_out = _spared_towers(model, peft_config, spares_towers) + _routers_taken_for_layers(model, peft_config)
+        model = get_peft_model(model, _excluding(peft_config, left_out))
     if any(config.is_prompt_learning for config in getattr(model, "peft_config", {}).values()):
         raise UsageError("Prompt and prefix tuning are not supported. Use an adapter such as LoRA.")
     if not any(parameter.requires_grad for parameter in model.parameters()):
@@ -43,24 +44,34 @@ def targeted(model: Any, config: Any) -> list[str]:
     return [name for name, _ in model.named_modules() if check_target_module_exists(config, name)]
 
 
-def _for_towers(model: Any, config: Any, spares_towers: bool) -> Any:
-    """The config, or a copy that excludes the towers. That is saved with the adapter, so peft loads it alike."""
-    towers = tower_names(model) if hasattr(config, "exclude_modules") else []
-    if not towers:
-        return config
-    in_a_tower = rf"({'|'.join(map(re.escape, towers))})(\..*)?"
-    named = targeted(model, config)
-    of_towers = [name for name in named if re.fullmatch(in_a_tower, name)]
-    if named and named == of_towers:
-        raise UsageError(f"target_modules names only layers that text does not reach, such as {named[0]}.")
-    # peft refuses a module that only holds a layer, and a tower may have such under a name that the decoder uses.
-    if not (spares_towers or any(list(model.get_submodule(name).children()) for name in of_towers)):
+def _excluding(config: Any, names: list[str]) -> Any:
+    """The config, or a copy that leaves those modules out. That is saved with the adapter, so peft loads it alike."""
+    if not names or not hasattr(config, "exclude_modules"):
         return config
     own = config.exclude_modules or ()
     patterns = [own] if isinstance(own, str) else [rf"(.*\.)?{re.escape(name)}" for name in sorted(own)]
     config = copy.deepcopy(config)
-    config.exclude_modules = "|".join([*patterns, in_a_tower])
+    config.exclude_modules = "|".join([*patterns, *(rf"{re.escape(name)}(\..*)?" for name in names)])
     return config
+
+
+def _spared_towers(model: Any, config: Any, always: bool) -> list[str]:
+    towers = tower_names(model)
+    named = targeted(model, config) if towers else []
+    of_towers = [name for name in named if any(f"{name}.".startswith(f"{tower}.") for tower in towers)]
+    # peft refuses a module that only holds a layer, and a tower may have such under a name that the decoder uses.
+    has_holders = any(list(model.get_submodule(name).children()) for name in of_towers)
+    if named and named == of_towers:
+        raise UsageError(f"target_modules names only layers that text does not reach, such as {named[0]}.")
+    return towers if always or has_holders else []
+
+
+def _routers_taken_for_layers(model: Any, config: Any) -> list[str]:
+    """Some routers of experts are a kind of linear layer, but return their choices too, which fails in an adapter."""
+    if getattr(config, "target_modules", None) != "all-linear":
+        return []
+    linears = [(name, module) for name, module in model.named_modules() if isinstance(module, torch.nn.Linear)]
+    return [name for name, module in linears if type(module).__name__.endswith("Router")]
 
 
 def adapter_base(name: str) -> str | None:

@@ -43,6 +43,11 @@ def text_only_class(config: Any) -> Any:
     return causal if is_inner else None
 
 
+def has_classifier(config: Any) -> bool:
+    is_remote = "AutoModelForSequenceClassification" in (getattr(config, "auto_map", None) or ())
+    return is_remote or type(config) in transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
+
+
 def skeleton(kind: Any, config: Any, trust_remote_code: bool = False) -> Any:
     """A model of that class with no weights, for its modules' names."""
     config = copy.deepcopy(config)

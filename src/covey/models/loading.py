@@ -15,7 +15,7 @@ from torch import nn
 from covey.console import log
 from covey.errors import UsageError
 from covey.models.adapters import adapter_base, adapter_modules, load_adapter, outputs_in_adapter, targeted
-from covey.models.classes import own_class, refuse_encoder_decoder, skeleton, text_only_class
+from covey.models.classes import has_classifier, own_class, refuse_encoder_decoder, skeleton, text_only_class
 from covey.models.leftovers import Leftovers
 from covey.models.network import unwrapped
 from covey.models.processors import processor_files, template_in
@@ -172,6 +172,8 @@ class Loader:
         with _explained(role, name):
             base = adapter_base(name)
             stated = transformers.AutoConfig.from_pretrained(base or name, **options)
+            if is_wrapped(stated) and not has_classifier(stated):
+                raise ValueError(f"transformers has no sequence classifier for {stated.model_type}.")
             config = copy.deepcopy(stated)
             config.num_labels = 1
             loaded, info = transformers.AutoModelForSequenceClassification.from_pretrained(

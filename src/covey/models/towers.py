@@ -18,13 +18,16 @@ def is_wrapped(config: Any) -> bool:
 
 def text_only_name(model: Any, name: str) -> str | None:
     """What a module or weight of the wrapped model is called in its text-only class. None if that lacks it."""
-    own_names = {model.get_decoder(): "model", model.get_output_embeddings(): "lm_head"}
+    decoder = model.get_decoder()
+    head = model.get_output_embeddings()
+    is_that_class = head in decoder.children()
+    own_names = {decoder: []} if is_that_class else {decoder: ["model"], head: ["lm_head"]}
     path = name.split(".")
     module = model
     for depth, step in enumerate(path, 1):
         module = getattr(module, step, None)
         if isinstance(module, nn.Module) and module in own_names:
-            return ".".join([own_names[module], *path[depth:]])
+            return ".".join(own_names[module] + path[depth:])
     return None
 
 

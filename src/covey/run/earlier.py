@@ -4,18 +4,26 @@ The first release loaded either the language model alone, whose weights have oth
 among the weights that train. Those got no gradient, so their state is passed over.
 """
 
+import copy
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from covey.errors import UsageError
 from covey.models.network import unwrapped
 from covey.models.towers import is_wrapped, text_only_name
+from covey.run.checkpoints import SavedTensors, read_state
 from covey.run.run import Run
 
 _BEFORE_THE_MODELS_OWN = ("policy.model.base_model.model.", "policy.model.")  # with an adapter, and without
 
 
-def present_names(run: Run, then: dict[str, Any]) -> dict[str, str | None]:
+def _present_names(run: Run, then: dict[str, Any]) -> dict[str, str | None]:
     """For each weight that trained then, its name now, or None if it is a tower's."""
     model = unwrapped(run.engine.network.policy.model)
     renamed = {}
@@ -28,14 +36,60 @@ def present_names(run: Run, then: dict[str, Any]) -> dict[str, str | None]:
 
 
 def present_identity(run: Run, then: dict[str, Any]) -> dict[str, Any]:
-    names = present_names(run, then)
+    names = _present_names(run, then)
     trained = {names[name]: shape for name, shape in then["trained"].items() if names[name]}
     of_text = run.fingerprint_of_text
     had_no_towers = of_text is not None and math.isclose(then["frozen"], of_text, rel_tol=1e-6)
     return then | {"trained": trained, "frozen": run.frozen_fingerprint if had_no_towers else then["frozen"]}
 
 
-class Renamed(Mapping[str, Any]):
+def present_tensors(run: Run, path: Path, saved: Mapping[str, Any]) -> Mapping[str, Any]:
+    then = read_state(path)["identity"]
+    names = _present_names(run, then)
+    renamed = _Renamed(saved, names)
+    if all(names.values()) or not run.engine.layout.startswith("ZeRO"):
+        return renamed
+    others = {entry: renamed[entry] for entry in renamed if "/partition" not in entry}
+    return others | _partitions_without_towers(run, path, saved, then["trained"])
+
+
+def _partitions_without_towers(
+    run: Run, path: Path, saved: Mapping[str, Any], shapes: dict[str, list[int]]
+) -> dict[str, Any]:
+    """ZeRO lays weights end to end, matrices first. Stage 3 holds a share of each, and stage 2 one of each group."""
+    world = run.world
+    options = getattr(run.engine, "options", {})
+    if reordering := [name for name in ("round_robin_gradients", "parameter_alignment") if options.get(name)]:
+        raise UsageError(f"{path} holds a tower's state, which cannot be told from the rest under {reordering[0]}.")
+    matrices = [name for name, shape in shapes.items() if len(shape) > 1]
+    vectors = [name for name, shape in shapes.items() if len(shape) <= 1]
+    sizes = [len(value) for entry, value in run.engine.state().items() if entry.startswith("weights/")]
+    count = sum(entry.startswith("weights/") for entry in saved)
+
+    def kept(flat: Tensor, names: list[str], shares: int) -> Tensor:
+        lengths = [math.ceil(math.prod(shapes[name]) / shares) for name in names]
+        pieces = zip(names, flat[: sum(lengths)].split(lengths), strict=True)
+        return torch.cat([piece for name, piece in pieces if name not in run.engine.unused])
+
+    def cut_again(kind: str) -> Sequence[Any]:
+        first = saved[f"{kind}0"]
+        if not (isinstance(first, Tensor) and first.dim()):  # a count of steps
+            return [copy.deepcopy(first) for _ in sizes]
+        if run.engine.shards_weights:
+            flat = torch.cat([saved[f"{kind}{number}"] for number in range(count)])
+            return kept(flat, matrices + vectors, world.size).split(sizes)
+        joined = SavedTensors(path, rank=None)
+        parts = []
+        for number, (size, names) in enumerate(zip(sizes, filter(None, (matrices, vectors)), strict=False)):
+            flat = kept(joined[f"{kind}{number}"], names, shares=1)
+            parts.append(pad(flat, (0, size * world.size - len(flat))).split(size)[world.rank].clone())
+        return parts
+
+    kinds = [entry.removesuffix("0") for entry in saved if entry.endswith("/partition0")]
+    return {f"{kind}{number}": part for kind in kinds for number, part in enumerate(cut_again(kind))}
+
+
+class _Renamed(Mapping[str, Any]):
     """A checkpoint's tensors, each under its weight's present name."""
 
     def __init__(self, saved: Mapping[str, Any], names: dict[str, str | None]) -> None:

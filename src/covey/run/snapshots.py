@@ -153,4 +153,4 @@ def load_weights(run: Run, path: Path) -> None:
 
 def _tensors(run: Run, path: Path) -> Mapping[str, Any]:
     tensors = SavedTensors(path, run.world.rank if run.engine.layout.startswith("ZeRO") else None)
-    return earlier.Renamed(tensors, earlier.present_names(run, checkpoints.read_state(path)["identity"]))
+    return earlier.present_tensors(run, path, tensors)
