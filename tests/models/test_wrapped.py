@@ -71,6 +71,11 @@ def test_a_weight_beside_the_decoder_that_text_does_reach_is_trained():
     assert "gain" not in unused_weights(model) and unused_weights(model)
 
 
+def test_a_head_that_an_adapter_replaces_is_no_tower():
+    config = peft.LoraConfig(target_modules=["gate_proj"], modules_to_save=["lm_head"])
+    assert all(map(wrapped.of_the_tower, unused_weights(peft.get_peft_model(wrapped.model(), config))))
+
+
 @pytest.mark.parametrize("load", [str, AutoModelForCausalLM.from_pretrained], ids=["whole", "text alone"])
 def test_a_reference_by_path_has_the_policys_layers_and_no_tower(load, tmp_path):
     folder = saved(tmp_path, "qwen3_5")

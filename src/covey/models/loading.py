@@ -18,7 +18,7 @@ from covey.models.adapters import adapter_base, adapter_modules, load_adapter, o
 from covey.models.classes import has_classifier, own_class, refuse_encoder_decoder, skeleton, text_only_class
 from covey.models.leftovers import Leftovers
 from covey.models.network import unwrapped
-from covey.models.processors import processor_files, template_in
+from covey.models.processors import processor_files, processors_template
 from covey.models.quantized import prepare_quantized_layers
 from covey.models.towers import is_wrapped, text_only_name
 from covey.models.wrappers import bare
@@ -87,7 +87,7 @@ class Loader:
             loaded = transformers.AutoTokenizer.from_pretrained(
                 name, trust_remote_code=self.trust_remote_code, **options
             )
-            loaded.chat_template = loaded.chat_template or template_in(processor_files(name, options))
+            loaded.chat_template = loaded.chat_template or processors_template(name, options)
         return loaded
 
     def config(self, model: Any) -> Any:

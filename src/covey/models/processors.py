@@ -2,6 +2,7 @@
 
 import copy
 import json
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -36,10 +37,10 @@ def tokenizer_of(given: Any) -> Any:
     return tokenizer
 
 
-def processor_files(name: str, hub_options: dict[str, Any]) -> dict[str, bytes]:
+def processor_files(name: str, hub_options: dict[str, Any], files: Iterable[str] = PROCESSOR_FILES) -> dict[str, bytes]:
     """Those that a model's folder or repository has."""
     found = {}
-    for file in PROCESSOR_FILES:
+    for file in files:
         try:
             if path := cached_file(name, file, **hub_options):
                 found[file] = Path(path).read_bytes()
@@ -48,7 +49,7 @@ def processor_files(name: str, hub_options: dict[str, Any]) -> dict[str, bytes]:
     return found
 
 
-def template_in(files: dict[str, bytes]) -> str | None:
-    """The chat template that only a processor would load."""
-    templates = (json.loads(files[file]).get("chat_template") for file in _WITH_A_TEMPLATE if file in files)
-    return next(filter(None, templates), None)
+def processors_template(name: str, hub_options: dict[str, Any]) -> str | None:
+    """The chat template that only a processor would load from there."""
+    contents = processor_files(name, hub_options, _WITH_A_TEMPLATE).values()
+    return next(filter(None, (json.loads(content).get("chat_template") for content in contents)), None)

@@ -1,5 +1,6 @@
 """The parts of a wrapped model: the language model, and the towers and projectors that text never reaches."""
 
+import functools
 from collections.abc import Collection
 from typing import Any
 
@@ -8,6 +9,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from transformers import PreTrainedConfig, PreTrainedModel
 
+from covey.console import log
 from covey.models.network import dropout_mode, layers_of, unwrapped
 from covey.models.overrides import overridden
 
@@ -68,8 +70,12 @@ def _unused_in(model: Any) -> set[nn.Parameter]:
     decoder = model.get_decoder()
     inner = [part for part in decoder.modules() if isinstance(part, PreTrainedModel)]
     towers_inside = [part for part in inner if type(part.config) is not type(decoder.config)]
-    beside = set(model.parameters()) - set(decoder.parameters())
+    head = model.get_output_embeddings() or decoder  # a classifier has none
+    beside = set(model.parameters()) - {*decoder.parameters(), *head.parameters()}
     beside |= {weight for tower in towers_inside for weight in tower.parameters()}
+
+    if not beside:
+        return beside
 
     # The decoder's layers are left out of the pass: they take long, and some have kernels for a GPU alone.
     layers = {layer for layer in layers_of(decoder) if beside.isdisjoint(layer.parameters())}
@@ -79,9 +85,15 @@ def _unused_in(model: Any) -> set[nn.Parameter]:
     try:
         with torch.no_grad(), dropout_mode(model, False), no_layers, _Reads() as reads:
             model(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False)
-    except Exception:
+    except Exception as error:
+        _warn_once(f"A trial of {type(model).__name__} on text fails ({error!s:.120}), so its towers train too.")
         return set()
     return beside - reads.weights
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    log.warning(message)
 
 
 class _Reads(TorchFunctionMode):
