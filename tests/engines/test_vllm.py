@@ -9,6 +9,7 @@ from peft import LoraConfig
 
 from covey import TrainingError
 from tests import tiny
+from tests.models import wrapped
 from tests.rollout.test_turns import FourTurns
 from tests.run.test_resume import StopAt
 
@@ -24,7 +25,8 @@ def vllm_trainer(folder, kind="grpo", family="llama", **options):
 
         vllm._custom_ops._supports_onednn = False  # this CPU build repacks weights, and then cannot reload them
         engine["kv_cache_memory_bytes"] = 64 << 20
-    model = tiny.model(family, hidden_size=128, num_attention_heads=2, head_dim=64, initializer_range=0.05)
+    sizes = {"hidden_size": 128, "num_attention_heads": 2, "head_dim": 64, "initializer_range": 0.05}
+    model = wrapped.model(family, **sizes) if family in wrapped.FAMILIES else tiny.model(family, **sizes)
     settings = {"use_vllm": True, "vllm_engine_kwargs": engine, "vllm_gpu_memory_utilization": 0.05, "bf16": False}
     return tiny.trainer(
         kind, folder, model=model, use_cpu=False, **settings | {"max_steps": 4, "learning_rate": 3e-3} | options
@@ -43,8 +45,10 @@ def vllm_trainer(folder, kind="grpo", family="llama", **options):
             "temperature": 0.7,
         },
         {"kind": "ppo", "environment": FourTurns, "max_completion_length": 30},
+        {"family": "gemma3"},
+        {"family": "llava_next", "peft_config": LoraConfig(target_modules="all-linear")},
     ],
-    ids=["grpo", "rloo with lora and a filter", "ppo with turns"],
+    ids=["grpo", "rloo with lora and a filter", "ppo with turns", "with a tower", "lora with a tower"],
 )
 def test_it_follows_the_trainer_through_training_and_a_resume(tmp_path, options):
     first = vllm_trainer(tmp_path, callbacks=[StopAt(2)], **options)

@@ -1,4 +1,4 @@
-"""A language model beside a tower loads and is saved as its own class, and the tower costs nothing and stays as it is."""
+"""A language model beside a tower loads and is saved as its own class, and the tower stays as it is, at no cost."""
 
 import copy
 import json

@@ -41,14 +41,16 @@ FAMILIES = {
 }
 
 
-def config(family, **options):
+def config(family, sizes=None, **options):
     text, tower, rest = copy.deepcopy(FAMILIES[family])
-    return transformers.AutoConfig.for_model(family, text_config=TEXT | text, vision_config=tower, **rest | options)
+    return transformers.AutoConfig.for_model(
+        family, text_config=TEXT | text | (sizes or {}), vision_config=tower, **rest | options
+    )
 
 
-def model(family="gemma3"):
+def model(family="gemma3", **sizes):
     torch.manual_seed(0)
-    return tiny.nudged(transformers.AutoModelForImageTextToText.from_config(config(family)).eval(), size=0.1)
+    return tiny.nudged(transformers.AutoModelForImageTextToText.from_config(config(family, sizes)).eval(), size=0.1)
 
 
 def classifier(family="gemma3"):

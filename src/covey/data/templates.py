@@ -17,8 +17,10 @@ _TRIALS = {  # the chat in which each role is tried. The user is first, as each 
 
 
 def rendered(tokenizer: Any, messages: Sequence[Message], **options: Any) -> str:
-    template = tokenizer.get_chat_template(options.get("chat_template"), options.get("tools"))
-    roles = _roles_that_need_parts(tokenizer, template)
+    template = options.get("chat_template") or getattr(tokenizer, "chat_template", None)
+    if isinstance(template, dict):  # several, by name
+        template = tokenizer.get_chat_template(tools=options.get("tools"))
+    roles = _roles_that_need_parts(tokenizer, template) if template else frozenset()
     return str(tokenizer.apply_chat_template(_with_parts(messages, roles), **options | {"tokenize": False}))
 
 

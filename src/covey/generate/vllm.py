@@ -32,7 +32,9 @@ def served_model(model: Any) -> Any:
             f"use_vllm gives vLLM the language model alone, but that of {type(base).__name__} has no class of its "
             "own. Sample without use_vllm."
         )
-    return skeleton(AutoModelForCausalLM, text_config)
+    served = skeleton(AutoModelForCausalLM, text_config)
+    served.config.tie_word_embeddings = base.get_output_embeddings().weight is base.get_input_embeddings().weight
+    return served
 
 
 def merged_weights(model: Any, served: Any) -> Iterator[tuple[str, Tensor]]:

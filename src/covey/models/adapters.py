@@ -116,7 +116,9 @@ def load_adapter(base: Any, folder: str, is_trainable: bool) -> Any:
     # peft passes over a key that fits nothing, and only this call says which.
     renamings = getattr(base, "_checkpoint_conversion_mapping", None)
     result = model.load_adapter(folder, "default", is_trainable=is_trainable, key_mapping=renamings)
-    if strays := sorted(key.replace(".default", "") for key in result.unexpected_keys):
+    modules = dict(model.named_modules(remove_duplicate=False))  # it saves some of their weights under two names
+    unloaded = (key for key in result.unexpected_keys if key.rpartition(".")[0] not in modules)
+    if strays := sorted(key.replace(".default", "") for key in unloaded):
         others = f" (and {len(strays) - 1} more)" if len(strays) > 1 else ""
         raise ValueError(
             f"its key {strays[0]}{others} matches no module of {type(base).__name__}. Check base_model_name_or_path "

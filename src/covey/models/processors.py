@@ -6,9 +6,6 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from transformers import PreTrainedTokenizerBase
-from transformers.utils import cached_file
-
 from covey.errors import UsageError
 
 _WITH_A_TEMPLATE = ("chat_template.json", "processor_config.json")
@@ -19,14 +16,14 @@ PROCESSOR_FILES = (
 
 
 def is_processor(given: Any) -> bool:
-    holds_one = isinstance(getattr(given, "tokenizer", None), PreTrainedTokenizerBase)
-    return holds_one and not isinstance(given, PreTrainedTokenizerBase)
+    """By its attributes, as the helpers for a dataset's rows do without transformers."""
+    return hasattr(getattr(given, "tokenizer", None), "apply_chat_template") and not hasattr(given, "get_vocab")
 
 
 def tokenizer_of(given: Any) -> Any:
     """A tokenizer as it is. Of a processor, its tokenizer with the template that the processor itself would apply."""
     if not is_processor(given):
-        if not callable(given) or not hasattr(given, "decode"):
+        if not (hasattr(given, "decode") or hasattr(given, "apply_chat_template")):
             raise UsageError(f"A {type(given).__name__} is neither a tokenizer nor a processor that holds one.")
         return given
     template = getattr(given, "chat_template", None)
@@ -39,6 +36,8 @@ def tokenizer_of(given: Any) -> Any:
 
 def processor_files(name: str, hub_options: dict[str, Any], files: Iterable[str] = PROCESSOR_FILES) -> dict[str, bytes]:
     """Those that a model's folder or repository has."""
+    from transformers.utils import cached_file
+
     found = {}
     for file in files:
         try:

@@ -59,7 +59,8 @@ def _partitions_without_towers(
     """ZeRO lays weights end to end, matrices first. Stage 3 holds a share of each, and stage 2 one of each group."""
     world = run.world
     options = getattr(run.engine, "options", {})
-    if reordering := [name for name in ("round_robin_gradients", "parameter_alignment") if options.get(name)]:
+    reordering = [name for name in ("round_robin_gradients", "parameter_alignment") if options.get(name)]
+    if reordering and not run.engine.shards_weights:
         raise UsageError(f"{path} holds a tower's state, which cannot be told from the rest under {reordering[0]}.")
     matrices = [name for name, shape in shapes.items() if len(shape) > 1]
     vectors = [name for name, shape in shapes.items() if len(shape) <= 1]
