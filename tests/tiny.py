@@ -11,6 +11,8 @@ from tokenizers import Tokenizer, decoders, models, processors
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification
 
 import covey
+from covey.functional._tile import LogitTransform
+from covey.models.network import Network
 
 EOS, BOS = 0, 1
 SPECIAL = ["<eos>", "<bos>", "<user>", "<assistant>"]
@@ -85,6 +87,13 @@ def model(family="llama", seed=0, **options):
         for name, p in built.named_parameters():
             if name.endswith("bias"):
                 p.normal_(std=0.1)
+    return built
+
+
+def network(model):
+    """With no trial, so the cap on its logits, which a trial would measure, is taken from its config."""
+    built = Network(model)
+    built.policy.after_head = LogitTransform(softcap=getattr(model.config, "final_logit_softcapping", None))
     return built
 
 

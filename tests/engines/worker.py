@@ -11,7 +11,7 @@ from peft import LoraConfig
 from safetensors.torch import save_file
 
 from covey.parallel.shards import full, local
-from tests import tiny
+from tests import families, tiny
 from tests.models import wrapped
 from tests.run.test_resume import StopAt
 
@@ -47,6 +47,10 @@ CASES = {
         "beta": 0.1,
         "reward_model": wrapped.classifier(),
     },
+    "grpo hybrid": lambda: (
+        SPLIT | {"model": families.model("qwen3_5"), "beta": 0.1, "gradient_checkpointing": True, "max_grad_norm": 0.5}
+    ),
+    "rloo hybrid": lambda: {"model": families.model("falcon_h1"), "ds3_gather_for_generation": False},
     "rloo": lambda: SPLIT | {"ds3_gather_for_generation": False, "normalize_advantages": True},
     "ppo": lambda: {"whiten_rewards": True, "num_ppo_epochs": 2, "num_mini_batches": 2},
     "ppo critic": lambda: (

@@ -18,7 +18,6 @@ from covey.generate.graphs import Graphs
 from covey.generate.paged import PagedGenerator
 from covey.generate.plain import PlainGenerator
 from covey.generate.protocol import Request
-from covey.models.network import Network
 from covey.trace import Segment
 from tests import plain, tiny
 
@@ -48,7 +47,7 @@ def sample(model, prompts, group, limit=9, rows=64, generator=None):
         generator.forget(request.key)
         return segment
 
-    with generator.serving(Network(model), rows):
+    with generator.serving(tiny.network(model), rows):
         return run_all(map(single_turn, requests)), generator.tokens_computed
 
 

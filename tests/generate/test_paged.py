@@ -62,7 +62,7 @@ def test_any_callers_at_any_time_get_the_plain_samples(family, window, prompts, 
             context, offset = Segment((5,) * reply, segment), offset + max_tokens + reply
         generator.forget(key)
 
-    with generator.serving(Network(model), rows):
+    with generator.serving(tiny.network(model), rows):
         run_all([caller((place,), prompt, data.draw(turns)) for place, prompt in enumerate(prompts)])
         assert [pool.in_use for pool in pools(generator).values()] == [0] * len(pools(generator))
     for request, segment in answers:

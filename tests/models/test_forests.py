@@ -13,7 +13,6 @@ from covey.models import attention_tiles, forest_attention, varlen
 from covey.models.attention import Layer
 from covey.models.forest import Forest, Reading
 from covey.models.forest_attention import ForestAttention, check_varlen
-from covey.models.network import Network
 from tests import plain, tiny
 
 cached_model = functools.cache(tiny.model)
@@ -52,7 +51,7 @@ def test_a_forest_holds_each_prefix_once_and_knows_its_ancestors(sequences):
 @settings(max_examples=25)
 @given(sequences=forests(), merged=st.sampled_from([0, 6, 128]), side=st.sampled_from([7, 256]))
 def test_logprobs_and_gradients_on_a_forest_are_the_plain_ones(family, sequences, merged, side):
-    network = Network(model := cached_model(family))
+    network = tiny.network(model := cached_model(family))
     readings = [Reading(ids[:-1], range(len(ids) - 1)) for ids in sequences]
     tokens = torch.tensor([token for ids in sequences for token in ids[1:]])
     weights = torch.randn(len(tokens), generator=torch.Generator().manual_seed(0))

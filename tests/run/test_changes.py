@@ -122,7 +122,7 @@ def test_a_new_learning_rate_and_kl_weight_are_those_of_the_next_step(kind, tmp_
     same = step("same")
     torch.testing.assert_close(step("lower", learning_rate=0.005), same / 10, atol=1e-6, rtol=0)
     more, most = (step(f"beta{beta}", beta=beta) - same for beta in (1.1, 2.1))  # the step is linear in beta
-    torch.testing.assert_close(most, 2 * more, atol=1e-6, rtol=0)
+    torch.testing.assert_close(most, 2 * more, atol=1e-6, rtol=1e-6)  # some are near 2, and are in fp32
     assert more.abs().max() > 1e-4
 
 

@@ -12,6 +12,8 @@ from safetensors.torch import load_file
 from covey.run.checkpoints import checkpoints_in, verify
 from tests.run.test_resume import logs
 
+pytestmark = pytest.mark.slow
+
 SCRIPT = """
 import resource, signal, sys
 from tests import tiny

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from covey.errors import UsageError
 from covey.models.network import Network
+from covey.models.recurrence import mixers_of
 from covey.parallel.engine import MakeOptimizer, State, trained_weights
 from covey.parallel.masters import load_optimizer, load_weights, state_of
 from covey.parallel.shards import Gatherer, replicate, shard
@@ -49,6 +50,9 @@ class ZeRO:
             network.to(torch.bfloat16)  # DeepSpeed keeps one type, and its own fp32 masters
         if self.shards_weights:
             self.gatherer = Gatherer(network, self.world)
+            # How often a mixer's parts run depends on a process's own rows, so its weights are gathered as one.
+            if mixers := {type(mixer) for mixer in mixers_of(network)}:
+                self.deepspeed.utils.set_z3_leaf_modules(network, list(mixers))
         else:
             replicate(network, self.world)
         self.network = network
