@@ -50,7 +50,11 @@ CASES = {
     "grpo hybrid": lambda: (
         SPLIT | {"model": families.model("qwen3_5"), "beta": 0.1, "gradient_checkpointing": True, "max_grad_norm": 0.5}
     ),
-    "rloo hybrid": lambda: {"model": families.model("falcon_h1"), "ds3_gather_for_generation": False},
+    "rloo hybrid": lambda: {
+        "model": families.model("falcon_h1"),
+        "peft_config": LoraConfig(target_modules=["in_proj"], init_lora_weights=False),
+        "ds3_gather_for_generation": False,
+    },
     "rloo": lambda: SPLIT | {"ds3_gather_for_generation": False, "normalize_advantages": True},
     "ppo": lambda: {"whiten_rewards": True, "num_ppo_epochs": 2, "num_mini_batches": 2},
     "ppo critic": lambda: (

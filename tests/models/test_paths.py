@@ -1,15 +1,17 @@
 import copy
 
 import pytest
+import torch
+import transformers
 from peft import LoraConfig, PromptTuningConfig
 
 from covey import UsageError
 from covey.generate import layouts
 from covey.generate.paged import PagedGenerator
 from covey.models.inputs import Inputs
-from covey.models.network import Capability
+from covey.models.network import Batching, Capability
 from covey.run.banner import opening_lines
-from tests import plain, tiny
+from tests import families, plain, tiny
 
 
 def path_line(model, **options):
@@ -19,7 +21,7 @@ def path_line(model, **options):
 def test_one_line_says_what_a_model_lacks_and_why():
     assert path_line(tiny.model()) == "Path: fast (shared prefixes, paged decoding, tiled head)"
     assert path_line(tiny.model("bloom")) == (
-        "Path: partly fast (tiled head); no shared prefixes or paged decoding, as not every layer goes through "
+        "Path: partly fast (tiled head); no shared prefixes or paged decoding, as it mixes tokens outside "
         "transformers' attention interface"
     )
     assert path_line(tiny.model("mamba")) == (
@@ -29,6 +31,31 @@ def test_one_line_says_what_a_model_lacks_and_why():
     assert "window" in path_line(tiny.model(sliding_window=64))
     both = path_line(tiny.model("bloom"), peft_config=LoraConfig(target_modules=["lm_head"]))
     assert both.startswith("Path: plain; no shared prefixes") and "; no tiled head, as its output head" in both
+
+
+@pytest.mark.parametrize(
+    ("family", "sizes", "batching"),
+    [
+        ("bloom", {"n_head": 4}, Batching.PADDED),
+        ("recurrent_gemma", {"num_attention_heads": 4, "intermediate_size": 32, "lru_width": 32}, Batching.EQUAL),
+        ("rwkv", {"attention_hidden_size": 32, "intermediate_size": 32}, Batching.NONE),
+    ],
+)
+def test_generate_takes_together_only_rows_that_it_gets_right(family, sizes, batching):
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(family, vocab_size=12, hidden_size=32, num_hidden_layers=3, **sizes)
+    model = tiny.nudged(transformers.AutoModelForCausalLM.from_config(config), size=0.2)
+    trainer = tiny.trainer(model=model, temperature=1.0)
+    assert trainer._run.engine.network.policy.batching is batching
+    assert (batching.value in str(opening_lines(trainer._run, 1))) == (batching is not Batching.PADDED)
+    assert trainer.update(trainer.sample(["a", "a bad egg"]))["sampling/sampling_logp_difference/max"] < 1e-4
+
+
+@pytest.mark.parametrize("kind", ["nemotron_h", "falcon_h1", "mamba2"])
+def test_all_linear_leaves_out_what_peft_refuses(kind):
+    trainer = tiny.trainer(model=families.model(kind), peft_config=LoraConfig(target_modules="all-linear"))
+    adapted = {name.rpartition(".")[2] for name in trainer.model.targeted_module_names}
+    assert "in_proj" in adapted and "out_proj" not in adapted
 
 
 def clamped(model, monkeypatch):

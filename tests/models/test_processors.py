@@ -96,10 +96,17 @@ def test_a_path_gives_the_processors_template_and_its_files_are_saved(lora, publ
     assert first_prompt(trainer) == CHAT_IDS
     trainer.train()
     for folder in (tmp_path / "run", tmp_path / "run/checkpoint-1"):
-        for name in ("chat_template.json", "preprocessor_config.json"):
-            assert (folder / name).read_bytes() == Path(published, name).read_bytes()
+        assert (folder / "preprocessor_config.json").read_text() == '{"image_processor_type": "NotInstalled"}'
+        assert transformers.ProcessorMixin.get_processor_dict(folder)[0]["chat_template"] == TYPED
     tiny.trainer().save_model(tmp_path / "run")
     assert not (tmp_path / "run/preprocessor_config.json").exists()
+
+
+def test_a_saved_processor_has_the_template_that_training_used(published, tmp_path):
+    Path(published, "processor_config.json").write_text(json.dumps({"chat_template": TYPED, "image_seq_len": 3}))
+    tiny.trainer(model=published).save_model(tmp_path / "saved")
+    settings, _ = transformers.ProcessorMixin.get_processor_dict(tmp_path / "saved")
+    assert (settings["chat_template"], settings["image_seq_len"]) == (tiny.TEMPLATE, 3)
 
 
 def test_the_commands_train_go_on_from_and_evaluate_a_wrapped_checkpoint(published, tmp_path, monkeypatch):

@@ -165,6 +165,16 @@ def test_an_adapter_goes_from_peft_to_covey_and_back_on_the_class_that_it_was_ma
     assert_same_logits(peft.PeftModel.from_pretrained(auto.from_pretrained(folder), tmp_path / "ours"), trainer.model)
 
 
+@pytest.mark.parametrize("family", ["qwen3_5", "gemma3"])
+def test_saving_an_adapter_warns_just_where_pefts_usual_way_would_load_nothing(family, tmp_path, said):
+    config = peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False, task_type="CAUSAL_LM")
+    trainer = tiny.trainer(model=saved(tmp_path, family), peft_config=config)
+    trainer.save_model(tmp_path / "adapter")
+    loaded = peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "adapter")
+    is_right = torch.allclose(wrapped.logits(loaded), wrapped.logits(trainer.model), atol=1e-5)
+    assert is_right == (family == "gemma3") == ("load its base as that class" not in said.text)
+
+
 def test_targets_that_fit_only_the_text_only_class_get_that_class(tmp_path):
     config = peft.LoraConfig(target_modules=r"model\.layers\.\d+\.self_attn\.q_proj")
     trainer = tiny.trainer(model=saved(tmp_path, "qwen3_5"), peft_config=config)

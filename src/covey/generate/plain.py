@@ -13,7 +13,7 @@ from covey.generate.draws import Draws, Filters, draw
 from covey.generate.protocol import LINGER, Job, Key, Request, RequestQueue
 from covey.memory import Budget
 from covey.models.loading import context_of
-from covey.models.network import Network, dropout_mode, unwrapped
+from covey.models.network import Batching, Network, dropout_mode, unwrapped
 from covey.models.overrides import overridden
 from covey.trace import Segment
 
@@ -46,7 +46,7 @@ class PlainGenerator:
     @contextmanager
     def serving(self, network: Network, rows: int) -> Iterator[None]:
         self.network = network
-        self.rows = 1 if network.policy.rows_alone else rows
+        self.rows = 1 if network.policy.rows_alone or network.policy.batching is Batching.NONE else rows
         self.tokens_computed = 0
         # The checkpoint's own generation config would change what is sampled, but not what is trained on.
         blank = overridden("generation_config", [(unwrapped(network.policy.model), transformers.GenerationConfig())])
@@ -62,7 +62,8 @@ class PlainGenerator:
     @torch.no_grad()
     def _step(self, arrived: list[Job]) -> bool:
         jobs = waiting = self._waiting = [job for job in (*self._waiting, *arrived) if not job.withdrawn]
-        if self.network.policy.counters:  # which would count padding as positions
+        policy = self.network.policy
+        if policy.batching is Batching.EQUAL or policy.counters:  # those would count padding as positions
             lengths = [len(job.request.context.path()) for job in waiting]
             jobs = [job for job, length in zip(waiting, lengths, strict=True) if length == lengths[0]]
         if jobs:

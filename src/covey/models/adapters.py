@@ -26,7 +26,7 @@ def adapted(model: Any, peft_config: Any, spares_towers: bool) -> Any:
             raise UsageError("The model already has an adapter. Drop peft_config to train it on, or merge it first.")
         from peft import get_peft_model
 
-        left_out = _spared_towers(model, peft_config, spares_towers) + _routers_taken_for_layers(model, peft_config)
+        left_out = _spared_towers(model, peft_config, spares_towers) + _unfit_linears(model, peft_config)
         model = get_peft_model(model, _excluding(peft_config, left_out))
     if any(config.is_prompt_learning for config in getattr(model, "peft_config", {}).values()):
         raise UsageError("Prompt and prefix tuning are not supported. Use an adapter such as LoRA.")
@@ -66,12 +66,26 @@ def _spared_towers(model: Any, config: Any, always: bool) -> list[str]:
     return towers if always or has_holders else []
 
 
-def _routers_taken_for_layers(model: Any, config: Any) -> list[str]:
-    """Some routers of experts are a kind of linear layer, but return their choices too, which fails in an adapter."""
+def _unfit_linears(model: Any, config: Any) -> list[str]:
+    """Those that `all-linear` would take and then fail on, such as a router that returns its choices too."""
     if getattr(config, "target_modules", None) != "all-linear":
         return []
     linears = [(name, module) for name, module in model.named_modules() if isinstance(module, torch.nn.Linear)]
-    return [name for name, module in linears if type(module).__name__.endswith("Router")]
+    return [
+        name for name, module in linears if type(module).__name__.endswith("Router") or _refused(model, config, name)
+    ]
+
+
+def _refused(model: Any, config: Any, name: str) -> bool:
+    """peft will not adapt a layer whose weight some Mamba kernels read without calling it."""
+    from peft.tuners import tuners_utils
+
+    check = getattr(tuners_utils, "_check_lora_target_modules_mamba", lambda *_: None)
+    try:
+        check(config, model, name.rpartition(".")[2])
+    except ValueError:
+        return True
+    return False
 
 
 def adapter_base(name: str) -> str | None:

@@ -15,9 +15,7 @@ from transformers.utils.hub import get_checkpoint_shard_files
 @dataclass
 class Leftovers:
     files: dict[str, bytes] = field(default_factory=dict)  # the processor's
-    kept: dict[str, Any] = field(
-        default_factory=dict
-    )  # a weight's name, and its file, held open in case it is replaced
+    kept: dict[str, Any] = field(default_factory=dict)  # each weight's file, held open in case it is replaced
     lost: list[str] = field(default_factory=list)  # weights that the class knows nothing of
 
     def weights(self) -> dict[str, Tensor]:

@@ -37,6 +37,14 @@ class Capability(enum.Enum):
     TILED_HEAD = "tiled head"  # or else the model's own logits
 
 
+class Batching(enum.Enum):
+    """The rows that transformers' `generate` may take together, without changing what any of them samples."""
+
+    PADDED = "rows of any length"
+    EQUAL = "rows of one length"
+    NONE = "one row"
+
+
 def unwrapped(model: Any) -> Any:
     """The transformers model inside a PEFT one. Its layers are the adapted ones."""
     return model.get_base_model() if hasattr(model, "get_base_model") else model
@@ -75,7 +83,8 @@ class Backbone(nn.Module):
         self.lacks: dict[Capability, str] = {}  # with the reason
         self.rows_alone = False  # its output depends on the longest row of a batch
         self.forks_states = True  # its mixers can go on from a state for several tokens
-        self.state_bytes = 1  # of all its mixers, for one row
+        self.state_bytes = 1  # of all its mixers, for one row. The decoding probe measures it, and needs no limit
+        self.batching = Batching.PADDED
         self.after_head = LogitTransform()  # what it does to its head's product
 
     def take_findings(self, other: "Backbone") -> None:
@@ -84,6 +93,7 @@ class Backbone(nn.Module):
         self.rows_alone = other.rows_alone
         self.forks_states = other.forks_states
         self.state_bytes = other.state_bytes
+        self.batching = other.batching
         self.after_head = other.after_head
 
     def has(self, capability: Capability) -> bool:

@@ -45,16 +45,19 @@ def allow_for_rows(network: Network, longest: int | None) -> None:
 
 def probe(backbone: Backbone, capability: Capability, find_fault: Callable[[], str | None]) -> None:
     """Gives the capability up if the trial names a fault, or raises."""
+    if (fault := fault_in_trial(backbone, find_fault)) is not None:
+        backbone.lacks[capability] = fault
+
+
+def fault_in_trial(backbone: Backbone, find_fault: Callable[[], str | None]) -> str | None:
     quietly = no_advice_on_kernels() if backbone.device.type == "cpu" else nullcontext()
     with torch.no_grad(), dropout_mode(backbone, False), _as_if_trained(backbone), quietly:
         try:
-            fault = find_fault()
+            return find_fault()
         except Unsupported as error:
-            fault = str(error)
+            return str(error)
         except Exception as error:
-            fault = f"a trial fails on it ({type(error).__name__}: {str(error)[:120]})"
-    if fault is not None:
-        backbone.lacks[capability] = fault
+            return f"a trial fails on it ({type(error).__name__}: {str(error)[:120]})"
 
 
 @contextmanager
@@ -97,7 +100,8 @@ def watched_pass(backbone: Backbone) -> "Watched":
     mixing = {mixer.layer_idx for mixer in backbone.mixers}
     others = {kind for layer, kind in enumerate(kinds_of(config)) if not attends(kind) and layer not in mixing}
     if others := others - _MIX_NO_TOKENS:
-        raise Unsupported(f"it has {', '.join(sorted(others))} layers, which Covey cannot lay out")
+        kinds = ", ".join(sorted(others))
+        raise Unsupported(f"its {kinds} layers are neither plain attention nor a convolution with a cached state")
     if fault := _by_token(backbone):
         raise Unsupported(fault)
     inputs = Inputs.as_forest([Reading(sample_ids(backbone, 3), [0])], backbone.device)
@@ -106,7 +110,7 @@ def watched_pass(backbone: Backbone) -> "Watched":
     with backbone.on_layouts():
         backbone.hidden(Inputs(inputs.arguments | {"covey_layout": watched}, inputs.reads))
     if len(watched.windows) != len(windows_of(config)):
-        raise Unsupported("not every layer goes through transformers' attention interface")
+        raise Unsupported("it mixes tokens outside transformers' attention interface")
     if watched.windows != windows_of(config):
         raise Unsupported("its sliding window is not passed to its attention")
     return watched

@@ -48,6 +48,15 @@ def processor_files(name: str, hub_options: dict[str, Any], files: Iterable[str]
     return found
 
 
+def without_templates(files: dict[str, bytes]) -> dict[str, bytes]:
+    """A processor would prefer a template in these to the one that is saved beside them."""
+    kept = {name: content for name, content in files.items() if name != "chat_template.json"}
+    settings = json.loads(kept.get("processor_config.json", "{}"))
+    if settings.pop("chat_template", None):
+        kept["processor_config.json"] = json.dumps(settings, indent=2).encode()
+    return kept
+
+
 def processors_template(name: str, hub_options: dict[str, Any]) -> str | None:
     """The chat template that only a processor would load from there."""
     contents = processor_files(name, hub_options, _WITH_A_TEMPLATE).values()

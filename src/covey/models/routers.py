@@ -14,7 +14,7 @@ from covey.models.network import Network, dropout_mode
 from covey.models.overrides import overridden
 from covey.models.probe import sample_ids
 
-NO_ROUTER = "it is not a mixture of experts that returns its router logits"
+NO_ROUTER = "it is not a mixture of experts with output_router_logits in its config"
 
 _TRIAL_TOKENS = 8  # few, as over many the loads even out and every formula gives about the same
 

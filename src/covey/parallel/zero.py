@@ -1,5 +1,6 @@
 """The DeepSpeed engines, ZeRO-2 and ZeRO-3."""
 
+import inspect
 import math
 import os
 from collections.abc import Callable, Collection, Mapping
@@ -50,9 +51,9 @@ class ZeRO:
             network.to(torch.bfloat16)  # DeepSpeed keeps one type, and its own fp32 masters
         if self.shards_weights:
             self.gatherer = Gatherer(network, self.world)
-            # How often a mixer's parts run depends on a process's own rows, so its weights are gathered as one.
-            if mixers := {type(mixer) for mixer in mixers_of(network)}:
-                self.deepspeed.utils.set_z3_leaf_modules(network, list(mixers))
+            for mixer in mixers_of(network):  # how often its parts run depends on a process's rows, so it is one unit
+                self.deepspeed.utils.set_z3_leaf_module(mixer, True)
+                mixer.register_forward_pre_hook(_with_a_watched_input, with_kwargs=True)
         else:
             replicate(network, self.world)
         self.network = network
@@ -127,3 +128,12 @@ class ZeRO:
             zero.update_lp_params()
         if not weights_only:
             load_optimizer(self.partitions, self.optimizer, saved)
+
+
+def _with_a_watched_input(module: nn.Module, args: Any, keywords: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """DeepSpeed reduces a unit's gradients once its positional input has one, or too early if it has no such input."""
+    _, name, *_ = inspect.signature(type(module).forward).parameters
+    first, *rest = args or [keywords.pop(name)]
+    if torch.is_grad_enabled() and not first.requires_grad:
+        first = first.detach().requires_grad_()
+    return (first, *rest), keywords

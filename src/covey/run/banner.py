@@ -1,7 +1,7 @@
 """The lines with which a run says what it is about to do."""
 
 from covey.generate.vllm import VLLMGenerator
-from covey.models.network import Backbone, Capability
+from covey.models.network import Backbone, Batching, Capability
 from covey.run.run import Run
 
 
@@ -19,6 +19,8 @@ def opening_lines(run: Run, steps: int) -> list[str]:
     ]
     if network.critic and (reason := network.critic.lacks.get(Capability.SHARED_PREFIXES)):
         lines.append(f"The critic runs on padded rows, as {reason}")
+    if (batching := network.policy.batching) is not Batching.PADDED and not generator:
+        lines.append(f"Sampling takes {batching.value} at a time, as `generate` goes wrong on it with more")
     balance = run.learner.balance
     if balance.declared and not balance.wanted:
         lines.append(

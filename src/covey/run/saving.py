@@ -13,10 +13,11 @@ from covey import keeping
 from covey.console import log
 from covey.errors import TrainingError, UsageError
 from covey.models.adapters import add_resized_head
+from covey.models.classes import text_only_class
 from covey.models.loading import name_of
 from covey.models.network import unwrapped
 from covey.models.overrides import overridden
-from covey.models.processors import is_processor
+from covey.models.processors import is_processor, without_templates
 from covey.run import files
 from covey.run.folder import RunFolder
 from covey.run.model_files import ADAPTER, in_order_of_arrival, model_files
@@ -35,15 +36,26 @@ def write_model(run: Run, folder: Path, other: Any = None) -> None:
             model.save_pretrained(folder, **_with_leftover_weights(run, model))
         if (folder / ADAPTER).exists():
             add_resized_head(unwrapped(model), folder)
+            _say_which_base(run, unwrapped(model))
         generation = _generation_config(run)
         generation.to_json_file(folder / "generation_config.json", keys_to_pop=["compile_config"])
         run.processing_class.save_pretrained(folder)
         if not is_processor(run.processing_class):
-            for name, content in run.leftovers.files.items():
+            kept = run.leftovers.files
+            for name, content in (without_templates(kept) if run.tokenizer.chat_template else kept).items():
                 (folder / name).write_bytes(content)
 
     with run.engine.whole(for_saving=True) as network:
         run.world.on_main(lambda: write(network.policy.model if other is None else other))
+
+
+def _say_which_base(run: Run, base: Any) -> None:
+    if text_only := text_only_class(base.config):
+        run.logbook.warn_once(
+            "adapter's base",
+            f"The adapter is for {type(base).__name__}, so load its base as that class. AutoModelForCausalLM and "
+            f"AutoPeftModelForCausalLM give {text_only.__name__}, on which peft loads none of its weights.",
+        )
 
 
 def _with_leftover_weights(run: Run, model: Any) -> dict[str, Any]:
