@@ -118,6 +118,15 @@ def test_resuming_is_exact_and_works_on_another_number_of_processes(launch, tmp_
         )
 
 
+def test_the_gradient_is_sent_during_the_backward_pass_and_survives_a_retry(tmp_path):
+    said = finish(process := start(torchrun(free_port()), "overlapping", tmp_path))
+    assert process.returncode == 0, said[-6000:]
+    (expected := tiny.sgd_trainer("grpo", tmp_path / "alone", prompts_per_step=3)).train()
+    for rank in (0, 1):
+        ours = load_file(tmp_path / f"{rank}.safetensors")
+        torch.testing.assert_close(ours, worker.whole_weights(expected), atol=1e-5, rtol=0)
+
+
 def test_two_nodes_train_and_resume_on_three_processes(tmp_path):
     for counts, last in (((1, 1), 3), ((2, 1), 6)):
         port = free_port()

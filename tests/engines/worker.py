@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 from peft import LoraConfig
 from safetensors.torch import save_file
+from torch.nn.utils import get_total_norm
 
 from covey.parallel.shards import full, local
 from tests import families, tiny
@@ -23,6 +24,19 @@ def one_group_counts(completion_ids, prompts, log_metric):
     if "cabbage" in prompts:
         log_metric("only_here", 1)
     return [score * (prompt == "cabbage") for score, prompt in zip(tiny.count_a(completion_ids), prompts, strict=True)]
+
+
+def out_of_memory_once(model):
+    """On one process, at the end of the step's last backward pass, when most of the gradient has been sent."""
+    failed = []
+
+    def fail(_):
+        if RANK == 1 and not failed:
+            failed.append(True)
+            raise torch.OutOfMemoryError
+
+    model.get_input_embeddings().weight.register_hook(fail)
+    return failed
 
 
 SPLIT = {"max_tokens_per_microbatch": 25, "local_rollout_forward_batch_size": 3}
@@ -119,6 +133,22 @@ def updates(folder):
     if RANK == 0:
         save_file(ends[0], folder / "whole/trained.safetensors")
         (folder / "shares.json").write_text(json.dumps(shares | {"engine": engine.name}))
+
+
+def overlapping(folder):
+    model, sent, sent_by_then, norms = tiny.model(), [], [], []
+    model.get_input_embeddings().weight.register_hook(lambda _: sent_by_then.append(len(sent)))
+    failed = out_of_memory_once(model)
+    read = tiny.on(
+        "on_pre_optimizer_step", lambda **_: norms.append(get_total_norm([p.grad for p in model.parameters()]))
+    )
+    trainer = tiny.sgd_trainer("grpo", folder, model=model, prompts_per_step=3, callbacks=[read])
+    world = trainer._run.engine.world
+    world.start_sum_ = lambda tensor: sent.append(1) or type(world).start_sum_(world, tensor)
+    trainer.train()
+    assert bool(failed) == (RANK == 1) and sent_by_then[0] == len(list(model.parameters())) - 1
+    assert [float(norm) for norm in norms] == [line["grad_norm"] for line in trainer.state.log_history]
+    save_file(whole_weights(trainer), folder / f"{RANK}.safetensors")
 
 
 def nodes(folder):

@@ -60,7 +60,7 @@ def test_small_steps_add_up_on_a_bf16_weight():
     weight = network.policy.model.model.norm.weight
     for steps, master, rounded in ((100, 1 - 1e-4, 1.0), (2000, 1 - 2.1e-3, 1 - 2**-8)):
         for _ in range(steps):
-            engine.backward(weight.sum())
+            engine.backward(weight.sum(), is_last=True)
             engine.step()
         assert engine.masters.weights["policy.model.model.norm.weight"][0].item() == pytest.approx(
             master, abs=0.02 * (1 - master)

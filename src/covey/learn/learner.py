@@ -78,9 +78,9 @@ class Learner:
             # A loss that is not finite poisons the gradient, so that every engine skips the step.
             return loss * torch.where(loss.isfinite(), 1.0, math.nan)
 
-        def accumulate(part: Microbatch | None, load: Tensor | None) -> Sums:
+        def accumulate(part: Microbatch | None, load: Tensor | None, is_last: bool) -> Sums:
             sums: dict[str, Tensor] = {}
-            self.engine.backward(self.engine.forward(functools.partial(loss_of, part, load, sums)))
+            self.engine.backward(self.engine.forward(functools.partial(loss_of, part, load, sums)), is_last)
             return {name: float(value) for name, value in sums.items()}
 
         def work(parts: list[Microbatch | None]) -> list[Sums]:
@@ -92,10 +92,18 @@ class Learner:
                 network.running(dropout=self.dropout, checkpointing=self.checkpointing),
                 overridden("forward", compiled),
             ):
-                return [accumulate(part, load) for part in parts]
+                return [accumulate(part, load, number == len(parts)) for number, part in enumerate(parts, 1)]
 
         fed, needed = self._to_compute(experience, routing)
-        sums = self.passes.run(network, fed, minibatch.rows, needed, work, in_lockstep=self.engine.in_lockstep)
+        sums = self.passes.run(
+            network,
+            fed,
+            minibatch.rows,
+            needed,
+            work,
+            in_lockstep=self.engine.in_lockstep,
+            around=self.engine.accumulating,
+        )
         self.before_optimizer_step()
         norm = self.engine.step()
         return _metrics(sums, step_tokens=int(batch.mask[minibatch.rows].sum())) | {"grad_norm": norm}

@@ -3,6 +3,7 @@
 import itertools
 from collections import Counter
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -52,11 +53,13 @@ class Passes:
         *,
         in_lockstep: bool,
         most_rows: int | None = None,
+        around: Callable[[], AbstractContextManager[None]] = nullcontext,
     ) -> list[Result]:
         """All processes' results of `work(their micro-batches)`, which must start afresh if it is called again.
 
         needed: for each row of the batch, whether it must be computed at all.
         in_lockstep: every process must run as many passes as the others. None then stands for an idle one.
+        around: spans all this process's calls of `work`.
         """
         shares_prefixes = all(backbone.has(Capability.SHARED_PREFIXES) for backbone in network.backbones)
         if any(backbone.rows_alone for backbone in network.backbones):
@@ -75,7 +78,12 @@ class Passes:
         size = self.limits.tokens or self._default_budget(batch, groups, costs, shares_prefixes)
         size = min(size, len(rows) * batch.padded_width)  # so that halving it has an effect
         shortest_prompt = min(branches[0].start for branches in batch.rows)
-        shares = self.world.together(lambda: self.budget.run(attempt, size, floor=max(shortest_prompt, 1)))
+
+        def own_share() -> tuple[list[Result], int]:
+            with around():
+                return self.budget.run(attempt, size, floor=max(shortest_prompt, 1))
+
+        shares = self.world.together(own_share)
         self._tokens["tokens/computed"] += sum(tokens for _, tokens in shares)
         self._tokens["tokens/padded"] += len(rows) * batch.padded_width
         return [result for results, _ in shares for result in results]

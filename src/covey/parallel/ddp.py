@@ -1,7 +1,7 @@
 """The engine of one process, and of DDP."""
 
-from collections.abc import Callable, Collection, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 from torch import Tensor, nn
@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from covey.models.network import Network
 from covey.parallel.engine import MakeOptimizer, State, trained_weights
 from covey.parallel.masters import Masters
+from covey.parallel.reduction import Reduction
 from covey.parallel.shards import replicate
 from covey.parallel.world import World
 
@@ -16,7 +17,7 @@ from covey.parallel.world import World
 class DDP:
     """Whole weights everywhere, and one all-reduce of the gradient per step.
 
-    A process may run any number of micro-batches, none included, since nothing is exchanged until the step.
+    A process may run any number of micro-batches, none included, since nothing is exchanged before its last.
     """
 
     shards_weights = False
@@ -28,6 +29,7 @@ class DDP:
         self.name = "DDP" if world.size > 1 else "one process"
         self.world = world
         self.max_norm = max_norm
+        self._reduction: Reduction | None = None
 
     def place(self, network: Network, make_optimizer: MakeOptimizer) -> None:
         replicate(network, self.world)
@@ -42,14 +44,27 @@ class DDP:
     def forward(self, work: Callable[[], Tensor]) -> Tensor:
         return self.network(work)
 
-    def backward(self, loss: Tensor) -> None:
-        self.masters.backward(loss)
+    @contextmanager
+    def accumulating(self) -> Iterator[None]:
+        if self.world.size == 1:
+            yield
+            return
+        self._reduction = reduction = Reduction(self.world, self.masters, list(self.trained.values()))
+        try:
+            yield
+        finally:  # after a failure too, or the others' next exchange would not be this one's
+            self._reduction = None
+            reduction.send_rest()
+        reduction.wait()
+
+    def backward(self, loss: Tensor, is_last: bool) -> None:
+        with self._reduction.during_last_backward() if is_last and self._reduction else nullcontext():
+            self.masters.backward(loss)
 
     def discard_gradient(self) -> None:
         self.masters.discard_gradient()
 
     def step(self) -> float:
-        self.world.sum_(self.masters.gradients())
         return self.masters.step(self.max_norm)
 
     def can_gather(self) -> bool:

@@ -39,14 +39,17 @@ class Engine(Protocol):
     def forward(self, work: Callable[[], Tensor]) -> Tensor:
         """Runs work that uses the network and will be differentiated."""
 
-    def backward(self, loss: Tensor) -> None:
-        """Adds this loss's gradient to the step's."""
+    def accumulating(self) -> AbstractContextManager[None]:
+        """Spans all this process's tries at a step's passes. After it, the gradient is that of all processes."""
+
+    def backward(self, loss: Tensor, is_last: bool) -> None:
+        """Adds this loss's gradient to the step's. is_last: this process has no further pass in the step."""
 
     def discard_gradient(self) -> None:
         """So that a step's passes can start again, where the engine allows that."""
 
     def step(self) -> float:
-        """Reduces, clips and applies the gradient, unless it is not finite. Returns its norm before clipping."""
+        """Clips and applies the gradient, unless it is not finite. Returns its norm before clipping."""
 
     def can_gather(self) -> bool:
         """Whether `whole` fits on the device."""

@@ -1,7 +1,7 @@
 """The FSDP2 engine."""
 
 from collections.abc import Callable, Collection, Mapping
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from torch import Tensor, nn
@@ -40,7 +40,10 @@ class FSDP2:
     def forward(self, work: Callable[[], Tensor]) -> Tensor:
         return self.network(work)
 
-    def backward(self, loss: Tensor) -> None:
+    def accumulating(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def backward(self, loss: Tensor, is_last: bool) -> None:
         self.masters.backward(loss * self.world.size)  # FSDP2 averages over processes, and the loss wants a sum
 
     def discard_gradient(self) -> None:

@@ -31,11 +31,11 @@ class Masters:
         self.optimizer = optimizer
         self.copies = {p: nn.Parameter(p.detach().float()) for p in trained.values() if p.element_size() < 4}
         for group in optimizer.param_groups:
-            group["params"] = [self.copies.get(weight, weight) for weight in group["params"]]
+            group["params"] = [self.master_of(weight) for weight in group["params"]]
         for weight, master in self.copies.items():
             if weight in optimizer.state:  # some make their state at once, and a user's may have stepped before
                 optimizer.state[master] = {key: _in_fp32(x) for key, x in optimizer.state.pop(weight).items()}
-        self.weights = {name: self.copies.get(weight, weight) for name, weight in trained.items()}
+        self.weights = {name: self.master_of(weight) for name, weight in trained.items()}
         self.scales_loss = autocast == torch.float16 or any(weight.dtype == torch.float16 for weight in self.copies)
         self.loss_scale = _FIRST_LOSS_SCALE if self.scales_loss else 1.0
         self.clean_steps = 0
@@ -43,26 +43,32 @@ class Masters:
 
     def backward(self, loss: Tensor) -> None:
         (loss * self.loss_scale).backward()
-        for weight, master in self.copies.items():
-            if weight.grad is not None:
-                master.grad = weight.grad.float() if master.grad is None else master.grad.add_(weight.grad)
-                weight.grad = None
+        for weight in self.copies:
+            self._move_gradient(weight)
+
+    def _move_gradient(self, weight: nn.Parameter) -> None:
+        master = self.master_of(weight)
+        if master is not weight and weight.grad is not None:
+            master.grad = weight.grad.float() if master.grad is None else master.grad.add_(weight.grad)
+            weight.grad = None
+
+    def master_of(self, weight: nn.Parameter) -> nn.Parameter:
+        return self.copies.get(weight, weight)
 
     def discard_gradient(self) -> None:
         for weight in (*self.copies, *self.weights.values()):
             weight.grad = None
 
-    def gradients(self) -> list[Tensor]:
-        """Zeros where no pass reached a weight, so that every process has the same list."""
-        grads = []
-        for weight in self.weights.values():
-            weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad
-            grads.append(weight.grad)
-        return grads
+    def gradient_of(self, weight: nn.Parameter) -> Tensor:
+        """Its master's. Zeros if no pass has reached it, so that every process has one."""
+        self._move_gradient(weight)
+        master = self.master_of(weight)
+        master.grad = torch.zeros_like(master) if master.grad is None else master.grad
+        return master.grad
 
     @torch.no_grad()
     def step(self, max_norm: float) -> float:
-        grads = self.gradients()
+        grads = [self.gradient_of(master) for master in self.weights.values()]
         norm = float(full(torch.nn.utils.get_total_norm(grads))) / self.loss_scale
         if math.isfinite(norm):
             clip = min(1.0, max_norm / (norm + 1e-6)) if max_norm else 1.0

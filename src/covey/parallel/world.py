@@ -84,9 +84,9 @@ class World:
         dist.all_reduce(tensor, dist.ReduceOp.MAX)
         return int(tensor)
 
-    def sum_(self, tensors: list[torch.Tensor]) -> None:
-        for work in [dist.all_reduce(tensor, async_op=True) for tensor in tensors] if self.size > 1 else ():
-            work.wait()
+    def start_sum_(self, tensor: torch.Tensor) -> Any:
+        """Among several processes. The tensor holds the sum once the result's `wait` has returned."""
+        return dist.all_reduce(tensor, async_op=True)
 
     def broadcast_(self, tensors: list[torch.Tensor]) -> None:
         for tensor in tensors if self.size > 1 else ():

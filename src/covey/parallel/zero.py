@@ -95,7 +95,10 @@ class ZeRO:
     def forward(self, work: Callable[[], Tensor]) -> Tensor:
         return self.engine(work)
 
-    def backward(self, loss: Tensor) -> None:
+    def accumulating(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def backward(self, loss: Tensor, is_last: bool) -> None:
         self.engine.backward(loss * self.world.size)  # DeepSpeed averages over processes, and the loss wants a sum
 
     def discard_gradient(self) -> None:
