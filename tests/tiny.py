@@ -3,6 +3,7 @@
 import copy
 import functools
 import string
+import tempfile
 import types
 
 import torch
@@ -125,8 +126,12 @@ def rows(prompts=PROMPTS):
     return [{"prompt": prompt} for prompt in prompts]
 
 
-def trainer(kind="grpo", folder="unused", **options):
+_SCRATCH = tempfile.TemporaryDirectory()
+
+
+def trainer(kind="grpo", folder=None, **options):
     """Config fields and trainer keywords, mixed."""
+    folder = folder or tempfile.mkdtemp(dir=_SCRATCH.name)
     names = ("model", "reward_funcs", "train_dataset", "eval_dataset", "processing_class", "reward_processing_classes")
     names += ("callbacks", "optimizers", "peft_config", "reward_model", "ref_model", "value_model", "tools")
     names += ("environment", "rollout_func", "advantage_estimator", "objective")

@@ -15,7 +15,7 @@ from covey import GRPOConfig, UsageError
 from tests import tiny
 
 
-def subclass(body, folder="unused", bases=(), **options):
+def subclass(body, folder=None, bases=(), **options):
     with mock.patch.object(covey, "GRPOTrainer", type("Mine", (*bases, covey.GRPOTrainer), body)):
         return tiny.sgd_trainer("grpo", folder, **options)
 

@@ -21,7 +21,7 @@ SPLIT = {"max_tokens_per_microbatch": 25, "gradient_checkpointing": True}
 QUICK = ("gpt_oss", "qwen3_5_moe", "llama4", "deepseek_v3")  # and Mixtral, which the other tests use
 
 
-def balanced(kind="grpo", folder="unused", **options):
+def balanced(kind="grpo", folder=None, **options):
     return tiny.sgd_trainer(kind, folder, **{"model": experts.model(), "router_aux_loss_coef": WEIGHT} | options)
 
 
