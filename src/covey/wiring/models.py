@@ -41,6 +41,7 @@ def network_of(
     """longest: the most tokens that a row can have, if that is known."""
     model = _policy(given, loader)
     network = Network(model, args.temperature, _compute_type(args, engine.world.device))
+    _warn_of_slow_bf16(network, engine.world.device)
     if has_critic and given.value_model is None:
         network.value_head = roles.value_head_for(network.policy)
     elif has_critic:
@@ -63,6 +64,13 @@ def _policy(given: Arguments, loader: Loader) -> Any:
     # adapted just where peft is handed it by `AutoModelForCausalLM` or by the user.
     is_causal = MODEL_FOR_CAUSAL_LM_MAPPING.get(type(unwrapped(model).config), None) is type(model)
     return adapted(model, given.peft_config, spares_towers=is_name(given.model) and not is_causal)
+
+
+def _warn_of_slow_bf16(network: Network, device: torch.device) -> None:
+    is_bf16 = torch.bfloat16 in (network.autocast, *(weight.dtype for weight in network.parameters()))
+    has_instructions = any(map(torch.cpu.get_capabilities().get, ("avx512_bf16", "amx_bf16", "bf16")))
+    if is_bf16 and device.type == "cpu" and not has_instructions:
+        log.warning("This CPU has no bf16 instructions, so bf16 will be slow. Use bf16=False and float32 weights.")
 
 
 def _compute_type(args: TrainerConfig, device: torch.device) -> torch.dtype | None:
