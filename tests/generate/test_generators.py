@@ -140,6 +140,18 @@ def test_filters_shape_the_draw_but_not_the_logprob():
     assert logprobs[0].item() == pytest.approx(math.log(0.5))
 
 
+@given(st.sampled_from([1, 5, 128, 129, 1000]), st.integers(1, 1000), st.integers(0, 99))
+def test_a_draw_inverts_the_distribution_over_any_vocabulary(vocabulary, kept, seed):
+    torch.manual_seed(seed)
+    logits = 3 * torch.randn(40, vocabulary)
+    filtered = Filters(top_k=kept)(logits)
+    uniforms = torch.cat([torch.rand(38), torch.tensor([0, 1 - 2**-24])])
+    tokens = draw(logits, filtered, uniforms).tokens[:, None]
+    weights = filtered.double().softmax(-1)
+    share, end = (x.gather(1, tokens)[:, 0] for x in (weights, weights.cumsum(-1)))
+    assert (share > 0).all() and (end - share - 1e-6 <= uniforms).all() and (uniforms <= end + 1e-6).all()
+
+
 @pytest.mark.parametrize("family", ["llama", "bloom"])
 def test_the_checkpoints_generation_config_gives_stop_ids_and_nothing_else(family):
     clean, loaded = tiny.model(family), tiny.model(family)
@@ -252,6 +264,6 @@ def test_a_wrong_graph_steps_down_with_a_warning(said):
 
 
 def test_a_wrong_kernel_steps_down_with_a_warning(said, monkeypatch):
-    monkeypatch.setattr(paged_attention.kernels, "attention_kernel", lambda *_: lambda layer, query, *_: query)
+    monkeypatch.setattr(paged_attention.cpu_decode, "attention_kernel", lambda *_: lambda layer, query, *_: query)
     chosen = paged_attention._fastest.__wrapped__(torch.device("cpu"), torch.float32, 2, 16, 16)
     assert chosen is paged_attention.by_gathering and "decode attention failed its check" in said.text

@@ -2,7 +2,8 @@
 
 import os
 from array import array
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 import psutil
@@ -179,6 +180,16 @@ class PagedCache:
                     return False
                 table.append(self.pools[window].allocate(self.limit))
         return True
+
+    @contextmanager
+    def on_trial(self) -> Iterator[None]:
+        """For a decode step that is only tried. The states that it advances are put back."""
+        saved = [(x, x.clone()) for x in self.states.tensors()] if self.states else []
+        try:
+            yield
+        finally:
+            for x, copy in saved:
+                x.copy_(copy)
 
     def slide(self, tables: Tables, position: int) -> None:
         """Gives back the pages that no query from this position on will see."""

@@ -18,6 +18,7 @@ from covey.generate.layouts import Decode, Prefill
 from covey.generate.paged_attention import KernelFinder
 from covey.generate.protocol import Job
 from covey.generate.states import Snapshot, StateStore
+from covey.generate.tapes import Tapes
 from covey.models.inputs import Inputs
 from covey.models.network import Network
 from covey.trace import Ids
@@ -84,6 +85,7 @@ class Decoder:
     filters: Filters
     stop_ids: Tensor  # on the device
     find_kernel: KernelFinder
+    tapes: Tapes | None = None  # on a CPU
 
     @property
     def device(self) -> torch.device:
@@ -142,8 +144,10 @@ class Decoder:
     def step(self, cache: PagedCache, state: DecodeState) -> Tensor:
         """Draws one more token for each row, and returns the logits. A finished row stays where it is."""
         layout = Decode(cache, state.tables, state.positions, self.find_kernel)
-        every_row = torch.arange(len(state.ids), device=self.device)
-        logits = self.network.logits(Inputs.laid_out(state.ids, state.positions, layout, every_row))
+        if self.tapes:
+            logits = self.tapes.logits(self.network, state.ids, layout, steps_left=int(state.room.max()))
+        else:
+            logits = self.network.logits(Inputs.all_read(state.ids, state.positions, layout))
         uniforms = state.uniforms.index_select(1, state.step)[:, 0]
         draws = draw(logits, self.filters(logits, state.seen), uniforms)
         for kept, new in zip(state.draws, draws, strict=True):

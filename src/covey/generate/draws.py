@@ -5,7 +5,10 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
+
+_BLOCK = 128  # tokens of the vocabulary
 
 
 @dataclass(frozen=True)
@@ -54,10 +57,29 @@ def draw(logits: Tensor, filtered: Tensor, uniforms: Tensor) -> Draws:
     """One token per row, by inverting the filtered distribution at the row's uniform."""
     logprobs = logits.log_softmax(-1)
     probabilities = logits.softmax(-1)
-    weights = probabilities if filtered is logits else filtered.softmax(-1)
-    cumulative = weights.cumsum(-1, dtype=torch.float64 if logits.is_cuda else None)  # a CPU sums in fp64 anyway
-    tokens = torch.searchsorted(cumulative, uniforms[:, None] * cumulative[:, -1:], right=True)
-    tokens = tokens.clamp(max=logits.shape[1] - 1)  # only if the logits are not finite, which the loop reports
+    tokens = _inverse(probabilities if filtered is logits else filtered.softmax(-1), uniforms)
     chosen = logprobs.gather(1, tokens)[:, 0]
     entropy = -logprobs.clamp_(min=-1e4).mul_(probabilities).sum(-1)
     return Draws(tokens[:, 0], chosen, entropy)
+
+
+def _inverse(weights: Tensor, uniforms: Tensor) -> Tensor:
+    """[rows, 1]. A running sum is slow, so one over blocks of the vocabulary finds the block, and another the token."""
+    rows, vocabulary = weights.shape
+    spare = -vocabulary % _BLOCK
+    blocks = (F.pad(weights, (0, spare)) if spare else weights).view(rows, -1, _BLOCK)
+    block, share = _place_among(blocks.sum(-1), uniforms[:, None])
+    within, _ = _place_among(blocks.take_along_dim(block[..., None], 1)[:, 0], share)
+    return (block * _BLOCK + within).clamp(max=vocabulary - 1)
+
+
+def _place_among(weights: Tensor, share: Tensor) -> tuple[Tensor, Tensor]:
+    """The weight in which that share of their sum falls, which is never one of 0; and how far into it, below 1."""
+    wide = torch.float32 if weights.is_mps else torch.float64
+    ends = weights.cumsum(-1, dtype=wide)
+    target = share * ends[:, -1:]
+    place = torch.searchsorted(ends, target, right=True)
+    place = place.clamp(max=weights.shape[1] - 1)  # only if the logits are not finite, which the loop reports
+    weight = weights.gather(1, place)
+    into = (target - ends.gather(1, place)) / weight + 1
+    return place, into.clamp(0, 1 - 2**-23)

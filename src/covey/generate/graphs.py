@@ -1,7 +1,6 @@
 """The decode step as CUDA graphs, one per bucket of rows, each checked against the plain step when it is made."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -98,28 +97,17 @@ class Graphs:
     def _checked(self, decoder: Decoder, cache: PagedCache, new_state: Callable[[], DecodeState]) -> _Graph:
         self._capture = self._capture or self.new_capture()
         state = new_state()
-        with _states_put_back(cache):
+        with cache.on_trial():
             graph = _Graph(state, self._capture(lambda: decoder.step(cache, state)))
         graph.load(new_state())
-        with _states_put_back(cache):
+        with cache.on_trial():
             replayed = graph.replay().softmax(-1)
-        with _states_put_back(cache):
+        with cache.on_trial():
             plain = decoder.step(cache, new_state()).softmax(-1)
         gap = (replayed - plain).abs().sum(-1).mean().item()
         if not gap <= (1e-3 if decoder.network.is_fp32 else 0.2):
             raise AssertionError(f"its probabilities are off by {gap:.2g}")
         return graph
-
-
-@contextmanager
-def _states_put_back(cache: PagedCache) -> Iterator[None]:
-    """For a step that is only tried."""
-    saved = [(x, x.clone()) for x in cache.states.tensors()] if cache.states else []
-    try:
-        yield
-    finally:
-        for x, copy in saved:
-            x.copy_(copy)
 
 
 def _power_of_two(least: int) -> int:

@@ -1,6 +1,6 @@
 """The model's linear layers as sampling runs them. The model's own weights are only read.
 
-In fp32 LoRA is folded into a copy, and a CPU uses its kernel for few rows. Under autocast a copy is cast once.
+In fp32 LoRA is folded into a copy. Under autocast a copy is cast once. A CPU uses its kernel for few rows.
 """
 
 from collections.abc import Callable
@@ -13,26 +13,22 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from covey.generate.cpu import kernels
+from covey.cpu.linear import few_rows_linear
 from covey.models.network import Network
-from covey.models.overrides import overridden
-
-
-def _is_hooked(module: Any) -> bool:
-    return bool(module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module))
+from covey.models.overrides import is_hooked, overridden
 
 
 def _is_plain(module: Any) -> bool:
-    return type(module) in (nn.Linear, Conv1D) and not _is_hooked(module) and type(module.weight) is nn.Parameter
+    return type(module) in (nn.Linear, Conv1D) and not is_hooked(module) and type(module.weight) is nn.Parameter
 
 
 def _is_plain_lora(module: Any) -> bool:
     kind = type(module)
-    if (kind.__module__, kind.__name__) != ("peft.tuners.lora.layer", "Linear") or _is_hooked(module):
+    if (kind.__module__, kind.__name__) != ("peft.tuners.lora.layer", "Linear") or is_hooked(module):
         return False
     unusual = module.merged or module.disable_adapters or module.lora_variant or any(module.lora_bias.values())
     layers = (module.base_layer, *module.lora_A.values(), *module.lora_B.values())
-    return not unusual and all(map(_is_plain, layers)) and not any(map(_is_hooked, module.lora_dropout.values()))
+    return not unusual and all(map(_is_plain, layers)) and not any(map(is_hooked, module.lora_dropout.values()))
 
 
 def _unless_changed(module: nn.Module, fast: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
@@ -65,12 +61,12 @@ def _weights(module: Any) -> tuple[Tensor, Tensor | None]:
 def decoding_linears(network: Network, use_cpu_kernel: bool) -> AbstractContextManager[None]:
     """Takes the present weights, and has the model use them this way for the length of the block."""
     is_fp32 = network.is_fp32
-    by_kernel = use_cpu_kernel and is_fp32 and network.policy.device.type == "cpu"
-    linear = kernels.linear if by_kernel else lambda weight, bias, x: F.linear(x, weight, bias)
+    by_kernel = use_cpu_kernel and network.policy.device.type == "cpu"
+    linear = few_rows_linear if by_kernel else lambda weight, bias: partial(F.linear, weight=weight, bias=bias)
     forwards = []
 
     def cast(x: Tensor) -> Tensor:
-        return x.to(network.autocast or torch.float32).contiguous()
+        return x.to(network.autocast or x.dtype).contiguous()
 
     def visit(module: nn.Module) -> None:
         # A small update would be rounded away in half precision, so there LoRA stays a product of its own.
@@ -78,9 +74,9 @@ def decoding_linears(network: Network, use_cpu_kernel: bool) -> AbstractContextM
         if not (folds or _is_plain(module)):
             for child in module.children():
                 visit(child)
-        elif (folds or by_kernel or network.autocast) and module.weight.dtype == torch.float32:
+        elif module.weight.dtype in (torch.float32, torch.bfloat16) and (folds or by_kernel or network.autocast):
             weight, bias = _weights(module)
-            fast = partial(linear, cast(weight), None if bias is None else cast(bias))
+            fast = linear(cast(weight), None if bias is None else cast(bias))
             forwards.append((module, _unless_changed(module, fast)))
 
     with torch.no_grad():

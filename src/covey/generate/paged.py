@@ -15,6 +15,7 @@ from covey.generate.paged_attention import KernelFinder, fastest_kernel
 from covey.generate.protocol import Job, Key, Request, RequestQueue
 from covey.generate.scheduler import Scheduler
 from covey.generate.states import StateStore
+from covey.generate.tapes import Tapes, can_tape
 from covey.memory import Budget
 from covey.models.attention import windows_of
 from covey.models.network import Network, dropout_mode
@@ -46,6 +47,7 @@ class PagedGenerator:
         self.logprob_temperature = temperature
         self.max_cache_tokens = max_cache_tokens
         self.graphs = graphs
+        self.tapes = Tapes()
         self.swaps_linears = swaps_linears
         self.find_kernel = find_kernel
         self.tokens_computed = 0
@@ -58,8 +60,9 @@ class PagedGenerator:
         policy = network.policy
         with ExitStack() as stack:
             stack.callback(self._release)
+            tapes = self.tapes if self.graphs is None and self.swaps_linears and can_tape(policy) else None
             stack.enter_context(dropout_mode(network, False))
-            stack.enter_context(policy.on_layouts())
+            stack.enter_context(policy.on_layouts(is_traced=self.graphs is not None))
             if self.swaps_linears:
                 stack.enter_context(decoding_linears(network, use_cpu_kernel=self.graphs is None))
             max_bytes = default_budget(policy.device) // (2 if policy.mixers else 1)  # for pages, and for states
@@ -70,13 +73,14 @@ class PagedGenerator:
                 return PagedCache(windows_of(policy.config), self.max_cache_tokens, max_bytes, growth, states)
 
             stop_ids = torch.tensor(self.stop_ids, dtype=torch.long, device=policy.device)
-            decoder = Decoder(network, self.filters, stop_ids, self.find_kernel)
+            decoder = Decoder(network, self.filters, stop_ids, self.find_kernel, tapes)
             self.scheduler = Scheduler(decoder, new_cache, rows, self.graphs)
             self.tokens_computed = 0
             yield
 
     def _release(self) -> None:
         self.scheduler = None
+        self.tapes.clear()
         if self.graphs:
             self.graphs.clear()
 

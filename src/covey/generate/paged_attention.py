@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from covey.console import log
-from covey.generate.cpu import kernels
+from covey.generate import cpu_decode
 from covey.generate.pages import PAGE, LayerPages
 from covey.models.attention import Layer
 from covey.models.attention_tiles import at_least_fp32
@@ -51,7 +51,7 @@ def _fastest(device: torch.device, dtype: torch.dtype, group: int, size: int, va
     try:
         kernel = None
         if device.type == "cpu":
-            kernel = kernels.attention_kernel(dtype, group, size, value_size)
+            kernel = cpu_decode.attention_kernel(dtype, group, size, value_size)
         elif device.type == "cuda":
             from covey.generate.triton_decode import attend as kernel
         if kernel is not None:

@@ -34,7 +34,6 @@ def _paged_fault(network: Network) -> str | None:
     modules = watched_pass(policy).modules
     if len(set(modules)) < len(modules):  # the cache knows a layer by its module
         return "it runs a layer more than once in a pass"
-    # With these there is no kernel to build.
     generator = PagedGenerator(Filters(), stop_ids=[], swaps_linears=False, find_kernel=plain_kernel)
     with _serving(generator, network):
         segments = _sample(generator, network)

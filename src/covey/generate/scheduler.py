@@ -79,6 +79,8 @@ class Scheduler:
         self.cache.expect(longest)
         if self.graphs:
             self.graphs.clear()
+        if self.decoder.tapes:
+            self.decoder.tapes.clear()
 
     def _admit(self, rows: int) -> list[tuple[Row, Placement]]:
         placed: list[tuple[Row, Placement]] = []

@@ -1,7 +1,8 @@
 """Attention over a forest, in which each token sees the path that leads to it.
 
 A node's keys are seen by its own queries, causally, and by all its descendants, in full. Those are two tiles that
-need no mask and no copy of a key, so memory is linear in the tokens. In half precision on CUDA, `varlen.py` stands in.
+need no mask and no copy of a key, so memory is linear in the tokens. In half precision on CUDA `varlen.py` stands in,
+and in fp32 on a CPU `cpu/forest_attention.c`.
 """
 
 import functools
@@ -16,8 +17,16 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from covey.console import log
+from covey.cpu.forest_attention import WholeForest, kernels_for
 from covey.models.attention import Layer
-from covey.models.attention_tiles import ProductKernel, TileInputs, at_least_fp32, outside_the_pass, tile_kernel
+from covey.models.attention_tiles import (
+    ProductKernel,
+    TileInputs,
+    TileKernel,
+    at_least_fp32,
+    outside_the_pass,
+    tile_kernel,
+)
 from covey.models.forest import Forest
 from covey.models.varlen import VarlenCall, attend_by_calls, plan_calls
 
@@ -56,13 +65,23 @@ class ForestAttention:
         fits_flash = is_plain and query.is_cuda and query.dtype != torch.float32 and size == query.shape[-1]
         if fits_flash and (kernel := varlen_kernel(query.device, query.dtype, query.shape[-1])):
             return self.attend_by_paths(kernel, layer, query, key, value)
+        if layer.softcap is None and not layer.dropout and (kernels := kernels_for(query, key, value)):
+            whole = self._whole(kernels, layer, past=len(key) - len(query))
+            return _Attention.apply(query, key, value, layer.sinks, whole)
         return self.attend_by_tiles(layer, query, key, value)
+
+    def _whole(self, kernels: Any, layer: Layer, past: int) -> WholeForest:
+        count = len(self.forest)
+        ends = past + np.concatenate([np.full(past, count), self.forest.subtree_ends])
+        positions = self.start + np.concatenate([np.arange(-past, 0), self.forest.positions])
+        indices = (ends, positions, layer.oldest_seen(positions[past:]))
+        return WholeForest(kernels, layer.scale, *(torch.as_tensor(x, dtype=torch.int32) for x in indices))
 
     def _ends_chunk(self, layer: Layer) -> bool:
         return layer.chunked and layer.oldest_seen(self.start + int(self.forest.positions.max())) > 0
 
     def attend_by_tiles(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        return _TiledAttention.apply(query, key, value, layer.sinks, self, layer)
+        return _Attention.apply(query, key, value, layer.sinks, _ByTiles(self, layer, tile_kernel(layer, query, value)))
 
     def tiles(
         self, layer: Layer, query: Tensor, key: Tensor, value: Tensor, small: bool, dropout_seed: int
@@ -153,30 +172,48 @@ class ForestAttention:
         return attend_by_calls(self._varlen_plans[past], kernel, layer, query, key, value)
 
 
-class _TiledAttention(torch.autograd.Function):
-    """It keeps the output and its log-sum-exp, and the backward pass computes each tile's weights again."""
+class _ByTiles:
+    """One layer's attention, as tiles that are merged by their log-sum-exps."""
 
-    @staticmethod
-    def forward(
-        ctx: Any, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, layout: ForestAttention, layer: Layer
-    ) -> Tensor:
-        ctx.layer = layer
-        ctx.kernel = tile_kernel(layer, query, value)
-        dropout_seed = int(torch.randint(1 << 62, ())) if layer.dropout else 0
-        ctx.tiles = functools.partial(
-            layout.tiles, layer, small=isinstance(ctx.kernel, ProductKernel), dropout_seed=dropout_seed
-        )
+    def __init__(self, layout: ForestAttention, layer: Layer, kernel: TileKernel) -> None:
+        self.layer = layer
+        self.kernel = kernel
+        seed = int(torch.randint(1 << 62, ())) if layer.dropout else 0
+        self.tiles = functools.partial(layout.tiles, layer, small=isinstance(kernel, ProductKernel), dropout_seed=seed)
+
+    def forward(self, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None) -> tuple[Tensor, Tensor]:
         out = at_least_fp32(query.new_zeros(*query.shape[:2], value.shape[-1]))
         log_sum = out.new_full(query.shape[:2], -torch.inf)
         if sinks is not None:  # a tile of one key, whose output is zero
             log_sum.copy_(sinks)
+        for queries, _, tile in self.tiles(query, key, value):
+            tile_out, tile_log_sum = self.kernel.forward(self.layer, tile)
+            log_sum[queries] = torch.logaddexp(log_sum[queries], tile_log_sum)
+            share = (tile_log_sum - log_sum[queries]).exp()
+            out[queries].lerp_(at_least_fp32(tile_out), share[..., None])
+        return out.to(query.dtype), log_sum
+
+    def backward(
+        self, query: Tensor, key: Tensor, value: Tensor, out: Tensor, log_sum: Tensor, d_out: Tensor
+    ) -> tuple[Tensor, ...]:
+        d_query, d_key, d_value = (log_sum.new_zeros(x.shape) for x in (query, key, value))
+        for queries, keys, tile in self.tiles(query, key, value):
+            grads = self.kernel.backward(self.layer, tile, out[queries], log_sum[queries], d_out[queries])
+            for total, grad in zip((d_query[queries], d_key[keys], d_value[keys]), grads, strict=True):
+                total += grad
+        return d_query, d_key, d_value
+
+
+class _Attention(torch.autograd.Function):
+    """It keeps the output and its log-sum-exp, and the backward pass computes the weights again."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, way: _ByTiles | WholeForest
+    ) -> Tensor:
+        ctx.way = way
         with torch.autocast(query.device.type, enabled=False):
-            for queries, _, tile in ctx.tiles(query, key, value):
-                tile_out, tile_log_sum = ctx.kernel.forward(layer, tile)
-                log_sum[queries] = torch.logaddexp(log_sum[queries], tile_log_sum)
-                share = (tile_log_sum - log_sum[queries]).exp()
-                out[queries].lerp_(at_least_fp32(tile_out), share[..., None])
-        out = out.to(query.dtype)
+            out, log_sum = way.forward(query, key, value, sinks)
         ctx.save_for_backward(query, key, value, sinks, out, log_sum)
         return out
 
@@ -184,16 +221,12 @@ class _TiledAttention(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
         query, key, value, sinks, out, log_sum = ctx.saved_tensors
-        d_query, d_key, d_value = (log_sum.new_zeros(x.shape) for x in (query, key, value))
         with torch.autocast(query.device.type, enabled=False):
-            for queries, keys, tile in ctx.tiles(query, key, value):
-                grads = ctx.kernel.backward(ctx.layer, tile, out[queries], log_sum[queries], d_out[queries])
-                for total, grad in zip((d_query[queries], d_key[keys], d_value[keys]), grads, strict=True):
-                    total += grad
+            grads = ctx.way.backward(query, key, value, out, log_sum, d_out)
         d_sinks = None
         if sinks is not None:
             d_sinks = -((sinks - log_sum).exp() * (at_least_fp32(d_out) * out).sum(-1)).sum(0)
-        return d_query, d_key, d_value, d_sinks, None, None
+        return *grads, d_sinks, None
 
 
 def check_varlen(kernel: Callable[..., Tensor], device: torch.device, dtype: torch.dtype, head_size: int) -> None:

@@ -50,6 +50,10 @@ class Inputs:
         return cls({"input_ids": ids[None], "position_ids": positions[None], "covey_layout": layout}, reads)
 
     @classmethod
+    def all_read(cls, ids: Tensor, positions: Tensor, layout: Layout) -> "Inputs":
+        return cls.laid_out(ids, positions, layout, torch.arange(len(ids), device=ids.device))
+
+    @classmethod
     def as_forest(cls, readings: Sequence[Reading], device: torch.device) -> "Inputs":
         forest = Forest([reading.ids for reading in readings])
         reads = [path[list(reading.positions)] for path, reading in zip(forest.paths, readings, strict=True)]

@@ -19,6 +19,7 @@ from covey.functional._head import Head
 from covey.functional._tile import LogitTransform, entropy_of
 from covey.models import attention
 from covey.models.forest import Reading
+from covey.models.fused import fused_blocks
 from covey.models.inputs import Inputs
 from covey.models.overrides import overridden
 from covey.models.recurrence import counters_of, following_the_layout, mixers_of
@@ -131,12 +132,18 @@ class Backbone(nn.Module):
         return counters_of(self.trunk)
 
     @contextmanager
-    def on_layouts(self) -> Iterator[None]:
-        """Has all that mixes tokens ask a layout. It must span the backward pass, where checkpoints run again."""
+    def on_layouts(self, is_traced: bool = False) -> Iterator[None]:
+        """Has all that mixes tokens ask a layout. It must span the backward pass, where checkpoints run again.
+
+        is_traced: torch's operations will be recorded, which would miss a kernel in C.
+        """
         with (
             overridden("_attn_implementation_internal", [(self.config, attention.NAME)]),
+            # There is no padding, and the look for some would have the host read the ids.
+            overridden("warn_if_padding_and_no_attention_mask", [(self.trunk, lambda *_: None)]),
             following_the_layout(self.trunk, self.mixers, self.counters),
             cpu_scans(self.mixers if self.device.type == "cpu" else []),
+            fused_blocks(self.trunk, by_cpu_kernels=self.device.type == "cpu" and not is_traced),
         ):
             yield
 

@@ -4,13 +4,13 @@
 // type of the inputs.
 #include <math.h>
 #include <stdlib.h>
-#include <string.h>
 
 #include "vec.h"
 
 #define VECTORS (VALUE_SIZE / LANES)
-#define SPAN (LANES == 16 && VECTORS % 4 == 0 ? 4 : VECTORS % 2 == 0 ? 2 : 1)  // of those, what the registers hold
-_Static_assert(SIZE % LANES == 0 && VALUE_SIZE % LANES == 0 && PAGE % LANES == 0, "each must be whole vectors");
+#define LINE (64 / (int)sizeof(number))
+#define SPAN ((LANES == 16 || HEADS < 3) && VECTORS % 4 == 0 ? 4 : VECTORS % 2 == 0 ? 2 : 1)  // fits in registers
+_Static_assert(SIZE % LANES == 0 && VALUE_SIZE % LANES == 0 && PAGE == 16, "each must be whole vectors");
 
 #if BF16
 typedef uint16_t number;
@@ -22,46 +22,37 @@ typedef float number;
 static inline vec load(const number *x) { return *(const vec *)x; }
 #endif
 
-// e^x for x <= 0, to fp32 rounding, in a form that vectorises: 2^n times the series of what is left.
-static inline float exp_below_zero(float x) {
-  x = x < -87 ? -87 : x;
-  const int32_t n = (int32_t)(x * 1.44269504f - 0.5f), bits = (n + 127) << 23;
-  const float r = x - n * 0.693359375f + n * 2.12194440e-4f;
-  float power, sum = 1;
-  for (int term = 7; term; term--) sum = 1 + sum * r * (1.0f / term);
-  memcpy(&power, &bits, 4);
-  return sum * power;
-}
-
 // products[head][PAGE] = query[head][SIZE] keys[SIZE][PAGE]. `next` is fetched meanwhile, as pages are not adjacent.
-static inline void score_page(const float *query, const number *keys, const number *next, float *products,
-                              int64_t stride) {
-  for (int lane = 0; lane < PAGE; lane += LANES) {
-    vec even[HEADS] = {0}, odd[HEADS] = {0};
-    for (int d = 0; d < SIZE; d += 2) {
-      const vec first = load(keys + d * PAGE + lane), second = load(keys + (d + 1) * PAGE + lane);
-      __builtin_prefetch(next + d * PAGE);
-      __builtin_prefetch(next + (d + 1) * PAGE);
+INLINE void score_page(const float *query, const number *keys, const number *next, float *products, int64_t stride) {
+  vec even[HEADS] = {0}, odd[HEADS] = {0};  // the sums over every other vector of the page
 #pragma GCC unroll 4
-      for (int h = 0; h < HEADS; h++) {
-        even[h] += query[h * SIZE + d] * first;
-        odd[h] += query[h * SIZE + d + 1] * second;
-      }
+  for (size_t at = 0; at < SIZE * PAGE; at += 2 * LANES) {
+    const vec first = in_register(load(keys + at)), second = in_register(load(keys + at + LANES));
+    for (int line = 0; line < 2 * LANES; line += LINE) __builtin_prefetch(next + at + line);
+#pragma GCC unroll 4
+    for (int h = 0; h < HEADS; h++) {
+      even[h] += query[h * SIZE + at / PAGE] * first;
+      odd[h] += query[h * SIZE + at / PAGE + LANES / PAGE] * second;
     }
-    for (int h = 0; h < HEADS; h++) *(vec *)(products + h * stride + lane) = even[h] + odd[h];
+  }
+  for (int h = 0; h < HEADS; h++) {
+    vec *place = (vec *)(products + h * stride);
+    if (PAGE == LANES) place[0] = even[h] + odd[h];
+    else place[0] = even[h], place[1] = odd[h];
   }
 }
 
-// Turns products into weights, in place, and returns their sum with that of the sink.
-static inline float weigh(float *x, int64_t count, float scale, float cap, float sink) {
-  float top = sink, total = 0;
+// Turns products into weights, in place, and returns their sum with that of the sink. x has a vector to spare.
+INLINE float weigh(float *x, int64_t count, float scale, float cap, float sink) {
   for (int64_t j = 0; j < count; j++) x[j] *= scale;
   for (int64_t j = 0; cap && j < count; j++) x[j] = cap * tanhf(x[j] / cap);
-#pragma omp simd reduction(max : top)
-  for (int64_t j = 0; j < count; j++) top = x[j] > top ? x[j] : top;
-#pragma omp simd reduction(+ : total)
-  for (int64_t j = 0; j < count; j++) total += x[j] = exp_below_zero(x[j] - top);
-  return total + expf(sink - top);
+  *(vec *)(x + count) = each(-INFINITY);
+  vec *scores = (vec *)x, tops = each(sink), totals = {0};
+  for (int64_t v = 0; v * LANES < count; v++) tops = where(scores[v] > tops, scores[v], tops);
+  float top = sink;
+  for (int lane = 0; lane < LANES; lane++) top = tops[lane] > top ? tops[lane] : top;
+  for (int64_t v = 0; v * LANES < count; v++) totals += scores[v] = exp_below_zero(scores[v] - top);
+  return sum_of(totals) + expf(sink - top);
 }
 
 // out[head][VALUE_SIZE] += weights[head][from:to] values[from:to][VALUE_SIZE].
@@ -72,9 +63,8 @@ static inline void mix_page(const float *weights, int64_t stride, const number *
     for (int j = from; j < to; j++)
 #pragma GCC unroll 4
       for (int v = 0; v < SPAN; v++) {
-        const int at = j * VALUE_SIZE + (column + v) * LANES;
-        const vec value = load(values + at);
-        __builtin_prefetch(next + at);
+        const vec value = in_register(load(values + j * VALUE_SIZE + (column + v) * LANES));
+        if (v * LANES % LINE == 0) __builtin_prefetch(next + (column * PAGE + j * SPAN + v) * LANES);  // in order
 #pragma GCC unroll 4
         for (int h = 0; h < HEADS; h++) sums[h][v] += weights[h * stride + j] * value;
       }
@@ -90,7 +80,7 @@ void attend(const number *query, const number *key, const number *value, float *
             int64_t width, int64_t window, int64_t chunked, int64_t threads, float scale, float cap) {
 #pragma omp parallel num_threads(threads)
   {
-    const int64_t stride = width * PAGE;
+    const int64_t stride = width * PAGE + LANES;
     float *weights = malloc(sizeof(float) * HEADS * stride);
 #pragma omp for collapse(2) schedule(dynamic, 2)
     for (int64_t key_head = 0; key_head < key_heads; key_head++)

@@ -1,0 +1,1 @@
+"""Kernels in C, for the few operations in which torch leaves a CPU far from its limit."""

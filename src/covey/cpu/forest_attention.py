@@ -1,0 +1,58 @@
+"""The kernels of forest_attention.c. Queries, keys, values and outputs are [tokens, heads, head size], in fp32."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from covey.cpu.build import library
+
+_LARGEST_HEAD = 512  # a block of queries lies on a thread's stack
+
+
+def kernels_for(query: Tensor, key: Tensor, value: Tensor) -> Any:
+    """None where they do not apply, or cannot be built."""
+    size = query.shape[-1]
+    is_fp32 = query.is_cpu and query.dtype == key.dtype == value.dtype == torch.float32
+    fits = size % 16 == 0 and size <= _LARGEST_HEAD and size == key.shape[-1] == value.shape[-1]
+    return library("forest_attention", SIZE=size) if is_fp32 and fits else None
+
+
+@dataclass(frozen=True)
+class WholeForest:
+    """One layer's attention in a single call. The queries are those of the last keys. Indices are int32."""
+
+    kernels: Any
+    scale: float
+    ends: Tensor  # [keys]: of each one's subtree
+    positions: Tensor  # [keys]
+    oldest: Tensor  # [queries]: the first position that each sees
+
+    def forward(self, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None) -> tuple[Tensor, Tensor]:
+        out = query.new_empty(query.shape)
+        log_sum = query.new_empty(query.shape[:2])
+        sinks = None if sinks is None else sinks.float().contiguous()
+        self.kernels.forward(*_laid_out(query, key, value), sinks, out, log_sum, *self._sizes(query, key))
+        return out, log_sum
+
+    def backward(
+        self, query: Tensor, key: Tensor, value: Tensor, out: Tensor, log_sum: Tensor, d_out: Tensor
+    ) -> tuple[Tensor, ...]:
+        count, key_heads, size = key.shape
+        parts = -(-2 * torch.get_num_threads() // key_heads)  # so that each thread has two tasks or more
+        d_query = query.new_empty(query.shape)
+        d_keys, d_values = key.new_zeros(2, parts, key_heads, count, size)
+        given = (*_laid_out(query, key, value), out.contiguous(), log_sum.contiguous(), d_out.contiguous())
+        self.kernels.backward(*given, d_query, d_keys, d_values, parts, *self._sizes(query, key))
+        return d_query, d_keys.sum(0).transpose(0, 1), d_values.sum(0).transpose(0, 1)
+
+    def _sizes(self, query: Tensor, key: Tensor) -> tuple[Any, ...]:
+        tokens, heads, _ = query.shape
+        count, key_heads, _ = key.shape
+        shape = tokens, count - tokens, key_heads, heads // key_heads
+        return self.ends, self.positions, self.oldest, *shape, torch.get_num_threads(), self.scale
+
+
+def _laid_out(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, ...]:
+    return query.contiguous(), key.transpose(0, 1).contiguous(), value.transpose(0, 1).contiguous()

@@ -1,0 +1,62 @@
+"""A linear layer on few rows, as in decoding."""
+
+import functools
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from covey.console import log
+from covey.cpu.build import library
+
+MOST_ROWS = 128  # past this BLAS is as fast
+_BLOCK = 6  # as in linear.c
+
+
+def few_rows_linear(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
+    """The layer as a function, without gradient. weight and bias: contiguous, and of the type to compute in."""
+    outputs, size = weight.shape
+    fits = size * weight.element_size() % 16 == 0 and outputs >= _BLOCK
+    product = _checked_product(weight.dtype) if fits else None
+    wide_bias = None if bias is None else bias.float()
+
+    def linear(x: Tensor) -> Tensor:
+        if x.dtype is not weight.dtype and torch.is_autocast_enabled("cpu"):
+            x = x.to(weight.dtype)
+        if x.dtype is not weight.dtype or x.shape[-1] != size or not 0 < x.numel() <= MOST_ROWS * size:
+            return F.linear(x, weight, bias)
+        return product(x.contiguous(), weight, wide_bias) if product else _by_torch(x, weight, bias)
+
+    return linear
+
+
+def _by_torch(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    if weight.dtype != torch.float32:
+        return F.linear(x, weight, bias)
+    out = (weight @ x.reshape(-1, x.shape[-1]).T).T.contiguous().view(*x.shape[:-1], -1)  # the order that BLAS likes
+    return out if bias is None else out.add_(bias)
+
+
+@functools.cache
+def _checked_product(dtype: torch.dtype) -> Callable[[Tensor, Tensor, Tensor | None], Tensor] | None:
+    """Its instructions depend on the CPU, so it is held to torch first. Where torch has a matrix unit, that wins."""
+    is_bf16 = dtype == torch.bfloat16
+    if not (dtype == torch.float32 or (is_bf16 and not torch.cpu.get_capabilities().get("amx_bf16"))):
+        return None
+    if (kernels := library("linear", BF16=int(is_bf16))) is None:
+        return None
+
+    def product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        outputs, size = weight.shape
+        out = x.new_empty(*x.shape[:-1], outputs, dtype=torch.float32)
+        words = size * x.element_size() // 4
+        kernels.linear(x, weight, bias, out, x.numel() // size, outputs, words, torch.get_num_threads())
+        return out.to(dtype)
+
+    numbers = torch.randint(-2, 3, (3, 21, 24), generator=torch.Generator().manual_seed(0))  # so that sums are exact
+    x, weight, (bias, *_) = numbers[0], numbers[1], numbers[2].T
+    if not product(x.to(dtype), weight.to(dtype), bias.float()).long().equal(x @ weight.T + bias):
+        log.warning("The kernel for linear layers failed its check, so a slower way is used.")
+        return None
+    return product

@@ -1,0 +1,128 @@
+"""What a CUDA graph is to a GPU. A small model's Python takes as long as its arithmetic, so a pass is played back."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from covey.console import log
+from covey.cpu import blocks
+from covey.cpu.linear import MOST_ROWS
+from covey.cpu.recording import Recording
+from covey.generate.layouts import Decode
+from covey.models.attention import Layer
+from covey.models.inputs import Inputs
+from covey.models.network import Backbone, Network
+from covey.models.overrides import is_watched
+from covey.models.recurrence import Mixer
+
+_LEAST_STEPS = 16  # that make up for recording
+
+
+def can_tape(policy: Backbone) -> bool:
+    """Ask before Covey changes the modules. A user's hook must see every pass."""
+    return policy.device.type == "cpu" and not is_watched(policy) and blocks.are_built()
+
+
+class Tape:
+    """One decode pass, which serves for any number of rows up to its room.
+
+    It is the layout of the pass that it records. Attention and mixers are asked afresh each time, so it holds no
+    address in the cache. Rows past the live ones keep old numbers, and the linear layers skip them.
+    """
+
+    def __init__(self, network: Network, ids: Tensor, layout: Decode, room: int) -> None:
+        self.network = network
+        self.room = room
+        self.ids = ids.new_zeros(room)
+        self.positions = ids.new_zeros(room)
+        self._load(ids, layout)
+        self.recording = Recording(room)
+        inputs = Inputs.all_read(self.ids, self.positions, self)
+        with self.recording.taking():
+            self.logits = network.logits(inputs)
+
+    def _load(self, ids: Tensor, layout: Decode) -> None:
+        self.rows = len(ids)
+        self.layout = layout
+        self.ids[: self.rows] = ids
+        self.positions[: self.rows] = layout.positions
+
+    def play(self, ids: Tensor, layout: Decode) -> Tensor:
+        self._load(ids, layout)
+        self.recording.play(self.rows)
+        return self.logits[: self.rows]
+
+    def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        return self._afresh(lambda live: [self.layout.attend(layer, *live)], [query, key, value])[0]
+
+    def mix(self, mixer: Mixer, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+        return self._afresh(lambda live: self.network(lambda: self.layout.mix(mixer, live)), inputs)
+
+    def _afresh(
+        self, compute: Callable[[Sequence[Tensor]], Sequence[Tensor]], inputs: Sequence[Tensor]
+    ) -> list[Tensor]:
+        def again() -> None:
+            for place, x in zip(self._live(outputs), compute(self._live(inputs)), strict=True):
+                place.copy_(x)
+
+        with self.recording.in_place_of_block(again):
+            spare = self.room - self.rows
+            outputs = [torch.cat([x, x.new_zeros(spare, *x.shape[1:])]) for x in compute(self._live(inputs))]
+        return outputs
+
+    def _live(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+        return tensors if self.rows == self.room else [x[: self.rows] for x in tensors]
+
+    def erase(self) -> None:
+        """Its calls refer to it, so its memory would otherwise wait for the garbage collector."""
+        self.recording.calls.clear()
+
+
+class Tapes:
+    """Keeps a tape that fits the rows. It holds the addresses of a rollout's weights, so it goes with that rollout.
+
+    If one cannot stand for the model, the rest of the run does without them.
+    """
+
+    def __init__(self) -> None:
+        self.usable = True
+        self._tape: Tape | None = None
+        self._tried: set[bool] = set()  # has a tape been held to the model when it was full, and when it was not?
+
+    def clear(self) -> None:
+        if self._tape:
+            self._tape.erase()
+        self._tape = None
+
+    def logits(self, network: Network, ids: Tensor, layout: Decode, steps_left: int) -> Tensor:
+        """[rows, V], which the next call may overwrite."""
+        rows = len(ids)
+        room = self._tape.room if self._tape else 0
+        is_misfit = rows > room or room >= 4 * max(rows, 8)
+        if is_misfit and self.usable and rows <= MOST_ROWS and steps_left >= _LEAST_STEPS:
+            return self._record(network, ids, layout, room=min(max(rows, 2 * room), MOST_ROWS) if rows > room else rows)
+        if self._tape and rows <= room and (rows == room) not in self._tried:
+            self._try(self._tape, ids, layout)
+        if self._tape and rows <= room:
+            return self._tape.play(ids, layout)
+        return network.logits(Inputs.all_read(ids, layout.positions, layout))
+
+    def _record(self, network: Network, ids: Tensor, layout: Decode, room: int) -> Tensor:
+        self.clear()
+        self._tape = tape = Tape(network, ids, layout, room)
+        if not tape.recording.is_repeatable:
+            self.usable = False
+            self.clear()
+        return tape.logits[: len(ids)]
+
+    def _try(self, tape: Tape, ids: Tensor, layout: Decode) -> None:
+        self._tried.add(len(ids) == tape.room)
+        with layout.cache.on_trial():
+            played = tape.play(ids, layout)
+        with layout.cache.on_trial():
+            plain = tape.network.logits(Inputs.all_read(ids, layout.positions, layout))
+        if not torch.allclose(played, plain, rtol=0, atol=1e-3 if tape.network.is_fp32 else 0.3, equal_nan=True):
+            log.warning("Decoding from a recorded pass failed its check, so a slower way is used.")
+            self.usable = False
+            self.clear()

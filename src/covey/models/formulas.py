@@ -1,0 +1,152 @@
+"""Which known formula a part of a model computes. That is found by running it on stand-ins, and never by its name."""
+
+import copy
+import functools
+import inspect
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, fx, nn
+
+from covey.cpu.blocks import GELU_TANH, SILU, Activation, Norm
+from covey.models.overrides import is_hooked
+
+Found = TypeVar("Found")
+
+
+@dataclass(frozen=True)
+class GatedMlp:
+    """down(activation(gate(x)) * up(x))."""
+
+    gate: nn.Module
+    up: nn.Module
+    down: nn.Module
+    activation: Activation
+
+
+def _once_for_its_kind(find: Callable[[Any], Found | None]) -> Callable[[Any], Found | None]:
+    """Modules of one class, with the same settings and shapes, compute the same. One that fails a trial is unknown."""
+    known: dict[Any, Found | None] = {}
+
+    @functools.wraps(find)
+    def cached(module: Any) -> Found | None:
+        settings = [(name, x) for name, x in vars(module).items() if isinstance(x, int | float | str | tuple | None)]
+        kind = (type(module), type(module).forward, repr(settings), *(weight.shape for weight in module.parameters()))
+        if kind not in known:
+            try:
+                with torch.enable_grad(), torch.autocast("cpu", enabled=False):
+                    known[kind] = find(module)
+            except Exception:
+                known[kind] = None
+        return known[kind]
+
+    return cached
+
+
+def _random(*shape: int) -> Tensor:
+    return torch.randn(shape, generator=torch.Generator().manual_seed(0), dtype=torch.float32, device="cpu")
+
+
+def _run_with(module: nn.Module, x: Any, **in_place_of: Any) -> Any:
+    """Its own code, with other weights or children, and none of its hooks."""
+    twin = copy.copy(module)
+    vars(twin).update(in_place_of)
+    return type(module).forward(twin, x)
+
+
+def _agree(theirs: Tensor, known: Tensor, *inputs: Tensor) -> bool:
+    """In value and in gradient, each row to the rounding of its own size."""
+    upstream = _random(*known.shape).to(known.dtype).cos()
+    results = [(out, *torch.autograd.grad(out, inputs, upstream, retain_graph=True)) for out in (theirs, known)]
+    tolerance = 1e-5 if known.dtype == torch.float32 else 1e-8
+    return all(
+        ((first - second).abs() <= tolerance * second.abs().amax(-1, keepdim=True) + 1e-12).all()
+        for first, second in zip(*results, strict=True)
+    )
+
+
+def norm_of(module: nn.Module) -> Norm | None:
+    is_candidate = list(module._parameters) == ["weight"] and not module._modules and "Norm" in type(module).__name__
+    return _norm_of(module) if is_candidate else None
+
+
+@_once_for_its_kind
+def _norm_of(module: Any) -> Norm | None:
+    (size,) = module.weight.shape
+    if not size:  # as ZeRO-3 leaves it between passes
+        return None
+    weight = _random(size).requires_grad_()
+    x = _random(3, 4, size + 1)[..., 1:] * torch.tensor([1e-5, 1e-2, 1.0, 1e5], device="cpu")[:, None]
+    theirs = _run_with(module, x.requires_grad_(), weight=weight)
+    for eps in (value for value in vars(module).values() if isinstance(value, float)):
+        for offset in (0.0, 1.0):
+            if _agree(theirs, F.rms_norm(x, [size], offset + weight, eps), x, weight):
+                return Norm(offset, eps)
+    return None
+
+
+def activation_of(module: nn.Module) -> Activation | None:
+    holds_nothing = not (module._parameters or module._buffers or module._modules)
+    return _activation_of(module) if holds_nothing and "LU" in type(module).__name__.upper() else None
+
+
+@_once_for_its_kind
+def _activation_of(module: nn.Module) -> Activation | None:
+    sizes = torch.logspace(-3, 5, 50, dtype=torch.float64, device="cpu")
+    x = torch.cat([sizes, -sizes])[:, None].requires_grad_()
+    theirs = _run_with(module, x.clone())
+    for known in (SILU, GELU_TANH):
+        if _agree(theirs, x * (known.linear * x + known.cubic * x**3).sigmoid(), x):
+            return known
+    return None
+
+
+def gated_mlp_of(module: nn.Module) -> GatedMlp | None:
+    """Its forward is run on a symbol, and must make those five calls and no other."""
+    children: dict[str, Any] = module._modules
+    if len(children) not in (3, 4) or len(inspect.signature(type(module).forward).parameters) != 2:
+        return None
+    tracer = fx.proxy.GraphAppendingTracer(fx.Graph())
+    calls = {name: functools.partial(_call_of, tracer, name) for name in children}
+    try:
+        x = tracer.create_proxy("placeholder", "x", (), {})
+        down = _run_with(module, x, **calls).node
+        (product,) = down.args
+        opened, up = product.args
+        (gate,) = opened.args
+    except Exception:
+        return None
+    is_gated = product.target is operator.mul and gate.args == up.args == (x.node,) and len(tracer.graph.nodes) == 6
+    if not is_gated or any(node.op != "call_module" for node in (gate, up, down)):
+        return None
+    activation = SILU if opened.target is F.silu else None
+    if opened.op == "call_module" and not is_hooked(children[opened.target]):
+        activation = activation_of(children[opened.target])
+    if activation is None:
+        return None
+    return GatedMlp(children[gate.target], children[up.target], children[down.target], activation)
+
+
+def _call_of(tracer: Any, name: str, x: Any) -> Any:
+    return tracer.create_proxy("call_module", name, (x,), {})
+
+
+@functools.cache
+def turns_halves(function: Callable[..., Any], is_partial: bool) -> bool:
+    """Whether `function(query, key, cos, sin)` turns each head in the pairs (i, i + half of the width of cos)."""
+    size = 12 if is_partial else 8
+    query, key, angles = _random(1, 7, 3, size).split([3, 2, 2], dim=1)
+    cos, sin = angles[..., :8].unbind(1)
+    try:
+        with torch.autocast("cpu", enabled=False):
+            for x, theirs in zip((query, key), function(query, key, cos, sin), strict=True):
+                first, second, rest = x.split([4, 4, size - 8], dim=-1)
+                turned = x[..., :8] * cos + torch.cat([-second, first], -1) * sin
+                torch.testing.assert_close(theirs, torch.cat([turned, rest], -1))
+    except Exception:
+        return False
+    return True
