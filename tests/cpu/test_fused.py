@@ -67,6 +67,39 @@ def test_an_mlp_is_known_by_its_calls():
     assert formulas.gated_mlp_of(usual) is None
 
 
+class ScaledNorm(LlamaRMSNorm):
+    def forward(self, x):
+        return super().forward(x) * self.scale[0]
+
+
+@pytest.mark.parametrize("scale", [[1.0], {0: 1.0}, torch.ones(1), nn.Buffer(torch.ones(1)), (torch.ones(()),)])
+def test_a_part_with_state_that_may_change_is_left_alone(scale):
+    for held in ((1.0,), scale):
+        norm, activation, mlp = ScaledNorm(8), nn.SiLU(), LlamaMLP(tiny.config())
+        norm.scale = activation.scale = mlp.scale = held
+        found = formulas.norm_of(norm), formulas.activation_of(activation), formulas.gated_mlp_of(mlp)
+        assert [each is None for each in found] == [held is scale] * 3
+
+
+class KeepingMLP(LlamaMLP):
+    def forward(self, x):
+        self.last = super().forward(x)
+        return self.last
+
+
+def test_an_mlp_that_keeps_something_is_left_alone():
+    assert formulas.gated_mlp_of(KeepingMLP(tiny.config())) is None
+
+
+def test_a_hook_on_every_module_reaches_the_activation():
+    model, ids = tiny.model(), torch.tensor([[4, 5, 6]])
+    halved = type(model.model.layers[0].mlp.act_fn)
+    with nn.modules.module.register_module_forward_hook(lambda part, _, out: out / 2 if type(part) is halved else None):
+        expected = model(ids).logits
+        with fused_blocks(model, by_cpu_kernels=True):
+            torch.testing.assert_close(model(ids).logits, expected)
+
+
 def test_a_rotation_of_other_pairs_is_left_alone():
     assert formulas.turns_halves(apply_rotary_pos_emb, False)
     assert formulas.turns_halves(modeling_gpt_neox.apply_rotary_pos_emb, True)

@@ -1,5 +1,6 @@
 """Each kernel in C against torch."""
 
+import os
 import platform
 import shutil
 import subprocess
@@ -162,6 +163,16 @@ def test_a_machine_with_no_compiler_is_told_so(monkeypatch, said):
     monkeypatch.setenv("CC", "no-such-compiler")
     build._say_once.cache_clear()
     assert build.library.__wrapped__("blocks") is None and "C compiler" in said.text
+    assert "no-such-compiler" in said.text
+
+
+@pytest.mark.skipif(not blocks.are_built(), reason="no compiler")
+def test_the_compiler_may_have_arguments_and_its_complaint_is_shown(monkeypatch, said):
+    compiler = os.environ.get("CC", "cc")
+    monkeypatch.setenv("CC", f"{compiler} -pthread")
+    assert build.library.__wrapped__("blocks") is not None
+    monkeypatch.setenv("CC", f"{compiler} --no-such-flag")
+    assert build.library.__wrapped__("blocks") is None and "--no-such-flag" in said.text
 
 
 @pytest.mark.slow

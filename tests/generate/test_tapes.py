@@ -11,6 +11,7 @@ from peft import LoraConfig
 
 from covey.concurrency import run_all
 from covey.cpu import blocks
+from covey.cpu.recording import Recording
 from covey.generate import tapes
 from covey.generate.protocol import Request
 from covey.models.network import Capability
@@ -82,6 +83,28 @@ def test_a_tape_changes_no_sample_in_bf16(options, played, monkeypatch):
     assert played
     monkeypatch.setattr(tapes, "_LEAST_STEPS", 99)
     assert ids_of(taped) == ids_of(tiny.trainer(max_completion_length=20, **options).sample(tiny.PROMPTS))
+
+
+@pytest.mark.parametrize("mode", [torch.inference_mode, lambda: torch.autocast("cpu", torch.bfloat16)])
+def test_a_callers_mode_changes_no_sample(mode, played, said):
+    model = with_embedding(lambda x, ids: x @ torch.eye(x.shape[-1]))  # a product that is left to torch
+    generator = paged(stops=())
+    sample(model, PROMPTS, 2, LIMITS, generator=generator)  # uses up the checks
+    played.clear()
+    with mode():
+        segments = sample(model, PROMPTS, 2, LIMITS, generator=generator)[0]
+    assert_are_the_models(model, segments)
+    assert played and not said.text
+
+
+def test_a_view_that_had_to_copy_is_played_back():
+    x, recording = torch.zeros(2, 3, dtype=torch.long), Recording(2)
+    with torch.inference_mode():
+        with recording.taking():
+            out = x.T.reshape(-1).to(torch.float32)
+        x[0] = 1
+        recording.play(2)
+    assert out.tolist() == [1, 0, 1, 0, 1, 0]
 
 
 def with_embedding(change):

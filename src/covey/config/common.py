@@ -132,7 +132,9 @@ class ModelAndDevice(Options):
     model_init_kwargs: Dictionary = option(None, "For from_pretrained. dtype is float32 unless set.", free=True)
     trust_remote_code: bool = option(False, "Let models run code from their repository.", free=True)
     use_cpu: bool = option(False, "Leave any accelerator unused.", free=True)
-    bf16: bool | None = option(None, "Compute in bf16. By default on CUDA only.", free=True)
+    bf16: bool | None = option(
+        None, "Compute in bf16. By default on CUDA only, as most CPUs are slow at it.", free=True
+    )
     fp16: bool = option(False, "Compute in fp16, with loss scaling.", free=True)
     tf32: bool | None = option(None, "Allow TF32 products on CUDA.", free=True)
     gradient_checkpointing: bool | None = option(None, "Recompute activations. By default on CUDA only.", free=True)

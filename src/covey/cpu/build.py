@@ -1,9 +1,14 @@
-"""Building a kernel's file for this machine, which takes under a second, once in a process; and calling it."""
+"""Building a kernel's file for this machine, which takes under a second, once in a process; and calling it.
+
+A kernel is a function whose line starts with `void`, and whose parameters are pointers, `int64_t` or `float`. One named
+`rows` counts a decode step's live rows, and a recording changes it as they finish.
+"""
 
 import ctypes
 import functools
 import os
 import re
+import shlex
 import subprocess
 import tempfile
 from collections.abc import Callable
@@ -31,14 +36,17 @@ def library(name: str, **constants: int) -> SimpleNamespace | None:
     try:
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
             built = f"{folder}/{name}.so"
-            command = [os.environ.get("CC", "cc"), *_FLAGS, *defines, str(source), "-o", built, "-lm"]
-            subprocess.run(command, check=True, capture_output=True)
+            command = [*shlex.split(os.environ.get("CC", "cc")), *_FLAGS, *defines, str(source), "-o", built, "-lm"]
+            subprocess.run(command, check=True, capture_output=True, text=True, errors="replace")
             loaded = ctypes.CDLL(built)
-    except (OSError, subprocess.CalledProcessError):
-        _say_once()
+    except subprocess.CalledProcessError as error:
+        _say_once(error.stderr.partition("\n")[0])
+        return None
+    except OSError as error:
+        _say_once(str(error))
         return None
     exported = _EXPORTED.findall(source.read_text())
-    return SimpleNamespace(**{name: _kernel(loaded[name], parameters.split(",")) for name, parameters in exported})
+    return SimpleNamespace(**{each: _kernel(loaded[each], parameters.split(",")) for each, parameters in exported})
 
 
 def _kernel(function: Any, parameters: list[str]) -> Callable[..., None]:
@@ -61,5 +69,5 @@ def _type_of(parameter: str) -> type:
 
 
 @functools.cache
-def _say_once() -> None:
-    log.info("Covey does without its CPU kernels, which need a C compiler with OpenMP. It is slower.")
+def _say_once(cause: str) -> None:
+    log.info(f"Covey is slower without its CPU kernels, which need a C compiler with OpenMP: {cause}")

@@ -25,7 +25,7 @@ _READ_UNSEEN = {Tensor.tolist, Tensor.numpy, Tensor.__array__}  # these reach no
 class Recording(TorchDispatchMode):
     """The operators and C kernels that ran, with the very tensors that they ran on. Views need no repeating.
 
-    rows: a kernel that was given this many takes its count from `self.rows` when it is played.
+    rows: a kernel that was given this many, as its parameter `rows`, is played with `self.rows`.
     """
 
     def __init__(self, rows: int) -> None:
@@ -55,8 +55,9 @@ class Recording(TorchDispatchMode):
 
     def play(self, rows: int) -> None:
         self.rows.value = rows
-        for call in self.calls:
-            call()
+        with torch.autocast("cpu", enabled=False):  # the casts are among the calls
+            for call in self.calls:
+                call()
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         call = partial(op, *args, **kwargs or {})
@@ -72,7 +73,7 @@ class Recording(TorchDispatchMode):
             self.calls.append(call)
         elif op in _WITH_OUT:
             self.calls.append(partial(_WITH_OUT[op], *args, **kwargs or {}, out=out))
-        elif not op.is_view and op.overloadpacket not in _COMPUTE_NOTHING:
+        elif not _is_view(op, args, out) and op.overloadpacket not in _COMPUTE_NOTHING:
             self.calls.append(partial(_into, [out] if isinstance(out, Tensor) else out, call))
         return out
 
@@ -83,6 +84,13 @@ class Recording(TorchDispatchMode):
 
     def _note_read(self) -> None:
         self.is_repeatable &= self._is_paused
+
+
+def _is_view(op: Any, args: Any, out: Any) -> bool:
+    """Some operators that may give a view, such as `to`, copy where they must."""
+    if op.is_view and isinstance(out, Tensor):
+        return out.untyped_storage().data_ptr() == args[0].untyped_storage().data_ptr()
+    return op.is_view
 
 
 def _is_unrepeatable(op: Any, args: Any, out: Any) -> bool:

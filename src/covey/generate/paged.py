@@ -93,6 +93,7 @@ class PagedGenerator:
         if self.scheduler:
             self.scheduler.forget(key)
 
+    @torch.inference_mode(False)  # a caller's would hand a recording whole operators, which hide their copies
     @torch.no_grad()
     def _step(self, arrived: list[Job]) -> bool:
         scheduler = self.scheduler

@@ -13,7 +13,7 @@ from covey.generate.layouts import Decode
 from covey.models.attention import Layer
 from covey.models.inputs import Inputs
 from covey.models.network import Backbone, Network
-from covey.models.overrides import is_watched
+from covey.models.overrides import is_hooked
 from covey.models.recurrence import Mixer
 
 _LEAST_STEPS = 16  # that make up for recording
@@ -21,7 +21,7 @@ _LEAST_STEPS = 16  # that make up for recording
 
 def can_tape(policy: Backbone) -> bool:
     """Ask before Covey changes the modules. A user's hook must see every pass."""
-    return policy.device.type == "cpu" and not is_watched(policy) and blocks.are_built()
+    return policy.device.type == "cpu" and not any(map(is_hooked, policy.modules())) and blocks.are_built()
 
 
 class Tape:
@@ -88,7 +88,7 @@ class Tapes:
     def __init__(self) -> None:
         self.usable = True
         self._tape: Tape | None = None
-        self._tried: set[bool] = set()  # has a tape been held to the model when it was full, and when it was not?
+        self._unchecked = {"full", "with spare rows"}  # each is held to the model's own pass once in a run
 
     def clear(self) -> None:
         if self._tape:
@@ -102,8 +102,10 @@ class Tapes:
         is_misfit = rows > room or room >= 4 * max(rows, 8)
         if is_misfit and self.usable and rows <= MOST_ROWS and steps_left >= _LEAST_STEPS:
             return self._record(network, ids, layout, room=min(max(rows, 2 * room), MOST_ROWS) if rows > room else rows)
-        if self._tape and rows <= room and (rows == room) not in self._tried:
-            self._try(self._tape, ids, layout)
+        use = "full" if rows == room else "with spare rows"
+        if self._tape and rows <= room and use in self._unchecked:
+            self._unchecked.remove(use)
+            self._check(self._tape, ids, layout)
         if self._tape and rows <= room:
             return self._tape.play(ids, layout)
         return network.logits(Inputs.all_read(ids, layout.positions, layout))
@@ -116,8 +118,7 @@ class Tapes:
             self.clear()
         return tape.logits[: len(ids)]
 
-    def _try(self, tape: Tape, ids: Tensor, layout: Decode) -> None:
-        self._tried.add(len(ids) == tape.room)
+    def _check(self, tape: Tape, ids: Tensor, layout: Decode) -> None:
         with layout.cache.on_trial():
             played = tape.play(ids, layout)
         with layout.cache.on_trial():

@@ -11,11 +11,14 @@ from typing import Any, TypeVar
 import torch
 import torch.nn.functional as F
 from torch import Tensor, fx, nn
+from transformers import PreTrainedConfig
 
 from covey.cpu.blocks import GELU_TANH, SILU, Activation, Norm
 from covey.models.overrides import is_hooked
 
 Found = TypeVar("Found")
+
+_OF_EVERY_MODULE = vars(nn.Module()).keys() - {"training"}
 
 
 @dataclass(frozen=True)
@@ -28,13 +31,30 @@ class GatedMlp:
     activation: Activation
 
 
+def _attributes(module: nn.Module) -> dict[str, Any]:
+    return {name: x for name, x in vars(module).items() if name not in _OF_EVERY_MODULE} | module._buffers
+
+
+def _is_setting(x: Any) -> bool:
+    """A plain value, or one of torch's functions. Anything else may change unseen, and no trial can vouch for it."""
+    if isinstance(x, functools.partial):
+        return _is_setting((x.func, *x.args, *x.keywords.values()))
+    if isinstance(x, tuple):
+        return all(map(_is_setting, x))
+    if inspect.isfunction(x) or inspect.isbuiltin(x):
+        return str(x.__module__).startswith("torch.")
+    return isinstance(x, int | float | str | None)
+
+
 def _once_for_its_kind(find: Callable[[Any], Found | None]) -> Callable[[Any], Found | None]:
     """Modules of one class, with the same settings and shapes, compute the same. One that fails a trial is unknown."""
     known: dict[Any, Found | None] = {}
 
     @functools.wraps(find)
     def cached(module: Any) -> Found | None:
-        settings = [(name, x) for name, x in vars(module).items() if isinstance(x, int | float | str | tuple | None)]
+        settings = _attributes(module)
+        if not all(map(_is_setting, settings.values())):
+            return None
         kind = (type(module), type(module).forward, repr(settings), *(weight.shape for weight in module.parameters()))
         if kind not in known:
             try:
@@ -52,10 +72,14 @@ def _random(*shape: int) -> Tensor:
 
 
 def _run_with(module: nn.Module, x: Any, **in_place_of: Any) -> Any:
-    """Its own code, with other weights or children, and none of its hooks."""
+    """Its own code, with other weights or children, and none of its hooks. It must leave nothing behind."""
     twin = copy.copy(module)
     vars(twin).update(in_place_of)
-    return type(module).forward(twin, x)
+    before = dict(vars(twin))
+    out = type(module).forward(twin, x)
+    if any(name not in before or value is not before[name] for name, value in vars(twin).items()):
+        raise ValueError("Its forward sets an attribute.")
+    return out
 
 
 def _agree(theirs: Tensor, known: Tensor, *inputs: Tensor) -> bool:
@@ -77,8 +101,6 @@ def norm_of(module: nn.Module) -> Norm | None:
 @_once_for_its_kind
 def _norm_of(module: Any) -> Norm | None:
     (size,) = module.weight.shape
-    if not size:  # as ZeRO-3 leaves it between passes
-        return None
     weight = _random(size).requires_grad_()
     x = _random(3, 4, size + 1)[..., 1:] * torch.tensor([1e-5, 1e-2, 1.0, 1e5], device="cpu")[:, None]
     theirs = _run_with(module, x.requires_grad_(), weight=weight)
@@ -109,6 +131,8 @@ def gated_mlp_of(module: nn.Module) -> GatedMlp | None:
     """Its forward is run on a symbol, and must make those five calls and no other."""
     children: dict[str, Any] = module._modules
     if len(children) not in (3, 4) or len(inspect.signature(type(module).forward).parameters) != 2:
+        return None
+    if not all(_is_setting(x) or isinstance(x, PreTrainedConfig) for x in _attributes(module).values()):
         return None
     tracer = fx.proxy.GraphAppendingTracer(fx.Graph())
     calls = {name: functools.partial(_call_of, tracer, name) for name in children}

@@ -7,21 +7,15 @@ from typing import Any
 from torch import nn
 
 _ABSENT = object()
+_HOOKS = ("forward", "forward_pre", "backward", "backward_pre")
 
 
 def is_hooked(module: Any) -> bool:
-    """Whether a call of it does more than its class says."""
-    hooks = module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks
-    return any(hooks) or "forward" in vars(module)
-
-
-def is_watched(model: nn.Module) -> bool:
-    """Whether its forward pass runs a hook, other than the idle ones that transformers leaves behind."""
-    hooks = [*nn.modules.module._global_forward_hooks.values(), *nn.modules.module._global_forward_pre_hooks.values()]
-    for module in model.modules():
-        hooks += [*module._forward_hooks.values(), *module._forward_pre_hooks.values()]
-        hooks += [vars(module)["forward"]] if "forward" in vars(module) else []
-    return any(getattr(hook, "__name__", "") != "output_capturing_hook" for hook in hooks)
+    """Whether a call of it does more than its class says. The idle hooks that transformers leaves do not count."""
+    own = [getattr(module, f"_{kind}_hooks") for kind in _HOOKS]
+    of_all = [getattr(nn.modules.module, f"_global_{kind}_hooks") for kind in _HOOKS]
+    names = {getattr(hook, "__name__", "") for hooks in own + of_all for hook in hooks.values()}
+    return bool(names - {"output_capturing_hook"}) or "forward" in vars(module)
 
 
 @contextmanager
