@@ -204,8 +204,19 @@ def test_a_cpu_operation_has_the_gradients_of_the_one_that_it_replaces(name, tok
         torch.testing.assert_close(mine, expected, atol=2e-4 * max(1, float(expected.abs().max().detach())), rtol=0)
 
 
-def test_the_delta_rule_by_chunks_is_the_rule_token_by_token():
+@pytest.mark.parametrize(("operation", "rate"), [(scans.delta_rule, "g"), (scans.mamba2, "A")])
+def test_a_steep_decay_leaves_no_subnormal_number(operation, rate):
+    given, kept = scan_choice.example(operation), []
+    given[rate] = (100 * given[rate]).requires_grad_()
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: kept.append(x) or x, lambda x: x):
+        operation(**given)
+    assert min(x[x != 0].abs().min() for x in kept if x.any()) > torch.finfo(torch.float32).tiny
+
+
+@pytest.mark.parametrize("steepness", [0, 1, 100])
+def test_the_delta_rule_by_chunks_is_the_rule_token_by_token(steepness):
     given = scan_choice.example(scans.delta_rule) | {"use_qk_l2norm_in_kernel": False}
+    given["g"] *= steepness
     given["key"] = torch.nn.functional.normalize(given["key"], dim=-1)
     state, outputs = given["initial_state"], []
     for q, k, v, g, beta in zip(

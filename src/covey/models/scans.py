@@ -13,6 +13,7 @@ from transformers.activations import ACT2FN
 from covey.models.attention_tiles import at_least_fp32
 
 _CHUNK = 32  # tokens. The result does not depend on it
+_FORGOTTEN = -30.0  # the log of a decay that leaves a millionth of fp32's rounding error
 
 
 def convolution(
@@ -62,9 +63,9 @@ def delta_rule(
     q, k, v, log_decay, rate = (_in_chunks(x, chunk_size) for x in (query, key, value, g[..., None], beta[..., None]))
     since_start, between, until_end = _decays(log_decay)
     identity = torch.eye(chunk_size).to(k)
-    system = (rate * k) @ k.mT * between
+    system = (rate * k) @ k.mT  # the decays factor out of its inverse
     corrections = torch.linalg.solve_triangular(system, identity, upper=False, unitriangular=True) * rate.mT
-    parts = corrections @ v, corrections @ (k * since_start), k * until_end, since_start[..., -1:, :]
+    parts = (corrections * between) @ v, corrections @ k * since_start, k * until_end, since_start[..., -1:, :]
 
     state = v.new_zeros(*k.shape[1:3], k.shape[-1], v.shape[-1]) if initial_state is None else initial_state.to(v)
     states = []
@@ -193,4 +194,9 @@ def _decays(log_decay: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """
     total = log_decay.cumsum(-2)
     ahead = total.new_full((total.shape[-2],) * 2, -torch.inf).triu(1)
-    return total.exp(), (total - total.mT + ahead).exp(), (total[..., -1:, :] - total).exp()
+    return _decay(total), _decay(total - total.mT + ahead), _decay(total[..., -1:, :] - total)
+
+
+def _decay(log_decay: Tensor) -> Tensor:
+    """Zero once all is forgotten. Products of smaller numbers are subnormal, which many CPUs take 100 cycles over."""
+    return F.threshold(log_decay, _FORGOTTEN, -torch.inf).exp()
