@@ -6,6 +6,9 @@
     PYTHONPATH=.peers/trl-1.9 python benchmarks/race.py trl ppo abstracts.jsonl
 
 The first step is a warm-up. Rewards differ inside each group, but for `sparse`, where three groups in four tie.
+
+`share_of_limit` is the least time that a step's products with the weights could take, over the step's time. A prompt
+counts once in each pass, attention does not count, and the machine's matrix rate is measured just after the run.
 """
 
 import argparse
@@ -15,10 +18,11 @@ import json
 import resource
 import tempfile
 import time
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from datasets import Dataset
+from limits import matrix_rate, matrix_weights
 from peft import LoraConfig
 from transformers import (
     AutoConfig,
@@ -35,6 +39,7 @@ SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _SMALL = {"hidden_size": 512, "intermediate_size": 1792, "num_hidden_layers": 12, "tie_word_embeddings": True}
 _SMALL |= {"num_attention_heads": 4, "num_key_value_heads": 2}
 SHAPES = {
+    "llama": _SMALL | {"max_position_embeddings": 8192},
     "qwen3_5_text": _SMALL
     | {"head_dim": 128, "linear_num_key_heads": 8, "linear_num_value_heads": 8}
     | {"linear_key_head_dim": 64, "linear_value_head_dim": 64},
@@ -58,6 +63,7 @@ class Workload:
     rows_per_batch: int = 8
     untied_every: int = 1
     shots: int = 0  # worked examples, from the file's `answer` column, in a system prompt that all prompts share
+    joined: int = 1  # rows of the file that make one prompt
     shape: str = ""  # one of SHAPES, with random weights. The model then gives only its tokenizer
 
 
@@ -68,9 +74,17 @@ WORKLOADS = {
     "sentiment": Workload("grpo", "openai-community/gpt2", 0, 0, 4, 8, 24, 0.04, 32),
     "fewshot": Workload(lora=1, prompts_per_step=6, group=4, new_tokens=24, shots=4),
     "hybrid": Workload(new_tokens=64, shape="qwen3_5_text"),
+    "long_answers": Workload(prompts_per_step=1, group=4, new_tokens=2000, rows_per_batch=2, shape="llama"),
+    "long_prompts": Workload(lora=1, prompts_per_step=1, new_tokens=16, rows_per_batch=4, joined=4),
     "rloo": Workload("rloo", lora=1, group=4, new_tokens=64, beta=0.05),
     "ppo": Workload("ppo", "EleutherAI/pythia-160m", 0, 0, 4, 1, 53, 0.05, 4),
 }
+
+
+class Group(NamedTuple):
+    prompt: Any
+    completion_tokens: int
+    tied: bool
 
 
 class Clock(TrainerCallback):
@@ -92,9 +106,12 @@ def saved_at_random(work: Workload, folder: str) -> str:
     return folder
 
 
-def group_method(work: Workload, texts: list[str], system: str, clock: Clock, tokens: list[int]) -> tuple[dict, dict]:
-    def variety(completion_ids: list[list[int]], tied: list[bool], **_: Any) -> list[float]:
-        tokens.append(sum(map(len, completion_ids)) if clock.ends else 0)
+def group_method(work: Workload, texts: list[str], system: str, clock: Clock, timed: list[Group]) -> tuple[dict, dict]:
+    def variety(prompts: list[Any], completion_ids: list[list[int]], tied: list[bool], **_: Any) -> list[float]:
+        if clock.ends:
+            for first in range(0, len(prompts), work.group):
+                tokens = sum(map(len, completion_ids[first : first + work.group]))
+                timed.append(Group(prompts[first], tokens, tied[first]))
         return [0.0 if tied[i] else len(set(ids)) + 0.001 * i for i, ids in enumerate(completion_ids)]
 
     opening = [{"role": "system", "content": system}] if system else []
@@ -120,16 +137,31 @@ def ppo(work: Workload, texts: list[str]) -> tuple[dict, dict]:
     return settings | {"num_sample_generations": 0}, given
 
 
+def least_flop(trainer: Any, work: Workload, group: Group) -> int:
+    words = trainer.processing_class
+    if work.chat:
+        prompt = words.apply_chat_template(group.prompt, add_generation_prompt=True, return_dict=False)
+    else:
+        prompt = words.encode(group.prompt)
+    layers, head = matrix_weights(trainer.model)
+    one_pass = 2 * (layers * (len(prompt) + group.completion_tokens) + head * group.completion_tokens)
+    sampling, reference = 1, int(work.beta > 0)
+    update = 2 if work.lora else 3  # forward, the inputs' gradient, and the weights' gradient unless they are frozen
+    if group.tied and not work.beta:
+        update = 0
+    return one_pass * (sampling + reference + update)
+
+
 def race(library: str, work: Workload, rows: list[dict[str, Any]], overrides: dict[str, Any]) -> dict[str, Any]:
     system = "\n\n".join(f"{row['prompt']}\n{row['answer']}" for row in rows[: work.shots])
-    texts = [row["prompt"] for row in rows[work.shots :]]
-    clock, tokens, name = Clock(), [], work.algorithm.upper()
-    settings, given = ppo(work, texts) if name == "PPO" else group_method(work, texts, system, clock, tokens)
+    parts = [row["prompt"] for row in rows[work.shots :]]
+    texts = ["\n\n".join(parts[i : i + work.joined]) for i in range(0, len(parts), work.joined)]
+    clock, timed, name = Clock(), [], work.algorithm.upper()
+    settings, given = ppo(work, texts) if name == "PPO" else group_method(work, texts, system, clock, timed)
     module = importlib.import_module("trl.experimental.ppo" if (library, name) == ("trl", "PPO") else library)
     settings |= {"per_device_train_batch_size": work.rows_per_batch, "save_strategy": "no", "disable_tqdm": True}
     settings["gradient_accumulation_steps"] = work.prompts_per_step * work.group // work.rows_per_batch
-    if library == "trl":  # its defaults, bf16 and checkpointing, are slow or refused on a CPU
-        settings |= {"use_cpu": True, "bf16": False, "gradient_checkpointing": False}
+    settings |= {"use_cpu": True, "bf16": False, "gradient_checkpointing": False}
     with tempfile.TemporaryDirectory() as folder:
         if work.shape:
             given["model"] = saved_at_random(work, f"{folder}/start")
@@ -138,11 +170,19 @@ def race(library: str, work: Workload, rows: list[dict[str, Any]], overrides: di
         trainer = getattr(module, f"{name}Trainer")(args=args, peft_config=adapter, callbacks=[clock], **given)
         trainer.train()
     seconds, last = clock.ends[-1] - clock.ends[0], trainer.state.log_history[-1]
-    return {
+    figures = {
         "seconds_per_step": round(seconds / (len(clock.ends) - 1), 2),
-        "completion_tokens_per_second": round(sum(tokens) / seconds, 2) or None,
         "peak_rss_mb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024,
-    } | {key: round(last[key], 2) for key in last if key.startswith(("time/", "tokens/", "completions/mean_l"))}
+    }
+    if timed:
+        rate = matrix_rate(torch.bfloat16 if args.bf16 else torch.float32)
+        least_seconds = sum(least_flop(trainer, work, group) for group in timed) / rate
+        figures["completion_tokens_per_second"] = round(sum(group.completion_tokens for group in timed) / seconds, 2)
+        figures["matrix_gflops"] = round(rate / 1e9)
+        figures["share_of_limit"] = round(least_seconds / seconds, 3)
+    return figures | {
+        key: round(last[key], 2) for key in last if key.startswith(("time/", "tokens/", "completions/mean_l"))
+    }
 
 
 if __name__ == "__main__":
@@ -153,12 +193,13 @@ if __name__ == "__main__":
     parser.add_argument("--column", default="prompt")
     parser.add_argument("--steps", type=int, default=2, help="timed steps")
     parser.add_argument("--set", type=json.loads, default={}, help="config overrides, as JSON")
+    parser.add_argument("--bf16", action="store_true", help="bf16 compute over fp32 weights")
     for field in dataclasses.fields(Workload):
         parser.add_argument(f"--{field.name}", type=field.type, help="in place of the workload's")
     cli = parser.parse_args()
     changes = {name: value for name, value in vars(cli).items() if hasattr(Workload, name) and value is not None}
     chosen = dataclasses.replace(WORKLOADS[cli.workload], **changes)
-    count = chosen.shots + (cli.steps + 1) * chosen.prompts_per_step
+    count = chosen.shots + (cli.steps + 1) * chosen.prompts_per_step * chosen.joined
     first = open_rows(cli.prompts, prompt_column=cli.column).head(count)
-    figures = race(cli.library, chosen, [row for _, row in first], cli.set)
+    figures = race(cli.library, chosen, [row for _, row in first], {"bf16": cli.bf16} | cli.set)
     print(json.dumps({"library": cli.library, "workload": cli.workload} | figures))

@@ -2,6 +2,7 @@
 
 python benchmarks/synthetic.py gpu        # a Qwen2-0.5B shape: Covey, Covey through generate(), and TRL if installed
 python benchmarks/synthetic.py scaling    # ten times the prompt, the completion and the group; the matrix rate
+python benchmarks/synthetic.py decode     # sampling alone, at 4, 16 and 64 rows
 torchrun --nproc_per_node 2 benchmarks/synthetic.py ranks [--set '{"fsdp": true}']
 """
 
@@ -16,6 +17,7 @@ from typing import Any
 
 import torch
 import transformers
+from limits import matrix_rate, matrix_weights, memory_rate
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 NAMES = (
@@ -87,20 +89,10 @@ def gpu(overrides: dict[str, Any]) -> None:
         print(json.dumps({"library": library, "device": torch.cuda.get_device_name()} | more | figures))
 
 
-def matrix_rate() -> float:
-    a, b, times = torch.randn(2048, 2048), torch.randn(2048, 2048), []
-    for _ in range(7):
-        start = time.perf_counter()
-        a @ b
-        times.append(time.perf_counter() - start)
-    return 2 * 2048**3 / sorted(times)[3]
-
-
 def scaling(overrides: dict[str, Any]) -> None:
     for prompt, group, completion in ((100, 4, 16), (1000, 4, 16), (100, 4, 160), (100, 40, 16)):
         trainer, seconds = run("covey", "SmolLM2-135M", 1, prompt, group, completion, 1, **overrides)
-        head = trainer.model.lm_head.weight.numel()
-        trunk = trainer.model.num_parameters() - head
+        trunk, head = matrix_weights(trainer.model)
         # Sampling is one product per weight and token, and training is three.
         work = 2 * 4 * (trunk * (prompt + group * (completion - 1)) + head * group * completion)
         rate = matrix_rate()
@@ -110,6 +102,25 @@ def scaling(overrides: dict[str, Any]) -> None:
             "share": round(work / seconds / rate, 2),
         }
         print(json.dumps({"prompt": prompt, "group": group, "completion": completion} | figures))
+
+
+def decode(overrides: dict[str, Any]) -> None:
+    """The limit of a decode step is the slower of reading each weight, and multiplying it by each row."""
+    prompt, completion = 96, 192
+    for rows in (4, 16, 64):
+        trainer = run("covey", "SmolLM2-135M", 1, 4, rows, 4, 1, **overrides)[0]
+        trainer.args.max_completion_length = completion
+        start = time.perf_counter()
+        rollout = trainer.sample([" ".join(["w1"] * prompt)])
+        seconds = time.perf_counter() - start
+        tokens = sum(len(sampled.ids) for sampled in rollout.completions)
+
+        dtype = torch.bfloat16 if trainer.args.bf16 else torch.float32
+        weights = sum(matrix_weights(trainer.model))
+        multiply, read = 2 * weights / matrix_rate(dtype), weights * dtype.itemsize / memory_rate()
+        least_seconds = prompt * multiply + tokens / rows * max(rows * multiply, read)
+        figures = {"tokens_per_second": round(tokens / seconds, 1), "share": round(least_seconds / seconds, 2)}
+        print(json.dumps({"rows": rows} | figures))
 
 
 def ranks(overrides: dict[str, Any]) -> None:
@@ -128,7 +139,7 @@ def ranks(overrides: dict[str, Any]) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("benchmark", choices=["gpu", "scaling", "ranks"])
+    parser.add_argument("benchmark", choices=["gpu", "scaling", "decode", "ranks"])
     parser.add_argument("--set", type=json.loads, default={}, help="config overrides, as JSON")
     cli = parser.parse_args()
     globals()[cli.benchmark](cli.set)
