@@ -51,6 +51,14 @@ def test_it_is_a_linear_layer_for_any_shape(rows, size, multiple, outputs, biase
     torch.testing.assert_close(few_rows_linear(weight, bias)(x).float(), rounded_once, atol=0.1, rtol=2**-7)
 
 
+def test_rows_in_fp32_are_rounded_as_autocast_rounds_them():
+    torch.manual_seed(0)
+    ties = torch.tensor([1 + 2**-8, 1 + 3 * 2**-8, -1 - 2**-8, 2 - 2**-9]).repeat(2, 8)
+    x, identity = torch.cat([torch.randn(7, 32), ties]), torch.eye(32, dtype=torch.bfloat16)
+    with torch.autocast("cpu", torch.bfloat16):
+        assert few_rows_linear(identity, None)(x).equal(x.bfloat16())
+
+
 def test_a_row_of_a_product_does_not_depend_on_the_others():
     torch.manual_seed(0)
     x, layer = torch.randn(37, 64), few_rows_linear(torch.randn(50, 64), None)
@@ -135,6 +143,21 @@ def test_attention_over_any_forest_and_its_gradient(runs, shape, reach, cached, 
 
     inputs = [torch.randn(len(forest), key_heads * group, size), *torch.randn(2, past + len(forest), key_heads, size)]
     assert_same_function(ours, plain, *inputs, *[torch.randn(key_heads * group)] * has_sinks, tolerance=2e-4)
+
+
+def test_attention_in_bf16_is_that_in_fp32_rounded(monkeypatch):
+    monkeypatch.setattr("covey.cpu.forest_attention.has_matrix_unit", lambda: False)
+    torch.manual_seed(0)
+    forest = Forest([(1,) * 30 + (2,) * 9, (1,) * 30 + (3,) * 20])
+    layout, results = ForestAttention(forest, torch.device("cpu")), []
+    layout.attend_by_tiles = None
+    *inputs, upstream = torch.randn(4, len(forest), 2, 16).bfloat16()
+    for dtype in (torch.bfloat16, torch.float32):
+        leaves = [x.to(dtype).requires_grad_() for x in map(torch.clone, inputs)]
+        out = layout.attend(Layer(None, 0.3), *leaves)
+        assert out.dtype == dtype
+        results.append([x.float() for x in (out, *torch.autograd.grad(out, leaves, upstream.to(dtype)))])
+    torch.testing.assert_close(*results, atol=0.01, rtol=2**-7)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

@@ -1,4 +1,4 @@
-"""The kernels of forest_attention.c. Queries, keys, values and outputs are [tokens, heads, head size], in fp32."""
+"""The kernels of forest_attention.c, which compute in fp32. Tensors are [tokens, heads, head size]."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from covey.cpu.build import library
+from covey.cpu.products import has_matrix_unit
 
 _LARGEST_HEAD = 512  # a block of queries lies on a thread's stack
 
@@ -14,9 +15,10 @@ _LARGEST_HEAD = 512  # a block of queries lies on a thread's stack
 def kernels_for(query: Tensor, key: Tensor, value: Tensor) -> Any:
     """None where they do not apply, or cannot be built."""
     size = query.shape[-1]
-    is_fp32 = query.is_cpu and query.dtype == key.dtype == value.dtype == torch.float32
+    is_faster = query.dtype == torch.float32 or (query.dtype == torch.bfloat16 and not has_matrix_unit())
+    applies = is_faster and query.is_cpu and query.dtype == key.dtype == value.dtype
     fits = size % 16 == 0 and size <= _LARGEST_HEAD and size == key.shape[-1] == value.shape[-1]
-    return library("forest_attention", SIZE=size) if is_fp32 and fits else None
+    return library("forest_attention", SIZE=size) if applies and fits else None
 
 
 @dataclass(frozen=True)
@@ -30,20 +32,20 @@ class WholeForest:
     oldest: Tensor  # [queries]: the first position that each sees
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None) -> tuple[Tensor, Tensor]:
-        out = query.new_empty(query.shape)
-        log_sum = query.new_empty(query.shape[:2])
+        out = query.new_empty(query.shape, dtype=torch.float32)
+        log_sum = out.new_empty(query.shape[:2])
         sinks = None if sinks is None else sinks.float().contiguous()
         self.kernels.forward(*_laid_out(query, key, value), sinks, out, log_sum, *self._sizes(query, key))
-        return out, log_sum
+        return out.to(query.dtype), log_sum
 
     def backward(
         self, query: Tensor, key: Tensor, value: Tensor, out: Tensor, log_sum: Tensor, d_out: Tensor
     ) -> tuple[Tensor, ...]:
         count, key_heads, size = key.shape
         parts = -(-2 * torch.get_num_threads() // key_heads)  # so that each thread has two tasks or more
-        d_query = query.new_empty(query.shape)
-        d_keys, d_values = key.new_zeros(2, parts, key_heads, count, size)
-        given = (*_laid_out(query, key, value), out.contiguous(), log_sum.contiguous(), d_out.contiguous())
+        d_query = log_sum.new_empty(query.shape)
+        d_keys, d_values = log_sum.new_zeros(2, parts, key_heads, count, size)
+        given = (*_laid_out(query, key, value), *map(_dense, (out, log_sum, d_out)))
         self.kernels.backward(*given, d_query, d_keys, d_values, parts, *self._sizes(query, key))
         return d_query, d_keys.sum(0).transpose(0, 1), d_values.sum(0).transpose(0, 1)
 
@@ -55,4 +57,8 @@ class WholeForest:
 
 
 def _laid_out(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, ...]:
-    return query.contiguous(), key.transpose(0, 1).contiguous(), value.transpose(0, 1).contiguous()
+    return _dense(query), _dense(key.transpose(0, 1)), _dense(value.transpose(0, 1))
+
+
+def _dense(x: Tensor) -> Tensor:
+    return x.contiguous().float()

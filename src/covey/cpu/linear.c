@@ -1,4 +1,4 @@
-// A linear layer on a few rows, which is most of a decode step on a CPU. Build flag: BF16, the type of x and weight.
+// A linear layer on a few rows, which is most of a decode step on a CPU. Build flag: BF16, the type of weight and out.
 //
 // The weights come from main memory, and BLAS first waits for them and then computes. Here they are read as they lie,
 // a block at a time, and the next block is fetched during the arithmetic. A vector holds four words of each of ROWS
@@ -14,6 +14,12 @@
 #define ROWS (LANES / 4)
 #define VECTORS (LANES == 16 ? 4 : 2)  // in a panel of rows
 #define BLOCK 6                        // weight rows: BLOCK x VECTORS sums fill the registers
+
+#if BF16
+typedef uint16_t number;
+#else
+typedef float number;
+#endif
 
 #if LANES == 16
 #define EVERY_OTHER(i) i, i + 2, i + 16, i + 18, i + 4, i + 6, i + 20, i + 22, \
@@ -56,7 +62,7 @@ INLINE vec pair_sums(vec a, vec b) { return SHUFFLE(a, b, EVERY_OTHER(0)) + SHUF
 
 // One block of weights against one panel. Each turn of the loop fetches `ahead` bytes from `next` on.
 INLINE void block(const float *weight, const char *next, int64_t ahead, const vec *panel, const int vectors,
-                  int64_t size, const float *bias, float *out, int64_t rows, int64_t outputs) {
+                  int64_t size, const float *bias, number *out, int64_t rows, int64_t outputs) {
   vec sums[BLOCK][VECTORS] = {0};
 #pragma GCC unroll 2
   for (int64_t k = 0; k < size; k += 4, panel += vectors, next += ahead) {
@@ -75,11 +81,12 @@ INLINE void block(const float *weight, const char *next, int64_t ahead, const ve
     const vec totals[] = {pair_sums(pair_sums(sums[0][v], sums[1][v]), pair_sums(sums[2][v], sums[3][v])),
                           pair_sums(last_two, last_two)};
     for (int r = 0; r < ROWS && v * ROWS + r < rows; r++) {
-      float *place = out + (v * ROWS + r) * outputs, row[BLOCK];
+      number *place = out + (v * ROWS + r) * outputs;
+      float row[BLOCK];
       memcpy(row, (const float *)&totals[0] + 4 * r, 16);
       memcpy(row + 4, (const float *)&totals[1] + 4 * r, 8);
       for (int i = 0; bias && i < BLOCK; i++) row[i] += bias[i];
-      memcpy(place, row, sizeof row);
+      for (int i = 0; i < BLOCK; i++) place[i] = BF16 ? narrowed(row[i]) : row[i];
     }
   }
 }
@@ -96,14 +103,17 @@ static void pack(const float *x, int64_t rows, int64_t size, float *panels) {
 }
 
 // out[rows, outputs] = x[rows, size] weight[outputs, size]^T + bias.
-// size: in words, a multiple of 4. outputs: at least BLOCK.
-void linear(const float *x, const float *weight, const float *bias, float *out, int64_t rows, int64_t outputs,
-            int64_t size, int64_t threads) {
+// size: in words, a multiple of 4. outputs: at least BLOCK. narrows: x is in fp32, and is rounded to bf16 first.
+void linear(const float *x, const float *weight, const float *bias, number *out, int64_t rows, int64_t outputs,
+            int64_t size, int64_t narrows, int64_t threads) {
   const int64_t ahead = 16 * BLOCK / ((rows + VECTORS * ROWS - 1) / (VECTORS * ROWS));
 #pragma omp parallel num_threads(threads)
   {
     float *panels = aligned_alloc(64, 64 * ((rows + ROWS) * size / 16 + 1));  // a thread's own, in its own cache
-    pack(x, rows, size, panels);
+    uint16_t *narrow = narrows ? malloc(4 * rows * size) : NULL;
+    for (int64_t i = 0; narrow && i < 2 * rows * size; i++) narrow[i] = narrowed(x[i]);
+    pack(narrow ? (const float *)narrow : x, rows, size, panels);
+    free(narrow);
 #pragma omp for schedule(guided, 8) nowait
     for (int64_t start = 0; start < outputs; start += BLOCK) {
       const int64_t n = start + BLOCK <= outputs ? start : outputs - BLOCK;  // the last block may repeat some

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from covey.console import log
 from covey.cpu.build import library
+from covey.cpu.products import OnednnLinear, has_matrix_unit, suits_onednn
 
 MOST_ROWS = 128  # past this BLAS is as fast
 _BLOCK = 6  # as in linear.c
@@ -22,11 +23,12 @@ def few_rows_linear(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], T
     wide_bias = None if bias is None else bias.float()
 
     def linear(x: Tensor) -> Tensor:
-        if x.dtype is not weight.dtype and torch.is_autocast_enabled("cpu"):
-            x = x.to(weight.dtype)
-        if x.dtype is not weight.dtype or x.shape[-1] != size or not 0 < x.numel() <= MOST_ROWS * size:
-            return F.linear(x, weight, bias)
-        return product(x.contiguous(), weight, wide_bias) if product else _by_torch(x, weight, bias)
+        is_of_type = x.dtype is weight.dtype or (x.dtype is torch.float32 and torch.is_autocast_enabled("cpu"))
+        if is_of_type and x.shape[-1] == size and 0 < x.numel() <= MOST_ROWS * size:
+            return product(x.contiguous(), weight, wide_bias) if product else _by_torch(x, weight, bias)
+        if suits_onednn(x, weight):
+            return OnednnLinear.apply(x, weight, bias, False)
+        return F.linear(x, weight, bias)
 
     return linear
 
@@ -42,17 +44,18 @@ def _by_torch(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 def _checked_product(dtype: torch.dtype) -> Callable[[Tensor, Tensor, Tensor | None], Tensor] | None:
     """Its instructions depend on the CPU, so it is held to torch first. Where torch has a matrix unit, that wins."""
     is_bf16 = dtype == torch.bfloat16
-    if not (dtype == torch.float32 or (is_bf16 and not torch.cpu.get_capabilities().get("amx_bf16"))):
+    if not (dtype == torch.float32 or (is_bf16 and not has_matrix_unit())):
         return None
     if (kernels := library("linear", BF16=int(is_bf16))) is None:
         return None
 
     def product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         outputs, size = weight.shape
-        out = x.new_empty(*x.shape[:-1], outputs, dtype=torch.float32)
-        words = size * x.element_size() // 4
-        kernels.linear(x, weight, bias, out, x.numel() // size, outputs, words, torch.get_num_threads())
-        return out.to(dtype)
+        out = x.new_empty(*x.shape[:-1], outputs, dtype=dtype)
+        words = size * weight.element_size() // 4
+        narrows = x.dtype is not dtype
+        kernels.linear(x, weight, bias, out, x.numel() // size, outputs, words, narrows, torch.get_num_threads())
+        return out
 
     numbers = torch.randint(-2, 3, (3, 21, 24), generator=torch.Generator().manual_seed(0))  # so that sums are exact
     x, weight, (bias, *_) = numbers[0], numbers[1], numbers[2].T

@@ -31,6 +31,13 @@ INLINE float sum_of(vec x) {
   return sum;
 }
 
+// The nearest bf16, with ties to even, as in torch.
+INLINE uint16_t narrowed(float x) {
+  uint32_t bits;
+  memcpy(&bits, &x, 4);
+  return x != x ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
+
 // These two touch no more than `left` numbers.
 INLINE vec load_some(const float *from, int64_t left) {
   if (left >= LANES) return *(const vec *)from;

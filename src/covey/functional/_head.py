@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from covey.cpu.products import multiply
 from covey.functional._tile import LogitTransform, tile_maths
 
 # Logits per tile. Fewer tokens in a tile mean more passes over the head's weight, which a GPU feels first.
@@ -67,7 +68,7 @@ class _Sweep:
         buffer = self.hidden.new_empty(size, vocabulary)
         for start in range(0, count, size):
             tile = slice(start, min(start + size, count))
-            raw = torch.mm(self.hidden[tile], self.weight.T, out=buffer[: tile.stop - start])
+            raw = multiply(self.hidden[tile], self.weight.T, buffer[: tile.stop - start])
             yield tile, raw if self.head.bias is None else raw.add_(self.head.bias)
 
     def forward(self, tile: slice, raw: Tensor, entropy: bool) -> Tensor:
@@ -80,12 +81,14 @@ class _Sweep:
         unit = upstream.abs().max().clamp(min=1e-30) if narrow else upstream.new_ones(())
         upstream = upstream / unit
         self.maths.backward(raw, self.tokens[tile], self.head.transform, upstream[0], upstream[1] if entropy else None)
-        if d_hidden is not None:
+        if d_hidden is not None and narrow:
             d_hidden[tile] = (raw @ self.weight).to(self.exact) * unit
+        elif d_hidden is not None:
+            multiply(raw, self.weight, d_hidden[tile])
         if d_weight is not None and narrow:
             d_weight.addcmul_(raw.T @ self.hidden[tile], unit)
         elif d_weight is not None:
-            d_weight.addmm_(raw.T, self.hidden[tile])
+            multiply(raw.T, self.hidden[tile], d_weight, add=True)
         if d_bias is not None:
             d_bias.addcmul_(raw.sum(0, dtype=self.exact), unit)
 

@@ -62,9 +62,9 @@ class PagedGenerator:
             stack.callback(self._release)
             tapes = self.tapes if self.graphs is None and self.swaps_linears and can_tape(policy) else None
             stack.enter_context(dropout_mode(network, False))
-            stack.enter_context(policy.on_layouts(is_traced=self.graphs is not None))
-            if self.swaps_linears:
+            if self.swaps_linears:  # first, as each of the two leaves alone a layer that is changed already
                 stack.enter_context(decoding_linears(network, use_cpu_kernel=self.graphs is None))
+            stack.enter_context(policy.on_layouts(is_traced=self.graphs is not None))
             max_bytes = default_budget(policy.device) // (2 if policy.mixers else 1)  # for pages, and for states
             growth = 4 if self.graphs else 1.5  # graphs are captured again after each
 

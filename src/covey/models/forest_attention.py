@@ -2,7 +2,7 @@
 
 A node's keys are seen by its own queries, causally, and by all its descendants, in full. Those are two tiles that
 need no mask and no copy of a key, so memory is linear in the tokens. In half precision on CUDA `varlen.py` stands in,
-and in fp32 on a CPU `cpu/forest_attention.c`.
+and on a CPU `cpu/forest_attention.c`.
 """
 
 import functools

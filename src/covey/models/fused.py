@@ -1,4 +1,8 @@
-"""Has a model's norms, gated MLPs and rotary positions each make one pass over memory, in place of five to ten."""
+"""Faster stand-ins for a model's parts.
+
+Norms, gated MLPs and rotary positions each make one pass over memory, in place of five to ten. Linear layers get the
+CPU's fastest product.
+"""
 
 import functools
 import sys
@@ -9,8 +13,9 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
 
-from covey.cpu import blocks
+from covey.cpu import blocks, products
 from covey.models import formulas
 from covey.models.overrides import overridden
 
@@ -25,6 +30,8 @@ def fused_blocks(model: nn.Module, by_cpu_kernels: bool) -> Iterator[None]:
     modules = [module for module in model.modules() if "forward" not in vars(module)]
     forwards = [(module, _gelu) for module in modules if formulas.activation_of(module) == blocks.GELU_TANH]
     rotations = []
+    if by_cpu_kernels and products.prefers_onednn():
+        forwards += [(module, _linear(module)) for module in modules if type(module) in (nn.Linear, Conv1D)]
     if by_cpu_kernels and blocks.are_built():
         forwards += [(module, forward) for module in modules if (forward := _norm(module) or _gated_mlp(module))]
         files = {sys.modules.get(kind.__module__) for kind in set(map(type, modules))}
@@ -39,6 +46,17 @@ def _fit(*tensors: Tensor) -> bool:
 
 def _gelu(x: Tensor) -> Tensor:
     return F.gelu(x, approximate="tanh")
+
+
+def _linear(module: Any) -> Forward:
+    own_forward = module.forward
+
+    def forward(*args: Any, **keywords: Any) -> Any:
+        if keywords or len(args) != 1 or args[0].ndim < 2 or not products.suits_onednn(args[0], module.weight):
+            return own_forward(*args, **keywords)
+        return products.OnednnLinear.apply(args[0], module.weight, module.bias, isinstance(module, Conv1D))
+
+    return forward
 
 
 def _norm(module: Any) -> Forward | None:

@@ -1,0 +1,82 @@
+"""Large matrix products, by the faster of torch's two libraries.
+
+Torch gives fp32 products to MKL, which uses AVX-512 only on Intel's CPUs. oneDNN uses it on any. The choice goes by the
+CPU and never by a timing, so that a run repeats to the bit.
+"""
+
+import functools
+import itertools
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.function import once_differentiable
+
+_BLOCK = 4096  # oneDNN makes a new result, and a copy of a transposed factor. This many rows or columns at a time
+
+
+@functools.cache
+def has_matrix_unit() -> bool:
+    """Torch's own products in bf16 then outrun any kernel of vectors."""
+    return bool(torch.cpu.get_capabilities().get("amx_bf16"))
+
+
+@functools.cache
+def prefers_onednn() -> bool:
+    cpu = torch.cpu.get_capabilities()
+    has_both = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
+    return has_both and bool(cpu.get("avx512_f")) and "AMD" in cpu.get("cpu_name", "")
+
+
+def suits_onednn(*tensors: Tensor) -> bool:
+    are_plain = all(type(x) in (Tensor, nn.Parameter) and x.dtype is torch.float32 and x.is_cpu for x in tensors)
+    if not are_plain or torch.compiler.is_compiling() or torch.is_autocast_enabled("cpu"):
+        return False
+    return prefers_onednn() and torch.backends.mkldnn.enabled and all(x.numel() for x in tensors)
+
+
+def _by_onednn(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
+    bias = None if bias is None else bias.contiguous()  # oneDNN would not heed its strides
+    return torch.ops.mkldnn._linear_pointwise(a, b.T, bias, "none", [], "")
+
+
+def multiply(a: Tensor, b: Tensor, total: Tensor, add: bool = False) -> Tensor:
+    """Writes a @ b to `total`, or adds it. Any side may be as long as a vocabulary. It has no gradient."""
+    if not suits_onednn(a, b):
+        return total.addmm_(a, b) if add else torch.mm(a, b, out=total)
+    for rows, columns, inner in itertools.product(*map(_blocks, (len(a), b.shape[1], len(b)))):
+        part = _by_onednn(a[rows, inner], b[inner, columns])
+        if add or inner.start:
+            total[rows, columns] += part
+        else:
+            total[rows, columns] = part
+    return total
+
+
+def _blocks(length: int) -> list[slice]:
+    return [slice(start, start + _BLOCK) for start in range(0, length, _BLOCK)]
+
+
+class OnednnLinear(torch.autograd.Function):
+    """A linear layer, for tensors that suit oneDNN. weight: [out, in], or if `is_transposed` [in, out]."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, is_transposed: bool) -> Tensor:
+        ctx.save_for_backward(x if weight.requires_grad else None, weight)
+        ctx.is_transposed = is_transposed
+        return _by_onednn(x, weight if is_transposed else weight.T, bias)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight = ctx.saved_tensors
+        d_x = d_weight = d_bias = None
+        if ctx.needs_input_grad[0]:
+            d_x = _by_onednn(d_out, weight.T if ctx.is_transposed else weight)
+        d_out = d_out.reshape(-1, d_out.shape[-1])
+        if ctx.needs_input_grad[1]:
+            x = x.reshape(len(d_out), -1)
+            d_weight = _by_onednn(x.T, d_out) if ctx.is_transposed else _by_onednn(d_out.T, x)
+        if ctx.needs_input_grad[2]:
+            d_bias = d_out.sum(0)
+        return d_x, d_weight, d_bias, None
