@@ -32,7 +32,7 @@ def suits_onednn(*tensors: Tensor) -> bool:
     are_plain = all(type(x) in (Tensor, nn.Parameter) and x.dtype is torch.float32 and x.is_cpu for x in tensors)
     if not are_plain or torch.compiler.is_compiling() or torch.is_autocast_enabled("cpu"):
         return False
-    return prefers_onednn() and torch.backends.mkldnn.enabled and all(x.numel() for x in tensors)
+    return prefers_onednn() and bool(torch.backends.mkldnn.enabled) and all(x.numel() for x in tensors)
 
 
 def _by_onednn(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
