@@ -9,7 +9,7 @@ from torch import Tensor
 
 from covey.console import log
 from covey.cpu.build import library
-from covey.cpu.products import OnednnLinear, has_matrix_unit, suits_onednn
+from covey.cpu.products import has_matrix_unit, onednn_linear, suits_onednn
 
 MOST_ROWS = 128  # past this BLAS is as fast
 _BLOCK = 6  # as in linear.c
@@ -27,7 +27,7 @@ def few_rows_linear(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], T
         if is_of_type and x.shape[-1] == size and 0 < x.numel() <= MOST_ROWS * size:
             return product(x.contiguous(), weight, wide_bias) if product else _by_torch(x, weight, bias)
         if suits_onednn(x, weight):
-            return OnednnLinear.apply(x, weight, bias, False)
+            return onednn_linear(x, weight, bias)
         return F.linear(x, weight, bias)
 
     return linear

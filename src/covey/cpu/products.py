@@ -57,9 +57,13 @@ def _blocks(length: int) -> list[slice]:
     return [slice(start, start + _BLOCK) for start in range(0, length, _BLOCK)]
 
 
-class OnednnLinear(torch.autograd.Function):
+def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None, is_transposed: bool = False) -> Tensor:
     """A linear layer, for tensors that suit oneDNN. weight: [out, in], or if `is_transposed` [in, out]."""
+    out = _Linear.apply(x.reshape(-1, x.shape[-1]), weight, bias, is_transposed)
+    return out.view(*x.shape[:-1], -1)  # a view made inside `_Linear` could not be changed in place
 
+
+class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, is_transposed: bool) -> Tensor:
         ctx.save_for_backward(x if weight.requires_grad else None, weight)
@@ -73,9 +77,7 @@ class OnednnLinear(torch.autograd.Function):
         d_x = d_weight = d_bias = None
         if ctx.needs_input_grad[0]:
             d_x = _by_onednn(d_out, weight.T if ctx.is_transposed else weight)
-        d_out = d_out.reshape(-1, d_out.shape[-1])
         if ctx.needs_input_grad[1]:
-            x = x.reshape(len(d_out), -1)
             d_weight = _by_onednn(x.T, d_out) if ctx.is_transposed else _by_onednn(d_out.T, x)
         if ctx.needs_input_grad[2]:
             d_bias = d_out.sum(0)

@@ -52,9 +52,9 @@ def _linear(module: Any) -> Forward:
     own_forward = module.forward
 
     def forward(*args: Any, **keywords: Any) -> Any:
-        if keywords or len(args) != 1 or args[0].ndim < 2 or not products.suits_onednn(args[0], module.weight):
+        if keywords or len(args) != 1 or not products.suits_onednn(args[0], module.weight):
             return own_forward(*args, **keywords)
-        return products.OnednnLinear.apply(args[0], module.weight, module.bias, isinstance(module, Conv1D))
+        return products.onednn_linear(args[0], module.weight, module.bias, isinstance(module, Conv1D))
 
     return forward
 
