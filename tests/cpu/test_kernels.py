@@ -146,7 +146,7 @@ def test_attention_over_any_forest_and_its_gradient(runs, shape, reach, cached, 
 
 
 def test_attention_in_bf16_is_that_in_fp32_rounded(monkeypatch):
-    monkeypatch.setattr("covey.cpu.forest_attention.has_matrix_unit", lambda: False)
+    monkeypatch.setattr("covey.cpu.products.has_matrix_unit", lambda: False)
     torch.manual_seed(0)
     forest = Forest([(1,) * 30 + (2,) * 9, (1,) * 30 + (3,) * 20])
     layout, results = ForestAttention(forest, torch.device("cpu")), []

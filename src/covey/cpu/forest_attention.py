@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from covey.cpu.build import library
-from covey.cpu.products import has_matrix_unit
+from covey.cpu.products import suits_vectors
 
 _LARGEST_HEAD = 512  # a block of queries lies on a thread's stack
 
@@ -15,8 +15,7 @@ _LARGEST_HEAD = 512  # a block of queries lies on a thread's stack
 def kernels_for(query: Tensor, key: Tensor, value: Tensor) -> Any:
     """None where they do not apply, or cannot be built."""
     size = query.shape[-1]
-    is_faster = query.dtype == torch.float32 or (query.dtype == torch.bfloat16 and not has_matrix_unit())
-    applies = is_faster and query.is_cpu and query.dtype == key.dtype == value.dtype
+    applies = query.is_cpu and suits_vectors(query.dtype) and query.dtype == key.dtype == value.dtype
     fits = size % 16 == 0 and size <= _LARGEST_HEAD and size == key.shape[-1] == value.shape[-1]
     return library("forest_attention", SIZE=size) if applies and fits else None
 

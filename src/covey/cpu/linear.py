@@ -9,7 +9,7 @@ from torch import Tensor
 
 from covey.console import log
 from covey.cpu.build import library
-from covey.cpu.products import has_matrix_unit, onednn_linear, suits_onednn
+from covey.cpu.products import onednn_linear, suits_onednn, suits_vectors
 
 MOST_ROWS = 128  # past this BLAS is as fast
 _BLOCK = 6  # as in linear.c
@@ -42,11 +42,10 @@ def _by_torch(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 @functools.cache
 def _checked_product(dtype: torch.dtype) -> Callable[[Tensor, Tensor, Tensor | None], Tensor] | None:
-    """Its instructions depend on the CPU, so it is held to torch first. Where torch has a matrix unit, that wins."""
-    is_bf16 = dtype == torch.bfloat16
-    if not (dtype == torch.float32 or (is_bf16 and not has_matrix_unit())):
+    """Its instructions depend on the CPU, so it is held to torch first."""
+    if not suits_vectors(dtype):
         return None
-    if (kernels := library("linear", BF16=int(is_bf16))) is None:
+    if (kernels := library("linear", BF16=int(dtype == torch.bfloat16))) is None:
         return None
 
     def product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

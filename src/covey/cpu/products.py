@@ -21,6 +21,16 @@ def has_matrix_unit() -> bool:
     return bool(torch.cpu.get_capabilities().get("amx_bf16"))
 
 
+def suits_vectors(dtype: torch.dtype) -> bool:
+    """Whether Covey's kernels of vectors are the faster way to multiply numbers of this type."""
+    return dtype == torch.float32 or (dtype == torch.bfloat16 and not has_matrix_unit())
+
+
+def are_plain_fp32(*tensors: Tensor) -> bool:
+    """On the CPU, and of no subclass whose own code a kernel would pass over."""
+    return all(type(x) in (Tensor, nn.Parameter) and x.dtype is torch.float32 and x.is_cpu for x in tensors)
+
+
 @functools.cache
 def prefers_onednn() -> bool:
     cpu = torch.cpu.get_capabilities()
@@ -29,8 +39,7 @@ def prefers_onednn() -> bool:
 
 
 def suits_onednn(*tensors: Tensor) -> bool:
-    are_plain = all(type(x) in (Tensor, nn.Parameter) and x.dtype is torch.float32 and x.is_cpu for x in tensors)
-    if not are_plain or torch.compiler.is_compiling() or torch.is_autocast_enabled("cpu"):
+    if not are_plain_fp32(*tensors) or torch.compiler.is_compiling() or torch.is_autocast_enabled("cpu"):
         return False
     return prefers_onednn() and bool(torch.backends.mkldnn.enabled) and all(x.numel() for x in tensors)
 

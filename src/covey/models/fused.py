@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from covey.cpu import blocks, products
+from covey.cpu.products import are_plain_fp32
 from covey.models import formulas
 from covey.models.overrides import overridden
 
@@ -40,10 +41,6 @@ def fused_blocks(model: nn.Module, by_cpu_kernels: bool) -> Iterator[None]:
         yield
 
 
-def _fit(*tensors: Tensor) -> bool:
-    return all(type(x) in (Tensor, nn.Parameter) and x.dtype is torch.float32 and x.is_cpu for x in tensors)
-
-
 def _gelu(x: Tensor) -> Tensor:
     return F.gelu(x, approximate="tanh")
 
@@ -66,7 +63,7 @@ def _norm(module: Any) -> Forward | None:
 
     def forward(*args: Any, **keywords: Any) -> Any:
         weight = module.weight
-        if keywords or len(args) != 1 or not _fit(args[0], weight) or args[0].shape[-1:] != weight.shape:
+        if keywords or len(args) != 1 or not are_plain_fp32(args[0], weight) or args[0].shape[-1:] != weight.shape:
             return own_forward(*args, **keywords)
         return blocks.rms_norm(args[0], weight, norm)
 
@@ -83,7 +80,7 @@ def _gated_mlp(module: nn.Module) -> Forward | None:
             return own_forward(*args, **keywords)
         gate = mlp.gate(*args)
         up = mlp.up(*args)
-        if _fit(gate, up) and gate.shape == up.shape:
+        if are_plain_fp32(gate, up) and gate.shape == up.shape:
             return mlp.down(blocks.gated(gate, up, mlp.activation))
         return mlp.down((F.silu if mlp.activation == blocks.SILU else _gelu)(gate) * up)
 
@@ -93,11 +90,11 @@ def _gated_mlp(module: nn.Module) -> Forward | None:
 @functools.cache
 def _rotary(theirs: Forward) -> Forward:
     def rotary(*args: Any, **keywords: Any) -> Any:
-        if keywords or len(args) != 4 or not (_fit(*args[2:]) and _is_one_row(*args)):
+        if keywords or len(args) != 4 or not (are_plain_fp32(*args[2:]) and _is_one_row(*args)):
             return theirs(*args, **keywords)
         query, key, cos, sin = args
         query, key = (x.float() if x.dtype == torch.bfloat16 else x for x in (query, key))  # as their product would
-        is_fit = _fit(query, key) and not (cos.requires_grad or sin.requires_grad)
+        is_fit = are_plain_fp32(query, key) and not (cos.requires_grad or sin.requires_grad)
         if not is_fit or not formulas.turns_halves(theirs, cos.shape[2] < key.shape[3]):
             return theirs(*args)
         return blocks.rotated(query, cos, sin), blocks.rotated(key, cos, sin)
