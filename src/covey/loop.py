@@ -23,6 +23,8 @@ def learn(run: Run, hooks: Hooks, next_rollout: Callable[[], Rollout], last_step
                 batch, measured, model_metrics = run.measurer.measure(rollout.groups, run.needs_old_logprobs)
                 experience, algorithm_metrics = run.algorithm.estimate(batch, measured, rollout.rewards)
             run.plan_steps(rollout, experience, model_metrics | algorithm_metrics)
+        elif run.on_policy:  # its first update was cut short
+            run.sample_again()
 
         with run.meter.timing("update"):
             for minibatch in run.next_minibatches():

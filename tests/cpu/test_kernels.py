@@ -15,7 +15,9 @@ from hypothesis import strategies as st
 
 from covey.cpu import blocks, build
 from covey.cpu.linear import _by_torch, _checked_product, few_rows_linear
+from covey.functional._tile import CpuTile, check_tile
 from covey.generate.cpu_decode import attention_kernel
+from covey.generate.draws import Filters, draw
 from covey.generate.paged_attention import check_kernel, plain_kernel
 from covey.models.attention import Layer
 from covey.models.forest import Forest
@@ -87,9 +89,32 @@ def test_the_gate_and_its_gradient(count, spread, is_silu):
     )
 
 
+@given(st.integers(1, 9), st.sampled_from([1, 7, 16, 35, 20_001]), st.sampled_from([1, 0.3, -40]), st.booleans())
+def test_softmax_with_its_logprobs_and_entropy(rows, size, scale, in_place):
+    torch.manual_seed(0)
+    x = 3 * torch.randn(rows, size) - 20
+    x[:, 1::5] = -torch.inf * scale  # as a filter leaves them
+    expected = torch.distributions.Categorical(logits=x.double() * scale)
+    first = x[:, 0] * scale
+    out = x if in_place else torch.empty_like(x)
+    found = blocks.softmax(x, out, scale)
+    ours = out, found.logprobs(first), found.entropy
+    theirs = expected.probs, expected.logits[:, 0], expected.entropy()
+    torch.testing.assert_close(ours, theirs, atol=2e-5 * max(abs(scale), 1), rtol=1e-5, check_dtype=False)
+
+
+def test_a_tile_and_a_draw_by_that_kernel_are_the_plain_ones():
+    check_tile(CpuTile(), torch.device("cpu"))
+    torch.manual_seed(0)
+    logits, uniforms = 4 * torch.randn(50, 333), torch.rand(50)
+    for filtered in (logits, Filters(top_k=5)(logits)):
+        torch.testing.assert_close(draw(logits, filtered, uniforms), draw(logits, filtered, uniforms, is_traced=True))
+
+
 def test_a_number_that_is_not_finite_comes_out_so():
     bad = torch.tensor([torch.nan, torch.inf])
     assert not blocks.gated(bad, torch.ones(2), blocks.SILU).isfinite().any()
+    assert blocks.softmax(torch.stack([bad, torch.ones(2)], 1), None).logprobs(torch.ones(2)).isnan().all()
     keys = torch.ones(3, 1, 16).index_fill(0, torch.tensor(1), torch.nan)
     layout = ForestAttention(Forest([(1, 2, 3)]), torch.device("cpu"))
     assert layout.attend(Layer(None, 1.0), torch.ones(3, 1, 16), keys, torch.ones(3, 1, 16))[1:].isnan().all()

@@ -52,7 +52,7 @@ def test_the_linear_layer_and_its_gradient(shape, outputs, of_x, of_weight, of_b
     torch.manual_seed(0)
     weight_shape = (shape[-1], outputs) if is_transposed else (outputs, shape[-1])
     assert_same_function(
-        lambda x, weight, bias=None: products.onednn_linear(x, weight, bias, is_transposed),
+        lambda x, weight, bias=None: products.linear(x, weight, bias, is_transposed),
         lambda x, weight, bias=None: F.linear(x, weight.T if is_transposed else weight, bias),
         lying(of_x, *shape),
         lying(of_weight, *weight_shape),
@@ -63,14 +63,14 @@ def test_the_linear_layer_and_its_gradient(shape, outputs, of_x, of_weight, of_b
 
 def test_the_gradient_of_a_sum_which_is_one_number_repeated():
     x, weight = torch.randn(1, 5, 3, requires_grad=True), torch.randn(4, 3, requires_grad=True)
-    ours = torch.autograd.grad(products.onednn_linear(x, weight, None).sum(), (x, weight))
+    ours = torch.autograd.grad(products.linear(x, weight, None).sum(), (x, weight))
     torch.testing.assert_close(ours, torch.autograd.grad(F.linear(x, weight).sum(), (x, weight)))
 
 
 @pytest.mark.parametrize("shape", [(3,), (5, 3), (2, 5, 3)])
 def test_a_model_may_change_the_output_in_place(shape):
     assert_same_function(
-        lambda x, weight: products.onednn_linear(x, weight, None).mul_(3),
+        lambda x, weight: products.linear(x, weight, None).mul_(3),
         lambda x, weight: F.linear(x, weight) * 3,
         torch.randn(shape),
         torch.randn(4, 3),

@@ -87,3 +87,42 @@ void rotate(const float *x, const float *cos, const float *sin, float *restrict 
       for (int64_t i = turned; i < size; i++) to[i] = from[i];
     }
 }
+
+INLINE vec scaled_logits(const float *x, int64_t left, float scale) {
+  vec logits = scale * load_some(x, left);
+  for (int64_t lane = left; lane < LANES; lane++) logits[lane] = -INFINITY;
+  return logits;
+}
+
+// out = softmax(scale x), for each row of x[rows, size]. out may be x, or null.
+// summary: [rows, 3], the largest of scale x, the log of the sum of exp(scale x - that), and the entropy.
+void softmax(const float *x, float *out, float *summary, int64_t rows, int64_t size, int64_t threads, float scale) {
+#pragma omp parallel for num_threads(threads) if (rows * size > FEW)
+  for (int64_t row = 0; row < rows; row++) {
+    const int64_t start = row * size, end = start + size;
+    vec tops = each(-INFINITY), totals = {0}, moments = {0};
+    for (int64_t i = start; i < end; i += LANES) {
+      const vec logits = scaled_logits(x + i, end - i, scale);
+      tops = where(logits > tops, logits, tops);
+    }
+    const float top = largest_of(tops);
+    for (int64_t i = start; i < end; i += LANES) {
+      const vec below = scaled_logits(x + i, end - i, scale) - top, weights = exp_below_zero(below);
+      totals += weights;
+      moments += where(weights > 0, weights * below, each(0));
+      if (out) store_some(out + i, end - i, weights);
+    }
+    const float total = sum_of(totals), share = 1 / total;
+    for (int64_t i = start; out && i < end; i++) out[i] *= share;
+    summary[3 * row] = top;
+    summary[3 * row + 1] = logf(total);
+    summary[3 * row + 2] = logf(total) - sum_of(moments) * share;
+  }
+}
+
+// Copies each row of x[rows, size] to the row of `to` that is its destination, unless that is negative.
+void scatter_rows(const float *x, float *to, const int64_t *destinations, int64_t rows, int64_t size, int64_t threads) {
+#pragma omp parallel for num_threads(threads) if (rows * size > FEW)
+  for (int64_t row = 0; row < rows; row++)
+    if (destinations[row] >= 0) memcpy(to + destinations[row] * size, x + row * size, sizeof(float) * size);
+}

@@ -1,4 +1,4 @@
-"""The kernels of blocks.c as differentiable functions. Each keeps only its inputs for the backward pass.
+"""The kernels of blocks.c as functions. Those with a gradient keep only their inputs for the backward pass.
 
 Every tensor must be in fp32 on the CPU, and `are_built()` must hold.
 """
@@ -128,3 +128,27 @@ class _Rotated(_Kernel):
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
         cos, sin = (each.contiguous() for each in ctx.saved_tensors)
         return _rotate(d_out, cos, sin, back=True), None, None
+
+
+class Distribution(NamedTuple):
+    """Of each row of logits. Each is [rows]."""
+
+    top: Tensor  # the largest logit
+    log_total: Tensor  # of exp(logit - top)
+    entropy: Tensor
+
+    def logprobs(self, logits: Tensor) -> Tensor:
+        """Of one logit in each row."""
+        return logits - self.top - self.log_total
+
+
+def softmax(x: Tensor, out: Tensor | None, scale: float = 1.0) -> Distribution:
+    """Of the logits scale x, [rows, V], without gradient. out: for the probabilities; contiguous, and may be x."""
+    summary = x.new_empty(len(x), 3)
+    _kernels().softmax(x.contiguous(), out, summary, *x.shape, torch.get_num_threads(), scale)
+    return Distribution(*summary.T.contiguous())
+
+
+def scatter_rows(x: Tensor, to: Tensor, destinations: Tensor) -> None:
+    """to[destinations[i]] = x[i], for each row of x whose destination is not negative. `to` is contiguous."""
+    _kernels().scatter_rows(x.contiguous(), to, destinations, *x.shape, torch.get_num_threads())

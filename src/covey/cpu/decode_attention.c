@@ -49,8 +49,7 @@ INLINE float weigh(float *x, int64_t count, float scale, float cap, float sink) 
   *(vec *)(x + count) = each(-INFINITY);
   vec *scores = (vec *)x, tops = each(sink), totals = {0};
   for (int64_t v = 0; v * LANES < count; v++) tops = where(scores[v] > tops, scores[v], tops);
-  float top = sink;
-  for (int lane = 0; lane < LANES; lane++) top = tops[lane] > top ? tops[lane] : top;
+  const float top = largest_of(tops);
   for (int64_t v = 0; v * LANES < count; v++) totals += scores[v] = exp_below_zero(scores[v] - top);
   return sum_of(totals) + expf(sink - top);
 }

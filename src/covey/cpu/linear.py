@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from covey.console import log
+from covey.cpu import products
 from covey.cpu.build import library
-from covey.cpu.products import onednn_linear, suits_onednn, suits_vectors
 
 MOST_ROWS = 128  # past this BLAS is as fast
 _BLOCK = 6  # as in linear.c
@@ -26,8 +26,8 @@ def few_rows_linear(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], T
         is_of_type = x.dtype is weight.dtype or (x.dtype is torch.float32 and torch.is_autocast_enabled("cpu"))
         if is_of_type and x.shape[-1] == size and 0 < x.numel() <= MOST_ROWS * size:
             return product(x.contiguous(), weight, wide_bias) if product else _by_torch(x, weight, bias)
-        if suits_onednn(x, weight):
-            return onednn_linear(x, weight, bias)
+        if products.suits_onednn(x, weight):
+            return products.linear(x, weight, bias)
         return F.linear(x, weight, bias)
 
     return linear
@@ -43,7 +43,7 @@ def _by_torch(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 @functools.cache
 def _checked_product(dtype: torch.dtype) -> Callable[[Tensor, Tensor, Tensor | None], Tensor] | None:
     """Its instructions depend on the CPU, so it is held to torch first."""
-    if not suits_vectors(dtype):
+    if not products.suits_vectors(dtype):
         return None
     if (kernels := library("linear", BF16=int(dtype == torch.bfloat16))) is None:
         return None

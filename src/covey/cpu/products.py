@@ -6,6 +6,7 @@ CPU and never by a timing, so that a run repeats to the bit.
 
 import functools
 import itertools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -66,18 +67,35 @@ def _blocks(length: int) -> list[slice]:
     return [slice(start, start + _BLOCK) for start in range(0, length, _BLOCK)]
 
 
-def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None, is_transposed: bool = False) -> Tensor:
-    """A linear layer, for tensors that suit oneDNN. weight: [out, in], or if `is_transposed` [in, out]."""
-    out = _Linear.apply(x.reshape(-1, x.shape[-1]), weight, bias, is_transposed)
-    return out.view(*x.shape[:-1], -1)  # a view made inside `_Linear` could not be changed in place
+def product(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
+    """a @ b + bias, of two matrices. It has no gradient."""
+    if suits_onednn(a, b):
+        return _by_onednn(a, b, bias)
+    return a @ b if bias is None else torch.addmm(bias, a, b)
+
+
+def linear(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    is_transposed: bool = False,
+    shortcut: Callable[[Tensor], Tensor | None] | None = None,
+) -> Tensor:
+    """A linear layer, with its gradient, by `product`. weight: [out, in], or if `is_transposed` [in, out].
+
+    shortcut: is given x as a matrix, and may know the output.
+    """
+    out = _Linear.apply(x.reshape(-1, x.shape[-1]), weight, bias, is_transposed, shortcut)
+    return out.view(*x.shape[:-1], out.shape[1])  # a view made inside `_Linear` could not be changed in place
 
 
 class _Linear(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, is_transposed: bool) -> Tensor:
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, is_transposed: bool, shortcut: Any) -> Tensor:
         ctx.save_for_backward(x if weight.requires_grad else None, weight)
         ctx.is_transposed = is_transposed
-        return _by_onednn(x, weight if is_transposed else weight.T, bias)
+        known = shortcut(x) if shortcut else None
+        return product(x, weight if is_transposed else weight.T, bias) if known is None else known
 
     @staticmethod
     @once_differentiable
@@ -85,9 +103,9 @@ class _Linear(torch.autograd.Function):
         x, weight = ctx.saved_tensors
         d_x = d_weight = d_bias = None
         if ctx.needs_input_grad[0]:
-            d_x = _by_onednn(d_out, weight.T if ctx.is_transposed else weight)
+            d_x = product(d_out, weight.T if ctx.is_transposed else weight)
         if ctx.needs_input_grad[1]:
-            d_weight = _by_onednn(x.T, d_out) if ctx.is_transposed else _by_onednn(d_out.T, x)
+            d_weight = product(x.T, d_out) if ctx.is_transposed else product(d_out.T, x)
         if ctx.needs_input_grad[2]:
             d_bias = d_out.sum(0)
-        return d_x, d_weight, d_bias, None
+        return d_x, d_weight, d_bias, None, None

@@ -31,6 +31,12 @@ INLINE float sum_of(vec x) {
   return sum;
 }
 
+INLINE float largest_of(vec x) {
+  float largest = x[0];
+  for (int lane = 1; lane < LANES; lane++) largest = x[lane] > largest ? x[lane] : largest;
+  return largest;
+}
+
 // The nearest bf16, with ties to even, as in torch.
 INLINE uint16_t narrowed(float x) {
   uint32_t bits;

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from covey.cpu import blocks
+
 _CPU_BLOCK = 1 << 20  # elements; temporaries of this size stay in the cache
 
 
@@ -19,11 +21,16 @@ class LogitTransform:
     scale: float = 1.0
     softcap: float | None = None
 
+    @property
+    def slope(self) -> float:
+        """Where there is no cap, or at 0."""
+        return self.scale / self.temperature
+
     def __call__(self, raw: Tensor) -> Tensor:
         logits = raw.to(torch.promote_types(raw.dtype, torch.float32))
         if self.softcap is not None:
             return (logits * (self.scale / self.softcap)).tanh() * (self.softcap / self.temperature)
-        return logits if self.scale == self.temperature else logits * (self.scale / self.temperature)
+        return logits if self.slope == 1 else logits * self.slope
 
 
 def entropy_of(logprobs: Tensor) -> Tensor:
@@ -32,7 +39,7 @@ def entropy_of(logprobs: Tensor) -> Tensor:
 
 
 class TorchTile:
-    """The reference, and what a CPU runs."""
+    """The reference."""
 
     @staticmethod
     def _blocks(raw: Tensor) -> list[slice]:
@@ -53,7 +60,7 @@ class TorchTile:
         self, raw: Tensor, tokens: Tensor, transform: LogitTransform, d_logprobs: Tensor, d_entropy: Tensor | None
     ) -> None:
         """Overwrites `raw` with the gradient with respect to it."""
-        slope = transform.scale / transform.temperature
+        slope = transform.slope
         for block in self._blocks(raw):
             logits = transform(raw[block])
             d_chosen = d_logprobs[block, None] * slope
@@ -69,13 +76,34 @@ class TorchTile:
             raw[block] = grad
 
 
+class CpuTile(TorchTile):
+    """In fp32, the usual cases by a kernel that reads each row from memory once."""
+
+    def forward(self, raw: Tensor, tokens: Tensor, transform: LogitTransform, entropy: bool) -> tuple[Tensor, Tensor]:
+        if transform.softcap is not None:
+            return super().forward(raw, tokens, transform, entropy)
+        found = blocks.softmax(raw, None, transform.slope)
+        logprobs = found.logprobs(transform(raw.gather(1, tokens[:, None])[:, 0]))
+        return logprobs, found.entropy if entropy else torch.zeros_like(logprobs)
+
+    def backward(
+        self, raw: Tensor, tokens: Tensor, transform: LogitTransform, d_logprobs: Tensor, d_entropy: Tensor | None
+    ) -> None:
+        if transform.softcap is not None or d_entropy is not None:
+            return super().backward(raw, tokens, transform, d_logprobs, d_entropy)
+        d_chosen = d_logprobs[:, None] * transform.slope
+        blocks.softmax(raw, raw, transform.slope)
+        raw.mul_(-d_chosen).scatter_add_(1, tokens[:, None], d_chosen)
+
+
 def check_tile(candidate: Any, device: torch.device) -> None:
     """Raises unless `candidate` agrees with the reference on a small tile."""
     generator = torch.Generator().manual_seed(0)
     raw = (3 * torch.randn(3, 5000, generator=generator)).to(device)
     tokens = torch.tensor([0, 2500, 4999], device=device)
     d_logprobs, d_entropy = torch.randn(2, 3, generator=generator).to(device)
-    for transform, d_extra in ((LogitTransform(), None), (LogitTransform(0.7, 0.5, 4.0), d_entropy)):
+    kinds = (LogitTransform(), None), (LogitTransform(0.7, 0.5), None), (LogitTransform(0.7, 0.5, 4.0), d_entropy)
+    for transform, d_extra in kinds:
         results = []
         for tile in (candidate, TorchTile()):
             grad = raw.clone()
@@ -88,6 +116,8 @@ def check_tile(candidate: Any, device: torch.device) -> None:
 @functools.cache
 def tile_maths(device: torch.device, dtype: torch.dtype) -> Any:
     """The fused kernels where they run and are right, else the reference."""
+    if device.type == "cpu" and dtype == torch.float32 and blocks.are_built():
+        return CpuTile()
     if device.type == "cuda" and dtype != torch.float64:
         try:
             from covey.functional._triton import TritonTile

@@ -98,7 +98,7 @@ class TritonTile:
     def _launch(
         kernel: triton.JITFunction, raw: Tensor, tokens: Tensor, a: Tensor, b: Tensor, transform: LogitTransform
     ) -> None:
-        slope = transform.scale / transform.temperature
+        slope = transform.slope
         cap = (transform.softcap or 1.0) / transform.temperature
         arguments = (raw, tokens.contiguous(), a, b, raw.shape[1], slope, cap, transform.softcap is not None, BLOCK)
         with torch.cuda.device_of(raw):

@@ -86,6 +86,7 @@ class Decoder:
     stop_ids: Tensor  # on the device
     find_kernel: KernelFinder
     tapes: Tapes | None = None  # on a CPU
+    is_traced: bool = False  # its steps become graphs
 
     @property
     def device(self) -> torch.device:
@@ -99,7 +100,8 @@ class Decoder:
         snapshots: dict[Ids, Snapshot] = {}
         if rest := [(row, placement) for row, placement in placed if row not in logits]:
             prefill = Prefill(cache, [(tuple(row.ids), placement) for row, placement in rest], self.device)
-            reads, which = np.unique(prefill.last_places, return_inverse=True)
+            reads, which = np.unique([places[-1] for places in prefill.places], return_inverse=True)
+            self.network.kept.before_pass(prefill.length, [row.ids for row, _ in rest], prefill.places)
             distinct = self.network.logits(prefill.inputs(reads))
             logits |= {row: distinct[index] for (row, _), index in zip(rest, which.tolist(), strict=True)}
             computed = prefill.length
@@ -149,7 +151,7 @@ class Decoder:
         else:
             logits = self.network.logits(Inputs.all_read(state.ids, state.positions, layout))
         uniforms = state.uniforms.index_select(1, state.step)[:, 0]
-        draws = draw(logits, self.filters(logits, state.seen), uniforms)
+        draws = draw(logits, self.filters(logits, state.seen), uniforms, self.is_traced)
         for kept, new in zip(state.draws, draws, strict=True):
             kept.index_copy_(1, state.step, new[:, None])
         if state.seen is not None:

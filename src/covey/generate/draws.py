@@ -8,6 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from covey.cpu.blocks import are_built, softmax
+from covey.cpu.products import are_plain_fp32
+
 _BLOCK = 128  # tokens of the vocabulary
 
 
@@ -53,14 +56,28 @@ class Draws(NamedTuple):
     entropy: Tensor
 
 
-def draw(logits: Tensor, filtered: Tensor, uniforms: Tensor) -> Draws:
-    """One token per row, by inverting the filtered distribution at the row's uniform."""
+def draw(logits: Tensor, filtered: Tensor, uniforms: Tensor, is_traced: bool = False) -> Draws:
+    """One token per row, by inverting the filtered distribution at the row's uniform.
+
+    is_traced: torch's operations will be recorded, which would miss a kernel in C.
+    """
+    if not is_traced and are_plain_fp32(logits, filtered) and are_built():
+        return _draw_by_kernel(logits, filtered, uniforms)
     logprobs = logits.log_softmax(-1)
     probabilities = logits.softmax(-1)
     tokens = _inverse(probabilities if filtered is logits else filtered.softmax(-1), uniforms)
     chosen = logprobs.gather(1, tokens)[:, 0]
     entropy = -logprobs.clamp_(min=-1e4).mul_(probabilities).sum(-1)
     return Draws(tokens[:, 0], chosen, entropy)
+
+
+def _draw_by_kernel(logits: Tensor, filtered: Tensor, uniforms: Tensor) -> Draws:
+    probabilities = filtered.new_empty(filtered.shape)
+    found = softmax(filtered, probabilities)
+    if filtered is not logits:
+        found = softmax(logits, None)
+    tokens = _inverse(probabilities, uniforms)
+    return Draws(tokens[:, 0], found.logprobs(logits.gather(1, tokens)[:, 0]), found.entropy)
 
 
 def _inverse(weights: Tensor, uniforms: Tensor) -> Tensor:

@@ -42,7 +42,7 @@ class Prefill:
         for number, (ids, placement) in enumerate(sequences):
             by_prefix.setdefault(ids[: placement.cached], []).append(number)
 
-        self.last_places = np.zeros(len(sequences), dtype=np.int64)  # of each sequence's last token in the pass
+        self.places = [np.zeros(0)] * len(sequences)  # of each sequence's new tokens in the pass
         self.snapshots: dict[Ids, Snapshot] = {}  # at each sequence's end and fork, once the pass has run
         self.length = 0
         tokens = []
@@ -51,9 +51,9 @@ class Prefill:
             forest = Forest([sequences[number][0][len(prefix) :] for number in members])
             tokens.append(np.stack([forest.ids, len(prefix) + forest.positions]))
             for number, path in zip(members, forest.paths, strict=True):
-                self.last_places[number] = self.length + path[-1]
+                self.places[number] = self.length + path
                 for window in cache.pools:
-                    writes[window].append(_writes(sequences[number][1], window, self.length + path))
+                    writes[window].append(_writes(sequences[number][1], window, self.places[number]))
             self.trees.append(self._trees(forest, [sequences[number] for number in members]))
             self.length += len(forest)
         self.ids, self.positions = self._tensor(np.concatenate(tokens, 1))

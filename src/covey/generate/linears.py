@@ -1,34 +1,23 @@
 """The model's linear layers as sampling runs them. The model's own weights are only read.
 
-In fp32 LoRA is folded into a copy. Under autocast a copy is cast once. A CPU uses its kernel for few rows.
+In fp32 LoRA is folded into a copy. Under autocast a copy is cast once. A CPU uses its kernel for few rows, and may
+keep the outputs for the update.
 """
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import partial
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from transformers.pytorch_utils import Conv1D
 
 from covey.cpu.linear import few_rows_linear
-from covey.models.network import Network
-from covey.models.overrides import is_hooked, overridden
+from covey.models.linears import base_of, is_plain, is_plain_lora, lora_terms, matrix_of
+from covey.models.network import Backbone, Network, layers_of
+from covey.models.overrides import overridden
 
-
-def _is_plain(module: Any) -> bool:
-    return type(module) in (nn.Linear, Conv1D) and not is_hooked(module) and type(module.weight) is nn.Parameter
-
-
-def _is_plain_lora(module: Any) -> bool:
-    kind = type(module)
-    if (kind.__module__, kind.__name__) != ("peft.tuners.lora.layer", "Linear") or is_hooked(module):
-        return False
-    unusual = module.merged or module.disable_adapters or module.lora_variant or any(module.lora_bias.values())
-    layers = (module.base_layer, *module.lora_A.values(), *module.lora_B.values())
-    return not unusual and all(map(_is_plain, layers)) and not any(map(is_hooked, module.lora_dropout.values()))
+_MOST_WIDENING = 12  # an MLP's first layer stays below it, and an adapter's second does not
 
 
 def _unless_changed(module: nn.Module, fast: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
@@ -48,14 +37,21 @@ def _unless_changed(module: nn.Module, fast: Callable[[Tensor], Tensor]) -> Call
     return forward
 
 
-def _weights(module: Any) -> tuple[Tensor, Tensor | None]:
-    """([out, in], bias), with any LoRA update added."""
-    if hasattr(module, "base_layer"):
-        weight, bias = _weights(module.base_layer)
-        for name in set(module.active_adapters) & set(module.lora_A):
-            weight = weight.addmm(module.lora_B[name].weight, module.lora_A[name].weight, alpha=module.scaling[name])
-        return weight, bias
-    return module.weight.T if isinstance(module, Conv1D) else module.weight, module.bias
+def _folded(module: nn.Module) -> Tensor:
+    """[out, in], with any LoRA update added."""
+    matrix = matrix_of(base_of(module))
+    for term in lora_terms(module):
+        matrix = matrix.addmm(term.up, term.down, alpha=term.scale)
+    return matrix
+
+
+def _worth_keeping(policy: Backbone) -> set[nn.Module]:
+    """The linear layers that see each token of a pass once, and whose output costs more to compute than to keep."""
+    in_layers = {part for layer in layers_of(policy.trunk) for part in layer.modules()}
+    in_mixers = {part for mixer in policy.mixers for part in mixer.modules()}
+    linears = (part for part in in_layers - in_mixers if is_plain(part) or is_plain_lora(part))
+    shapes = {part: matrix_of(base_of(part)).shape for part in linears}
+    return {part for part, (outputs, inputs) in shapes.items() if outputs <= _MOST_WIDENING * inputs}
 
 
 def decoding_linears(network: Network, use_cpu_kernel: bool) -> AbstractContextManager[None]:
@@ -63,6 +59,7 @@ def decoding_linears(network: Network, use_cpu_kernel: bool) -> AbstractContextM
     is_fp32 = network.is_fp32
     by_kernel = use_cpu_kernel and network.policy.device.type == "cpu"
     linear = few_rows_linear if by_kernel else lambda weight, bias: partial(F.linear, weight=weight, bias=bias)
+    kept = _worth_keeping(network.policy)
     forwards = []
 
     def cast(x: Tensor) -> Tensor:
@@ -70,13 +67,15 @@ def decoding_linears(network: Network, use_cpu_kernel: bool) -> AbstractContextM
 
     def visit(module: nn.Module) -> None:
         # A small update would be rounded away in half precision, so there LoRA stays a product of its own.
-        folds = is_fp32 and _is_plain_lora(module)
-        if not (folds or _is_plain(module)):
+        folds = is_fp32 and is_plain_lora(module)
+        if not (folds or is_plain(module)):
             for child in module.children():
                 visit(child)
         elif module.weight.dtype in (torch.float32, torch.bfloat16) and (folds or by_kernel or network.autocast):
-            weight, bias = _weights(module)
-            fast = linear(cast(weight), None if bias is None else cast(bias))
+            bias = base_of(module).bias
+            fast = linear(cast(_folded(module)), None if bias is None else cast(bias))
+            if module in kept:
+                fast = network.kept.keeping(module, fast)
             forwards.append((module, _unless_changed(module, fast)))
 
     with torch.no_grad():

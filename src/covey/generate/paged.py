@@ -60,11 +60,12 @@ class PagedGenerator:
         policy = network.policy
         with ExitStack() as stack:
             stack.callback(self._release)
-            tapes = self.tapes if self.graphs is None and self.swaps_linears and can_tape(policy) else None
+            is_traced = self.graphs is not None
+            tapes = self.tapes if not is_traced and self.swaps_linears and can_tape(policy) else None
             stack.enter_context(dropout_mode(network, False))
             if self.swaps_linears:  # first, as each of the two leaves alone a layer that is changed already
-                stack.enter_context(decoding_linears(network, use_cpu_kernel=self.graphs is None))
-            stack.enter_context(policy.on_layouts(is_traced=self.graphs is not None))
+                stack.enter_context(decoding_linears(network, use_cpu_kernel=not is_traced))
+            stack.enter_context(policy.on_layouts(is_traced))
             max_bytes = default_budget(policy.device) // (2 if policy.mixers else 1)  # for pages, and for states
             growth = 4 if self.graphs else 1.5  # graphs are captured again after each
 
@@ -73,7 +74,7 @@ class PagedGenerator:
                 return PagedCache(windows_of(policy.config), self.max_cache_tokens, max_bytes, growth, states)
 
             stop_ids = torch.tensor(self.stop_ids, dtype=torch.long, device=policy.device)
-            decoder = Decoder(network, self.filters, stop_ids, self.find_kernel, tapes)
+            decoder = Decoder(network, self.filters, stop_ids, self.find_kernel, tapes, is_traced)
             self.scheduler = Scheduler(decoder, new_cache, rows, self.graphs)
             self.tokens_computed = 0
             yield

@@ -4,6 +4,8 @@ import itertools
 from collections import deque
 from collections.abc import Callable, Sequence
 
+import numpy as np
+
 from covey.generate import graphs as cuda_graphs
 from covey.generate.cache import PagedCache, Placement, Tables
 from covey.generate.decoder import Decoder, Row
@@ -81,6 +83,7 @@ class Scheduler:
             self.graphs.clear()
         if self.decoder.tapes:
             self.decoder.tapes.clear()
+        self.decoder.network.kept.clear()
 
     def _admit(self, rows: int) -> list[tuple[Row, Placement]]:
         placed: list[tuple[Row, Placement]] = []
@@ -141,6 +144,7 @@ class Scheduler:
         if draws is None:
             width = max(len(table) for row in rows for table in row.tables.values())
             state = self.decoder.state(rows, steps=1, count=len(rows), width=width)
+            self.decoder.network.kept.before_pass(len(rows), [row.ids for row in rows], np.arange(len(rows))[:, None])
             self.decoder.step(self.cache, state)
             draws = state.draws
         self.tokens_computed += len(rows) * draws.tokens.shape[1]

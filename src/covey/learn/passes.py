@@ -35,6 +35,7 @@ class Passes:
         self.world = world
         self.limits = limits
         self.budget = Budget("max_tokens_per_microbatch", can_retry)
+        self._ample_tokens = _AMPLE_TOKENS.get(world.device.type, 4096)
         self._tokens: Counter[str] = Counter()
 
     def take_token_counts(self) -> Counter[str]:
@@ -42,6 +43,11 @@ class Passes:
         counts = self._tokens
         self._tokens = Counter()
         return counts
+
+    def usual_tokens(self, longest_row: int) -> int:
+        """In a micro-batch, unless a long prompt or the user asks for more."""
+        limits = (self._ample_tokens, self.limits.tokens or self.limits.padded_rows * longest_row, self.budget.ceiling)
+        return min(filter(None, limits))
 
     def run(
         self,
@@ -90,7 +96,7 @@ class Passes:
 
     def _default_budget(self, batch: Batch, groups: list[list[int]], costs: list[int], shares_prefixes: bool) -> int:
         """Each micro-batch repeats what it shares with the next, so it is made large enough for that to pay."""
-        ample = _AMPLE_TOKENS.get(self.world.device.type, 4096)
+        ample = self._ample_tokens
         budget = max(ample, min(max(costs, default=0), 8 * batch.longest_prompt))
         if shares_prefixes:
             first_branches = (batch.rows[group[0]][0] for group in groups)

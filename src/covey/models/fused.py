@@ -51,7 +51,7 @@ def _linear(module: Any) -> Forward:
     def forward(*args: Any, **keywords: Any) -> Any:
         if keywords or len(args) != 1 or not products.suits_onednn(args[0], module.weight):
             return own_forward(*args, **keywords)
-        return products.onednn_linear(args[0], module.weight, module.bias, isinstance(module, Conv1D))
+        return products.linear(args[0], module.weight, module.bias, isinstance(module, Conv1D))
 
     return forward
 

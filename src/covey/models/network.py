@@ -21,6 +21,7 @@ from covey.models import attention
 from covey.models.forest import Reading
 from covey.models.fused import fused_blocks
 from covey.models.inputs import Inputs
+from covey.models.kept import KeptOutputs
 from covey.models.overrides import overridden
 from covey.models.recurrence import counters_of, following_the_layout, mixers_of
 from covey.models.scan_choice import cpu_scans
@@ -180,6 +181,7 @@ class Network(nn.Module):
         self.value_head: nn.Module | None = None
         self.temperature = temperature
         self.autocast = autocast
+        self.kept = KeptOutputs()
 
     def forward(self, work: Callable[[], Result]) -> Result:
         with torch.autocast(self.policy.device.type, self.autocast, self.autocast is not None, cache_enabled=False):

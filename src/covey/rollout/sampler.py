@@ -13,12 +13,13 @@ from covey.console import warn_once
 from covey.data.copies import own_copies, own_copy, survives_sending
 from covey.data.messages import as_written
 from covey.errors import UsageError
+from covey.generate.paged import PagedGenerator
 from covey.generate.protocol import Generator, Key
 from covey.generate.text import StopStrings
 from covey.models.inputs import Inputs
 from covey.models.network import IDLE, Network, dropout_mode
 from covey.parallel.engine import Engine
-from covey.rollout.agents import Agent, AgentFactory, Episode
+from covey.rollout.agents import Agent, AgentFactory, Episode, single_turns
 from covey.rollout.external import OutputReader
 from covey.trace import Group, Prompt, Trace, traces_of
 
@@ -44,6 +45,11 @@ class Sampler:
     @functools.cached_property
     def _stops(self) -> StopStrings | None:
         return StopStrings(self.stop_strings, self.tokenizer) if self.stop_strings else None
+
+    @property
+    def can_repeat(self) -> bool:
+        """Whether the paged generator can be put through the same passes again, with no code of the user's."""
+        return isinstance(self.generator, PagedGenerator) and self.agents is single_turns and not self.rollout_func
 
     def sample(
         self, prompts: list[Prompt], group_size: int, key: Key, first_place: int = 0, rows: int | None = None

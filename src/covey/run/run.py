@@ -157,9 +157,9 @@ class Run:
 
     def sample(self, prompts: list[Prompt], group_size: int | None = None) -> list[Group]:
         self._note_position()
-        key = (self.seed, SAMPLING, self.counters.draws)
-        with self.signals.interruptible(), self.meter.timing("sample"):
-            groups, computed = self.sampler.sample(prompts, group_size or self.plan.group_size, key)
+        group_size = group_size or self.plan.group_size
+        with self.meter.timing("sample"):
+            groups, computed = self._draw(self.counters.draws, prompts, group_size)
         self.counters.draws += 1
         traces = traces_of(groups)
         padded_width = max(len(prompt.ids) for prompt in prompts) + max(trace.length for trace in traces) - 1
@@ -167,6 +167,25 @@ class Run:
         self.meter.count("tokens/padded", len(traces) * padded_width)
         self.meter.count("tokens/sampled", sum(trace.policy_length for trace in traces))
         return groups
+
+    def sample_again(self) -> None:
+        """The rollout in hand, whose kept outputs a failure has lost. With them, its update is the same to the bit."""
+        assert self.experience is not None
+        batch = self.experience.batch
+        prompts = [Prompt(list(first.ids[: first.start]), "") for first, *_ in batch.rows[:: batch.group_size]]
+        if self.sampler.can_repeat and self._tokens_to_keep(prompts, batch.group_size):
+            self._draw(self.counters.draws - 1, prompts, batch.group_size)
+
+    def _draw(self, number: int, prompts: list[Prompt], group_size: int) -> tuple[list[Group], int]:
+        with self.signals.interruptible(), self.engine.network.kept.filling(self._tokens_to_keep(prompts, group_size)):
+            return self.sampler.sample(prompts, group_size, key=(self.seed, SAMPLING, number))
+
+    def _tokens_to_keep(self, prompts: list[Prompt], group_size: int) -> int:
+        if self.refill_factor:  # a rollout is then several draws
+            return 0
+        lengths = [len(prompt.ids) for prompt in prompts]
+        whole_rollout = sum(lengths) + len(prompts) * group_size * self.sampler.max_tokens
+        return min(whole_rollout, self.learner.tokens_to_keep(longest_row=max(lengths) + self.sampler.max_tokens))
 
     def score(self, groups: Sequence[Group]) -> tuple[list[ScoredGroup], Metrics]:
         with self.signals.interruptible(), self.meter.timing("score"):

@@ -1,0 +1,165 @@
+"""Sampling has run the forward pass that an on-policy update needs, so the update takes its products from there.
+
+Nothing here is taken on trust. Each kept output is held to the layer's present input and weights, by a test that costs
+a few products with a vector (Freivalds 1977), and is computed again if it fails.
+"""
+
+import bisect
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from covey.cpu import blocks, products
+from covey.models.forest import Forest, Reading
+from covey.models.linears import base_of, is_plain, is_plain_lora, lora_terms, matrix_of
+from covey.models.overrides import overridden
+from covey.trace import Ids
+
+Forward = Callable[[Tensor], Tensor]
+
+_TOLERANCE = 1e-4  # of an output's length; rounding reaches about a tenth of it
+_NOWHERE = -1
+
+
+class KeptOutputs:
+    """What the policy's linear layers gave in sampling, in fp32 on a CPU, for as many tokens as there is room.
+
+    The run opens it, the paged generator fills it, and the learner's next step empties it. A token is known by its
+    prefix: all the ids up to it. Those that sort first stay, as they make up the step's first micro-batches.
+    """
+
+    def __init__(self) -> None:
+        self._room = 0  # in tokens
+        self._tokens_to_go = 0  # of sampling, after which it gives up. 0 unless it is being filled
+        self._outputs: dict[nn.Module, Tensor] = {}  # [room, out]
+        self._row_of: dict[Ids, int] = {}
+        self._prefixes: list[Ids] = []  # sorted
+        self._destinations = torch.empty(0, dtype=torch.long, device="cpu")  # a row for each token of the pass
+
+    def clear(self) -> None:
+        self._destinations.numpy().fill(_NOWHERE)  # a tape may still point at the outputs
+        self._tokens_to_go = 0
+        self._outputs = {}
+        self._row_of = {}
+        self._prefixes = []
+
+    @contextmanager
+    def filling(self, room: int) -> Iterator[None]:
+        """A rollout of twice that many tokens keeps none, as it would gain little for the memory."""
+        self.clear()
+        self._room = room
+        self._tokens_to_go = 2 * room if room and blocks.are_built() else 0
+        self._destinations = torch.full([2 * room], _NOWHERE, device="cpu")
+        try:
+            yield
+        except BaseException:
+            self.clear()
+            raise
+        self._tokens_to_go = 0
+
+    def before_pass(self, tokens: int, sequences: list[list[int]], places: Iterable[np.ndarray]) -> None:
+        """Of sampling. places: those that each sequence's last tokens have in the pass."""
+        if not self._tokens_to_go:
+            return
+        if tokens >= self._tokens_to_go:
+            self.clear()
+            return
+        self._tokens_to_go -= tokens
+        prefixes: dict[int, Ids] = {}
+        for ids, own in zip(sequences, places, strict=True):
+            lengths = enumerate(own.tolist(), len(ids) - len(own) + 1)
+            prefixes |= {place: tuple(ids[:length]) for length, place in lengths if place not in prefixes}
+        new = {prefix: place for place, prefix in prefixes.items() if prefix not in self._row_of}
+        for prefix in new:
+            self._make_room_for(prefix)
+        destinations = self._destinations.numpy()
+        destinations.fill(_NOWHERE)
+        for prefix, place in new.items():
+            destinations[place] = self._row_of.get(prefix, _NOWHERE)
+
+    def _make_room_for(self, prefix: Ids) -> None:
+        if len(self._prefixes) < self._room:
+            self._row_of[prefix] = len(self._prefixes)
+        elif prefix < self._prefixes[-1]:
+            self._row_of[prefix] = self._row_of.pop(self._prefixes.pop())
+        else:
+            return
+        bisect.insort(self._prefixes, prefix)
+
+    def keeping(self, layer: nn.Module, forward: Forward) -> Forward:
+        """The layer's `forward`, for sampling."""
+
+        def and_keep(x: Tensor) -> Tensor:
+            out = forward(x)
+            is_one_row = out.dim() == 3 and len(out) == 1 and out.shape[1] <= len(self._destinations)
+            if self._tokens_to_go and is_one_row and products.are_plain_fp32(out):
+                if layer not in self._outputs:
+                    self._outputs[layer] = out.new_empty(self._room, out.shape[2])
+                blocks.scatter_rows(out[0], self._outputs[layer], self._destinations)
+            return out
+
+        return and_keep if self._tokens_to_go else forward
+
+    @contextmanager
+    def standing_in(self, passes: Sequence[Sequence[Reading]]) -> Iterator[None]:
+        """For passes with gradient over those forests, in that order. Enter it before Covey changes the modules."""
+        try:
+            forwards = list(self._dealt_out(list(self._rows_by_pass(passes))))
+        finally:
+            self.clear()
+        with overridden("forward", forwards):
+            yield
+
+    def _rows_by_pass(self, passes: Sequence[Sequence[Reading]]) -> Iterator[Tensor]:
+        """For the first passes, as long as each of their tokens is kept, and their copies take no more room."""
+        room = self._room
+        for readings in passes if self._outputs else ():
+            forest = Forest([reading.ids for reading in readings])
+            room -= len(forest)
+            if room < 0:
+                return
+            rows = np.full(len(forest), _NOWHERE)
+            for reading, path in zip(readings, forest.paths, strict=True):
+                for position in np.flatnonzero(rows[path] == _NOWHERE):
+                    rows[path[position]] = self._row_of.get(reading.ids[: position + 1], _NOWHERE)
+            if (rows == _NOWHERE).any():
+                return
+            yield torch.as_tensor(rows)
+
+    def _dealt_out(self, rows_by_pass: list[Tensor]) -> Iterator[tuple[nn.Module, Forward]]:
+        """A layer at a time, so that little is held twice."""
+        while rows_by_pass and self._outputs:
+            module, outputs = self._outputs.popitem()
+            if is_plain(module) or is_plain_lora(module):
+                yield base_of(module), _taking(module, deque(outputs.index_select(0, rows) for rows in rows_by_pass))
+
+
+def _taking(module: Any, outputs: deque[Tensor]) -> Forward:
+    """The `forward` of the module's base layer, which uses up one of the outputs in each call."""
+    layer = base_of(module)
+
+    def next_output(x: Tensor) -> Tensor | None:
+        if not outputs or len(out := outputs.popleft()) != len(x):
+            return None
+        for term in lora_terms(module):  # sampling had it folded in, and the module is about to add it
+            out.addmm_(x @ term.down.T, term.up.T, alpha=-term.scale)
+        return out if _is_output(out, x, matrix_of(layer), layer.bias) else None
+
+    def forward(x: Tensor) -> Tensor:
+        return products.linear(x, layer.weight, layer.bias, isinstance(layer, Conv1D), next_output)
+
+    return forward
+
+
+def _is_output(out: Tensor, x: Tensor, matrix: Tensor, bias: Tensor | None) -> bool:
+    """Whether out = x matrix^T + bias, for each token, along one random direction."""
+    direction = torch.randn(len(matrix), generator=torch.Generator().manual_seed(0), dtype=x.dtype, device=x.device)
+    expected = x @ (direction @ matrix) + (0 if bias is None else bias @ direction)
+    error = (out @ direction - expected).abs()
+    return bool((error <= _TOLERANCE * out.norm(dim=1)).all())

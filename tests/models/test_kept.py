@@ -1,0 +1,210 @@
+"""The update takes the linear layers' outputs from sampling, and is the same for it."""
+
+import copy
+import gc
+import weakref
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from peft import LoraConfig
+from torch import nn
+
+from covey.cpu import blocks
+from covey.models import kept
+from covey.models.forest import Forest, Reading
+from tests import families, plain, tiny
+
+pytestmark = pytest.mark.skipif(not blocks.are_built(), reason="no compiler")
+
+PROMPTS = ["ab", "cabbage " * 3, "cabbage " * 3 + "beef"]
+
+
+@pytest.fixture
+def offered(monkeypatch):
+    """For each kept output that a layer was offered: its tokens, and whether it was taken."""
+    seen, check = [], kept._is_output
+
+    def spy(out, *rest):
+        seen.append((len(out), check(out, *rest)))
+        return seen[-1][1]
+
+    monkeypatch.setattr(kept, "_is_output", spy)
+    return seen
+
+
+def long_trainer(**options):
+    """Its rows decode for long enough to have a tape, and end at different times."""
+    return tiny.sgd_trainer(**{"max_completion_length": 24} | options)
+
+
+def assert_updates_exactly(trainer, rollouts):
+    start = copy.deepcopy(trainer.model)
+    advantages = plain.grpo_advantages(trainer.score(rollouts), 4)
+    trainer.update(rollouts)
+    plain.assert_same_update(start, trainer.model, plain.grpo(start, rollouts, advantages))
+
+
+def tokens_of(rollouts):
+    return plain.distinct_prefixes([prompt + completion[:-1] for prompt, completion, _ in plain.pairs(rollouts)])
+
+
+def lora(**options):
+    return LoraConfig(init_lora_weights=False, r=2, **options)
+
+
+@pytest.mark.parametrize(
+    ("kind", "adapter", "layers"),
+    [
+        ("llama", None, 14),
+        ("gpt2", None, 8),
+        ("qwen2", lora(target_modules="all-linear", use_rslora=True), 14),
+        ("gpt2", lora(fan_in_fan_out=True), 8),
+        ("mixtral", None, 8),
+    ],
+)
+def test_every_linear_layer_takes_every_token(kind, adapter, layers, offered):
+    trainer = long_trainer(model=tiny.model(kind), peft_config=adapter)
+    rollouts = trainer.sample(PROMPTS)
+    assert_updates_exactly(trainer, rollouts)
+    assert offered == [(tokens_of(rollouts), True)] * layers
+
+
+def test_a_hybrid_takes_all_but_its_mixers(offered):
+    trainer = long_trainer(model=families.model("qwen3_5"))
+    assert_updates_exactly(trainer, trainer.sample(PROMPTS))
+    assert offered and all(is_taken for _, is_taken in offered)
+
+
+def test_the_forward_products_are_spared():
+    flops = []
+    for is_kept in (True, False):
+        trainer = long_trainer()
+        rollouts = trainer.sample(PROMPTS)
+        if not is_kept:
+            trainer._run.engine.network.kept.clear()
+        with torch.profiler.profile(with_flops=True) as profile, torch.backends.mkldnn.flags(enabled=False):
+            trainer.update(rollouts)
+        flops.append(sum(event.flops for event in profile.events() if event.name == "aten::mm"))
+    weights = [part.weight.numel() for part in trainer.model.model.layers.modules() if isinstance(part, nn.Linear)]
+    one_pass = 2 * sum(weights) * tokens_of(rollouts)
+    assert flops[1] - flops[0] == pytest.approx(one_pass, rel=0.01)
+
+
+def scaled(module):
+    module.weight.data *= 1.01
+
+
+@pytest.mark.parametrize(
+    ("adapter", "edit"),
+    [
+        (None, lambda model: scaled(model.model.layers[0].mlp.up_proj)),
+        (None, lambda model: scaled(model.model.layers[1].input_layernorm)),
+        (None, lambda model: model.model.embed_tokens.weight.data[5].neg_()),
+        (None, lambda model: model.model.layers[0].mlp.register_forward_hook(lambda _, __, out: out / 2)),
+        (None, lambda model: model.model.layers[0].mlp.up_proj.register_forward_hook(lambda _, __, out: out.mul_(2))),
+        (lora(), lambda model: scaled(model.base_model.model.model.layers[0].self_attn.v_proj.lora_B.default)),
+    ],
+)
+def test_a_change_to_the_model_after_sampling_is_honoured(adapter, edit, offered):
+    trainer = long_trainer(peft_config=adapter)
+    rollouts = trainer.sample(PROMPTS)
+    edit(trainer.model)
+    assert_updates_exactly(trainer, rollouts)
+    assert not all(is_taken for _, is_taken in offered)
+
+
+def test_a_layer_that_runs_twice_in_a_pass_is_computed():
+    model = tiny.model()
+    model.model.layers[1].mlp = model.model.layers[0].mlp
+    trainer = long_trainer(model=model, max_tokens_per_microbatch=70)
+    assert_updates_exactly(trainer, trainer.sample(PROMPTS))
+
+
+def test_the_first_micro_batches_take_them_if_there_is_no_room_for_all(offered):
+    trainer = long_trainer(max_tokens_per_microbatch=50)
+    rollouts = trainer.sample(PROMPTS)
+    assert 100 < tokens_of(rollouts) < 200
+    assert_updates_exactly(trainer, rollouts)
+    assert all(is_taken for _, is_taken in offered) and 0 < sum(tokens for tokens, _ in offered) / 14 <= 100
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"max_tokens_per_microbatch": 20},
+        {"gradient_checkpointing": True},
+        {"bf16": True},
+        {"disable_dropout": False, "model": "gpt2"},
+    ],
+)
+def test_nothing_is_kept_for_a_large_rollout_or_an_update_that_could_not_use_it(options):
+    trainer = long_trainer(**options | {"model": tiny.model(options.get("model", "llama"))})
+    trainer.sample(PROMPTS)
+    assert not trainer._run.engine.network.kept._outputs
+
+
+def test_they_serve_one_step_and_no_evaluation(offered):
+    trainer = long_trainer(num_iterations=2, eval_dataset=tiny.rows())
+    store = trainer._run.engine.network.kept
+    rollouts = trainer.sample(PROMPTS)
+    held = [weakref.ref(outputs) for outputs in store._outputs.values()]
+    trainer.evaluate()
+    gc.disable()
+    try:
+        trainer.update(rollouts)
+    finally:
+        gc.enable()
+    assert offered == [(tokens_of(rollouts), True)] * 14
+    assert len(held) == 14 and not any(outputs() is not None for outputs in held)
+    trainer.evaluate()
+    assert not store._outputs
+
+
+@pytest.mark.parametrize("options", [{}, {"dynamic_sampling": True}])
+def test_an_update_that_failed_is_made_again_to_the_bit(options):
+    failures, scored = [], []
+
+    def fail(**_):
+        if failures:
+            raise failures.pop()
+
+    def reward(**given):
+        scored.append(None)
+        return tiny.count_a(**given)
+
+    def new_trainer():
+        return long_trainer(reward_funcs=reward, callbacks=[tiny.on("on_pre_optimizer_step", fail)], **options)
+
+    whole, broken = new_trainer(), new_trainer()
+    whole.train()
+    calls = len(scored)
+    failures.append(KeyError())
+    with pytest.raises(KeyError):
+        broken.train()
+    broken.train()
+    torch.testing.assert_close(tiny.weights(broken.model), tiny.weights(whole.model), atol=0, rtol=0)
+    assert len(scored) == 2 * calls
+
+
+@given(st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=9), min_size=1, max_size=6), st.integers(1, 30))
+def test_the_tokens_that_sort_first_are_kept_with_their_own_outputs(sequences, room):
+    def as_number(ids):
+        return float(int("".join(str(token + 1) for token in ids), 4))
+
+    store, layer = kept.KeptOutputs(), nn.Linear(1, 1)
+    with store.filling(room):
+        forward = store.keeping(layer, lambda x: x)
+        for length in range(1, 10):  # as in decoding
+            live = [ids[:length] for ids in sequences if len(ids) >= length]
+            store.before_pass(len(live), live, np.arange(len(live))[:, None])
+            forward(torch.tensor([as_number(ids) for ids in live]).view(1, -1, 1))
+    prefixes = sorted({tuple(ids[:length]) for ids in sequences for length in range(1, len(ids) + 1)})
+    expected = prefixes[:room] if sum(map(len, sequences)) < 2 * room else []
+    found = {prefix: float(store._outputs[layer][row]) for prefix, row in store._row_of.items()}
+    assert found == {prefix: as_number(prefix) for prefix in expected}
+
+    served = list(store._rows_by_pass([[Reading(tuple(ids), []) for ids in sequences]]))
+    assert [len(rows) for rows in served] == [len(Forest(list(map(tuple, sequences))))] * (expected == prefixes)
