@@ -152,6 +152,13 @@ def least_flop(trainer: Any, work: Workload, group: Group) -> int:
     return one_pass * (sampling + reference + update)
 
 
+def least_ppo_flop(policy: Any, work: Workload, prompt: list[int], epochs: int) -> int:
+    layers, head = matrix_weights(policy)
+    of_scorer = 2 * layers * (len(prompt) + work.new_tokens)  # one pass of the critic, or of the reward model
+    of_policy = of_scorer + 2 * head * work.new_tokens
+    return (2 + 3 * epochs) * (of_policy + of_scorer)  # sampling, reference, values and reward come before the epochs
+
+
 def race(library: str, work: Workload, rows: list[dict[str, Any]], overrides: dict[str, Any]) -> dict[str, Any]:
     system = "\n\n".join(f"{row['prompt']}\n{row['answer']}" for row in rows[: work.shots])
     parts = [row["prompt"] for row in rows[work.shots :]]
@@ -174,12 +181,15 @@ def race(library: str, work: Workload, rows: list[dict[str, Any]], overrides: di
         "seconds_per_step": round(seconds / (len(clock.ends) - 1), 2),
         "peak_rss_mb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024,
     }
-    if timed:
-        rate = matrix_rate(torch.bfloat16 if args.bf16 else torch.float32)
-        least_seconds = sum(least_flop(trainer, work, group) for group in timed) / rate
+    if name == "PPO":
+        prompts = list(given["train_dataset"]["input_ids"])
+        flop = sum(least_ppo_flop(given["model"], work, prompt, args.num_ppo_epochs) for prompt in prompts)
+        flop *= 1 - 1 / len(clock.ends)  # they are shuffled, so the warm-up counts as an average step
+    else:
+        flop = sum(least_flop(trainer, work, group) for group in timed)
         figures["completion_tokens_per_second"] = round(sum(group.completion_tokens for group in timed) / seconds, 2)
-        figures["matrix_gflops"] = round(rate / 1e9)
-        figures["share_of_limit"] = round(least_seconds / seconds, 3)
+    rate = matrix_rate(torch.bfloat16 if args.bf16 else torch.float32)
+    figures |= {"matrix_gflops": round(rate / 1e9), "share_of_limit": round(flop / rate / seconds, 3)}
     return figures | {
         key: round(last[key], 2) for key in last if key.startswith(("time/", "tokens/", "completions/mean_l"))
     }
