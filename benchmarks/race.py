@@ -35,6 +35,7 @@ from transformers import (
 from covey.data.rows import open_rows
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+PPO_EPOCHS = 4
 
 _SMALL = {"hidden_size": 512, "intermediate_size": 1792, "num_hidden_layers": 12, "tie_word_embeddings": True}
 _SMALL |= {"num_attention_heads": 4, "num_key_value_heads": 2}
@@ -134,7 +135,7 @@ def ppo(work: Workload, texts: list[str]) -> tuple[dict, dict]:
     for name in ("reward_model", "value_model"):
         given[name] = AutoModelForSequenceClassification.from_pretrained(work.model, num_labels=1, dtype="float32")
     settings = {"total_episodes": len(texts), "response_length": work.new_tokens, "kl_coef": work.beta}
-    return settings | {"num_sample_generations": 0}, given
+    return settings | {"num_sample_generations": 0, "num_ppo_epochs": PPO_EPOCHS}, given
 
 
 def least_flop(trainer: Any, work: Workload, group: Group) -> int:
@@ -152,11 +153,11 @@ def least_flop(trainer: Any, work: Workload, group: Group) -> int:
     return one_pass * (sampling + reference + update)
 
 
-def least_ppo_flop(policy: Any, work: Workload, prompt: list[int], epochs: int) -> int:
+def least_ppo_flop(policy: Any, work: Workload, prompt: list[int]) -> int:
     layers, head = matrix_weights(policy)
     of_scorer = 2 * layers * (len(prompt) + work.new_tokens)  # one pass of the critic, or of the reward model
     of_policy = of_scorer + 2 * head * work.new_tokens
-    return (2 + 3 * epochs) * (of_policy + of_scorer)  # sampling, reference, values and reward come before the epochs
+    return (2 + 3 * PPO_EPOCHS) * (of_policy + of_scorer)  # sampling, reference, values and reward come first
 
 
 def race(library: str, work: Workload, rows: list[dict[str, Any]], overrides: dict[str, Any]) -> dict[str, Any]:
@@ -183,7 +184,7 @@ def race(library: str, work: Workload, rows: list[dict[str, Any]], overrides: di
     }
     if name == "PPO":
         prompts = list(given["train_dataset"]["input_ids"])
-        flop = sum(least_ppo_flop(given["model"], work, prompt, args.num_ppo_epochs) for prompt in prompts)
+        flop = sum(least_ppo_flop(given["model"], work, prompt) for prompt in prompts)
         flop *= 1 - 1 / len(clock.ends)  # they are shuffled, so the warm-up counts as an average step
     else:
         flop = sum(least_flop(trainer, work, group) for group in timed)
