@@ -1,6 +1,7 @@
 """The update takes the linear layers' outputs from sampling, and is the same for it."""
 
 import copy
+import functools
 import gc
 import weakref
 
@@ -13,6 +14,7 @@ from peft import LoraConfig
 from torch import nn
 
 from covey.cpu import blocks
+from covey.cpu.linear import few_rows_linear
 from covey.models import kept
 from covey.models.forest import Forest, Reading
 from tests import families, plain, tiny
@@ -116,6 +118,13 @@ def test_a_change_to_the_model_after_sampling_is_honoured(adapter, edit, offered
     assert not all(is_taken for _, is_taken in offered)
 
 
+def test_a_change_to_any_one_output_of_a_wide_layer_is_noticed():
+    x, matrix = torch.ones(1, 4), torch.ones(3000, 4)
+    out = x @ matrix.T
+    assert kept._is_output(out, x, matrix, None) and not kept._is_output(1e20 * out, x, matrix, None)
+    assert not any(kept._is_output(out + change, x, matrix, None) for change in torch.eye(3000).div(10))
+
+
 def test_a_layer_that_runs_twice_in_a_pass_is_computed():
     model = tiny.model()
     model.model.layers[1].mlp = model.model.layers[0].mlp
@@ -135,6 +144,7 @@ def test_the_first_micro_batches_take_them_if_there_is_no_room_for_all(offered):
     "options",
     [
         {"max_tokens_per_microbatch": 20},
+        {"max_tokens_per_microbatch": 42},  # it tries, and gives up
         {"gradient_checkpointing": True},
         {"bf16": True},
         {"disable_dropout": False, "model": "gpt2"},
@@ -163,7 +173,13 @@ def test_they_serve_one_step_and_no_evaluation(offered):
     assert not store._outputs
 
 
-@pytest.mark.parametrize("options", [{}, {"dynamic_sampling": True}])
+def by_the_trainer(prompts, trainer):
+    rollouts = trainer.sample(prompts[::4])
+    prompt_ids, completion_ids, _ = zip(*plain.pairs(rollouts), strict=True)
+    return {"prompt_ids": list(prompt_ids), "completion_ids": list(completion_ids), "logprobs": None}
+
+
+@pytest.mark.parametrize("options", [{}, {"dynamic_sampling": True}, {"rollout_func": by_the_trainer}])
 def test_an_update_that_failed_is_made_again_to_the_bit(options):
     failures, scored = [], []
 
@@ -189,21 +205,50 @@ def test_an_update_that_failed_is_made_again_to_the_bit(options):
     assert len(scored) == 2 * calls
 
 
-@given(st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=9), min_size=1, max_size=6), st.integers(1, 30))
-def test_the_tokens_that_sort_first_are_kept_with_their_own_outputs(sequences, room):
+def test_a_failed_update_on_another_trainers_rollouts_is_taken_up():
+    failures = [KeyError()]
+
+    def fail(**_):
+        if failures:
+            raise failures.pop()
+
+    trainer = long_trainer(callbacks=[tiny.on("on_pre_optimizer_step", fail)], max_steps=1)
+    start, rollouts = copy.deepcopy(trainer.model), long_trainer().sample(PROMPTS)
+    advantages = plain.grpo_advantages(trainer.score(rollouts), 4)
+    with pytest.raises(KeyError):
+        trainer.update(rollouts)
+    trainer.train()
+    plain.assert_same_update(start, trainer.model, plain.grpo(start, rollouts, advantages))
+
+
+def test_a_reward_that_fails_leaves_none_behind():
+    trainer = long_trainer(reward_funcs=lambda completions: 1 / 0)
+    with pytest.raises(Exception, match="division by zero"):
+        trainer.train()
+    assert not trainer._run.engine.network.kept._outputs
+
+
+@given(
+    st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=9), min_size=1, max_size=20),
+    st.integers(1, 80),
+    st.sampled_from([3, 8]),  # the kernel for few rows takes only the second
+)
+def test_the_tokens_that_sort_first_are_kept_with_their_own_outputs(sequences, room, width):
     def as_number(ids):
         return float(int("".join(str(token + 1) for token in ids), 4))
 
     store, layer = kept.KeptOutputs(), nn.Linear(1, 1)
     with store.filling(room):
-        forward = store.keeping(layer, lambda x: x)
+        forward = few_rows_linear(torch.eye(width), None, functools.partial(store.copies_for, layer, width))
         for length in range(1, 10):  # as in decoding
             live = [ids[:length] for ids in sequences if len(ids) >= length]
+            if not live:
+                break
             store.before_pass(len(live), live, np.arange(len(live))[:, None])
-            forward(torch.tensor([as_number(ids) for ids in live]).view(1, -1, 1))
+            forward(torch.tensor([as_number(ids) for ids in live]).view(1, -1, 1).expand(1, -1, width))
     prefixes = sorted({tuple(ids[:length]) for ids in sequences for length in range(1, len(ids) + 1)})
     expected = prefixes[:room] if sum(map(len, sequences)) < 2 * room else []
-    found = {prefix: float(store._outputs[layer][row]) for prefix, row in store._row_of.items()}
+    found = {prefix: float(store._outputs[layer][row].unique()) for prefix, row in store._row_of.items()}
     assert found == {prefix: as_number(prefix) for prefix in expected}
 
     served = list(store._rows_by_pass([[Reading(tuple(ids), []) for ids in sequences]]))

@@ -138,17 +138,25 @@ class Distribution(NamedTuple):
     entropy: Tensor
 
     def logprobs(self, logits: Tensor) -> Tensor:
-        """Of one logit in each row."""
+        """Of one logit in each row, which is scaled already."""
         return logits - self.top - self.log_total
 
 
 def softmax(x: Tensor, out: Tensor | None, scale: float = 1.0) -> Distribution:
-    """Of the logits scale x, [rows, V], without gradient. out: for the probabilities; contiguous, and may be x."""
+    """Of the logits scale x, [rows, V], without gradient. out: for the probabilities. It may be x."""
+    assert out is None or out.is_contiguous()
     summary = x.new_empty(len(x), 3)
     _kernels().softmax(x.contiguous(), out, summary, *x.shape, torch.get_num_threads(), scale)
     return Distribution(*summary.T.contiguous())
 
 
-def scatter_rows(x: Tensor, to: Tensor, destinations: Tensor) -> None:
-    """to[destinations[i]] = x[i], for each row of x whose destination is not negative. `to` is contiguous."""
-    _kernels().scatter_rows(x.contiguous(), to, destinations, *x.shape, torch.get_num_threads())
+class Copies(NamedTuple):
+    """Where the rows of some matrix are to be copied. Both are contiguous."""
+
+    to: Tensor  # [any number, size]
+    destinations: Tensor  # for each row, a row of `to`; or a negative number, for none
+
+
+def scatter_rows(x: Tensor, copies: Copies) -> None:
+    """x: [rows, size]."""
+    _kernels().scatter_rows(x.contiguous(), *copies, *x.shape, torch.get_num_threads())

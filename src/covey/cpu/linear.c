@@ -62,7 +62,8 @@ INLINE vec pair_sums(vec a, vec b) { return SHUFFLE(a, b, EVERY_OTHER(0)) + SHUF
 
 // One block of weights against one panel. Each turn of the loop fetches `ahead` bytes from `next` on.
 INLINE void block(const float *weight, const char *next, int64_t ahead, const vec *panel, const int vectors,
-                  int64_t size, const float *bias, number *out, int64_t rows, int64_t outputs) {
+                  int64_t size, const float *bias, number *out, float *copies, const int64_t *destinations,
+                  int64_t rows, int64_t outputs) {
   vec sums[BLOCK][VECTORS] = {0};
 #pragma GCC unroll 2
   for (int64_t k = 0; k < size; k += 4, panel += vectors, next += ahead) {
@@ -87,6 +88,8 @@ INLINE void block(const float *weight, const char *next, int64_t ahead, const ve
       memcpy(row + 4, (const float *)&totals[1] + 4 * r, 8);
       for (int i = 0; bias && i < BLOCK; i++) row[i] += bias[i];
       for (int i = 0; i < BLOCK; i++) place[i] = BF16 ? narrowed(row[i]) : row[i];
+      const int64_t destination = copies ? destinations[v * ROWS + r] : -1;
+      if (destination >= 0) memcpy(copies + destination * outputs, row, sizeof row);
     }
   }
 }
@@ -104,8 +107,10 @@ static void pack(const float *x, int64_t rows, int64_t size, float *panels) {
 
 // out[rows, outputs] = x[rows, size] weight[outputs, size]^T + bias.
 // size: in words, a multiple of 4. outputs: at least BLOCK. narrows: x is in fp32, and is rounded to bf16 first.
-void linear(const float *x, const float *weight, const float *bias, number *out, int64_t rows, int64_t outputs,
-            int64_t size, int64_t narrows, int64_t threads) {
+// copies: null, or where each row of out also goes, as by `scatter_rows` in blocks.c.
+void linear(const float *x, const float *weight, const float *bias, number *out, float *copies,
+            const int64_t *destinations, int64_t rows, int64_t outputs, int64_t size, int64_t narrows,
+            int64_t threads) {
   const int64_t ahead = 16 * BLOCK / ((rows + VECTORS * ROWS - 1) / (VECTORS * ROWS));
 #pragma omp parallel num_threads(threads)
   {
@@ -119,10 +124,12 @@ void linear(const float *x, const float *weight, const float *bias, number *out,
       const int64_t n = start + BLOCK <= outputs ? start : outputs - BLOCK;  // the last block may repeat some
       const char *next = (const char *)(weight + (n + BLOCK) * size);
       for (int64_t first = 0; first < rows; first += VECTORS * ROWS, next += ahead * size / 4) {
+        float *own_copies = copies ? copies + n : NULL;
+        const int64_t *own_destinations = copies ? destinations + first : NULL;
 #define WITH(vectors)                                                                                              \
   case vectors:                                                                                                    \
     block(weight + n * size, next, ahead, (const vec *)(panels + first * size), vectors, size, bias ? bias + n : 0, \
-          out + first * outputs + n, rows - first, outputs);                                                       \
+          out + first * outputs + n, own_copies, own_destinations, rows - first, outputs);                         \
     break;
         switch (vectors_for(rows - first)) {
           WITH(1) WITH(2)

@@ -9,26 +9,38 @@ from torch import Tensor
 
 from covey.console import log
 from covey.cpu import products
+from covey.cpu.blocks import Copies, scatter_rows
 from covey.cpu.build import library
 
 MOST_ROWS = 128  # past this BLAS is as fast
 _BLOCK = 6  # as in linear.c
 
 
-def few_rows_linear(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
-    """The layer as a function, without gradient. weight and bias: contiguous, and of the type to compute in."""
+def few_rows_linear(
+    weight: Tensor, bias: Tensor | None, copies_for: Callable[[Tensor], Copies | None] | None = None
+) -> Callable[[Tensor], Tensor]:
+    """The layer as a function, without gradient. weight and bias: contiguous, and of the type to compute in.
+
+    copies_for: says where else the output for an input should go, in fp32.
+    """
     outputs, size = weight.shape
     fits = size * weight.element_size() % 16 == 0 and outputs >= _BLOCK
     product = _checked_product(weight.dtype) if fits else None
     wide_bias = None if bias is None else bias.float()
 
     def linear(x: Tensor) -> Tensor:
+        copies = copies_for(x) if copies_for else None
         is_of_type = x.dtype is weight.dtype or (x.dtype is torch.float32 and torch.is_autocast_enabled("cpu"))
-        if is_of_type and x.shape[-1] == size and 0 < x.numel() <= MOST_ROWS * size:
-            return product(x.contiguous(), weight, wide_bias) if product else _by_torch(x, weight, bias)
-        if products.suits_onednn(x, weight):
-            return products.linear(x, weight, bias)
-        return F.linear(x, weight, bias)
+        are_few = is_of_type and x.shape[-1] == size and 0 < x.numel() <= MOST_ROWS * size
+        if are_few and product:
+            return product(x.contiguous(), weight, wide_bias, copies)
+        if are_few:
+            out = _by_torch(x, weight, bias)
+        else:
+            out = (products.linear if products.suits_onednn(x, weight) else F.linear)(x, weight, bias)
+        if copies:
+            scatter_rows(out.reshape(-1, outputs).float(), copies)
+        return out
 
     return linear
 
@@ -41,19 +53,20 @@ def _by_torch(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 
 @functools.cache
-def _checked_product(dtype: torch.dtype) -> Callable[[Tensor, Tensor, Tensor | None], Tensor] | None:
+def _checked_product(dtype: torch.dtype) -> Callable[..., Tensor] | None:
     """Its instructions depend on the CPU, so it is held to torch first."""
     if not products.suits_vectors(dtype):
         return None
     if (kernels := library("linear", BF16=int(dtype == torch.bfloat16))) is None:
         return None
 
-    def product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    def product(x: Tensor, weight: Tensor, bias: Tensor | None, copies: Copies | None = None) -> Tensor:
         outputs, size = weight.shape
         out = x.new_empty(*x.shape[:-1], outputs, dtype=dtype)
         words = size * weight.element_size() // 4
         narrows = x.dtype is not dtype
-        kernels.linear(x, weight, bias, out, x.numel() // size, outputs, words, narrows, torch.get_num_threads())
+        sizes = x.numel() // size, outputs, words
+        kernels.linear(x, weight, bias, out, *copies or (None, None), *sizes, narrows, torch.get_num_threads())
         return out
 
     numbers = torch.randint(-2, 3, (3, 21, 24), generator=torch.Generator().manual_seed(0))  # so that sums are exact

@@ -17,7 +17,7 @@ from covey.models.linears import base_of, is_plain, is_plain_lora, lora_terms, m
 from covey.models.network import Backbone, Network, layers_of
 from covey.models.overrides import overridden
 
-_MOST_WIDENING = 12  # an MLP's first layer stays below it, and an adapter's second does not
+_MOST_WIDENING = 12  # outputs per input. An MLP's first layer stays below it, and LoRA's B matrix does not
 
 
 def _unless_changed(module: nn.Module, fast: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
@@ -58,12 +58,19 @@ def decoding_linears(network: Network, use_cpu_kernel: bool) -> AbstractContextM
     """Takes the present weights, and has the model use them this way for the length of the block."""
     is_fp32 = network.is_fp32
     by_kernel = use_cpu_kernel and network.policy.device.type == "cpu"
-    linear = few_rows_linear if by_kernel else lambda weight, bias: partial(F.linear, weight=weight, bias=bias)
-    kept = _worth_keeping(network.policy)
+    kept = _worth_keeping(network.policy) if network.kept.is_filling else set()
     forwards = []
 
     def cast(x: Tensor) -> Tensor:
         return x.to(network.autocast or x.dtype).contiguous()
+
+    def fast(module: nn.Module) -> Callable[[Tensor], Tensor]:
+        weight = cast(_folded(module))
+        bias = None if base_of(module).bias is None else cast(base_of(module).bias)
+        if not by_kernel:
+            return partial(F.linear, weight=weight, bias=bias)
+        copies_for = partial(network.kept.copies_for, module, len(weight)) if module in kept else None
+        return few_rows_linear(weight, bias, copies_for)
 
     def visit(module: nn.Module) -> None:
         # A small update would be rounded away in half precision, so there LoRA stays a product of its own.
@@ -72,11 +79,7 @@ def decoding_linears(network: Network, use_cpu_kernel: bool) -> AbstractContextM
             for child in module.children():
                 visit(child)
         elif module.weight.dtype in (torch.float32, torch.bfloat16) and (folds or by_kernel or network.autocast):
-            bias = base_of(module).bias
-            fast = linear(cast(_folded(module)), None if bias is None else cast(bias))
-            if module in kept:
-                fast = network.kept.keeping(module, fast)
-            forwards.append((module, _unless_changed(module, fast)))
+            forwards.append((module, _unless_changed(module, fast(module))))
 
     with torch.no_grad():
         visit(network.policy.model)

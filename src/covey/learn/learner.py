@@ -89,7 +89,7 @@ class Learner:
             # A compiled part would not notice the hooks that read its router come and go.
             compiled = [each for each in self.compiled if not (routing and routing.routers.are_in(each[0]))]
             with (
-                network.kept.standing_in([part.readings for part in parts if part]),
+                network.kept.reusing([part.readings for part in parts if part]),
                 network.running(dropout=self.dropout, checkpointing=self.checkpointing),
                 overridden("forward", compiled),
             ):

@@ -24,6 +24,7 @@ from covey.trace import Ids
 Forward = Callable[[Tensor], Tensor]
 
 _TOLERANCE = 1e-4  # of an output's length; rounding reaches about a tenth of it
+_MOST_PER_KEPT = 2  # tokens sampled for each one kept. A larger rollout gains little for the memory, and keeps none
 _NOWHERE = -1
 
 
@@ -35,42 +36,46 @@ class KeptOutputs:
     """
 
     def __init__(self) -> None:
+        self.is_filling = False
         self._room = 0  # in tokens
-        self._tokens_to_go = 0  # of sampling, after which it gives up. 0 unless it is being filled
+        self._tokens_sampled = 0
         self._outputs: dict[nn.Module, Tensor] = {}  # [room, out]
         self._row_of: dict[Ids, int] = {}
         self._prefixes: list[Ids] = []  # sorted
-        self._destinations = torch.empty(0, dtype=torch.long, device="cpu")  # a row for each token of the pass
+        # A row for each token of the pass under way. A tape holds the addresses of this and of the outputs. So it is
+        # replaced only between rollouts, and names no row once the outputs are gone.
+        self._destinations = torch.empty(0, dtype=torch.long, device="cpu")
 
     def clear(self) -> None:
-        self._destinations.numpy().fill(_NOWHERE)  # a tape may still point at the outputs
-        self._tokens_to_go = 0
+        self.is_filling = False
+        self._destinations.numpy().fill(_NOWHERE)
         self._outputs = {}
         self._row_of = {}
         self._prefixes = []
 
     @contextmanager
     def filling(self, room: int) -> Iterator[None]:
-        """A rollout of twice that many tokens keeps none, as it would gain little for the memory."""
+        """Keeps up to `room` tokens of what is sampled in the block, in place of any earlier ones."""
         self.clear()
+        self.is_filling = room > 0 and blocks.are_built()
         self._room = room
-        self._tokens_to_go = 2 * room if room and blocks.are_built() else 0
-        self._destinations = torch.full([2 * room], _NOWHERE, device="cpu")
+        self._tokens_sampled = 0
+        self._destinations = torch.full([_MOST_PER_KEPT * room], _NOWHERE, device="cpu")
         try:
             yield
         except BaseException:
             self.clear()
             raise
-        self._tokens_to_go = 0
+        self.is_filling = False
 
     def before_pass(self, tokens: int, sequences: list[list[int]], places: Iterable[np.ndarray]) -> None:
-        """Of sampling. places: those that each sequence's last tokens have in the pass."""
-        if not self._tokens_to_go:
+        """Finds rows for the tokens of sampling's next pass. places: of each sequence's last ones, in that pass."""
+        if not self.is_filling:
             return
-        if tokens >= self._tokens_to_go:
+        self._tokens_sampled += tokens
+        if self._tokens_sampled >= _MOST_PER_KEPT * self._room:
             self.clear()
             return
-        self._tokens_to_go -= tokens
         prefixes: dict[int, Ids] = {}
         for ids, own in zip(sequences, places, strict=True):
             lengths = enumerate(own.tolist(), len(ids) - len(own) + 1)
@@ -92,25 +97,23 @@ class KeptOutputs:
             return
         bisect.insort(self._prefixes, prefix)
 
-    def keeping(self, layer: nn.Module, forward: Forward) -> Forward:
-        """The layer's `forward`, for sampling."""
-
-        def and_keep(x: Tensor) -> Tensor:
-            out = forward(x)
-            is_one_row = out.dim() == 3 and len(out) == 1 and out.shape[1] <= len(self._destinations)
-            if self._tokens_to_go and is_one_row and products.are_plain_fp32(out):
-                if layer not in self._outputs:
-                    self._outputs[layer] = out.new_empty(self._room, out.shape[2])
-                blocks.scatter_rows(out[0], self._outputs[layer], self._destinations)
-            return out
-
-        return and_keep if self._tokens_to_go else forward
+    def copies_for(self, layer: nn.Module, outputs: int, x: Tensor) -> blocks.Copies | None:
+        """Where the layer is to copy its output for x, if x is the pass's one row of tokens."""
+        is_one_row = x.dim() == 3 and len(x) == 1 and x.shape[1] <= len(self._destinations)
+        if not (self.is_filling and is_one_row and products.are_plain_fp32(x)):
+            return None
+        if layer not in self._outputs:
+            self._outputs[layer] = x.new_empty(self._room, outputs)
+        return blocks.Copies(self._outputs[layer], self._destinations)
 
     @contextmanager
-    def standing_in(self, passes: Sequence[Sequence[Reading]]) -> Iterator[None]:
-        """For passes with gradient over those forests, in that order. Enter it before Covey changes the modules."""
+    def reusing(self, passes: Sequence[Sequence[Reading]]) -> Iterator[None]:
+        """Has the layers reuse their outputs in passes over those forests, in that order, and then drops the rest.
+
+        Enter it before Covey changes the modules.
+        """
         try:
-            forwards = list(self._dealt_out(list(self._rows_by_pass(passes))))
+            forwards = list(self._forwards(list(self._rows_by_pass(passes))))
         finally:
             self.clear()
         with overridden("forward", forwards):
@@ -132,15 +135,16 @@ class KeptOutputs:
                 return
             yield torch.as_tensor(rows)
 
-    def _dealt_out(self, rows_by_pass: list[Tensor]) -> Iterator[tuple[nn.Module, Forward]]:
-        """A layer at a time, so that little is held twice."""
+    def _forwards(self, rows_by_pass: list[Tensor]) -> Iterator[tuple[nn.Module, Forward]]:
+        """Each gets its outputs in the passes' order. That is done a layer at a time, so that little is held twice."""
         while rows_by_pass and self._outputs:
             module, outputs = self._outputs.popitem()
             if is_plain(module) or is_plain_lora(module):
-                yield base_of(module), _taking(module, deque(outputs.index_select(0, rows) for rows in rows_by_pass))
+                by_pass = deque(outputs.index_select(0, rows) for rows in rows_by_pass)
+                yield base_of(module), _forward_from(module, by_pass)
 
 
-def _taking(module: Any, outputs: deque[Tensor]) -> Forward:
+def _forward_from(module: Any, outputs: deque[Tensor]) -> Forward:
     """The `forward` of the module's base layer, which uses up one of the outputs in each call."""
     layer = base_of(module)
 
@@ -159,7 +163,9 @@ def _taking(module: Any, outputs: deque[Tensor]) -> Forward:
 
 def _is_output(out: Tensor, x: Tensor, matrix: Tensor, bias: Tensor | None) -> bool:
     """Whether out = x matrix^T + bias, for each token, along one random direction."""
-    direction = torch.randn(len(matrix), generator=torch.Generator().manual_seed(0), dtype=x.dtype, device=x.device)
+    centred = torch.rand(len(matrix), generator=torch.Generator().manual_seed(0), dtype=x.dtype, device=x.device) - 0.5
+    direction = centred + torch.where(centred < 0, -0.75, 0.75)  # far from 0, so that every output counts
     expected = x @ (direction @ matrix) + (0 if bias is None else bias @ direction)
     error = (out @ direction - expected).abs()
-    return bool((error <= _TOLERANCE * out.norm(dim=1)).all())
+    length = out.norm(dim=1)
+    return bool(((error <= _TOLERANCE * length) & length.isfinite()).all())

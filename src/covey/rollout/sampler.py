@@ -48,8 +48,8 @@ class Sampler:
 
     @property
     def can_repeat(self) -> bool:
-        """Whether the paged generator can be put through the same passes again, with no code of the user's."""
-        return isinstance(self.generator, PagedGenerator) and self.agents is single_turns and not self.rollout_func
+        """Whether the paged generator can be put through the same passes again, with no tool or environment."""
+        return isinstance(self.generator, PagedGenerator) and self.agents is single_turns
 
     def sample(
         self, prompts: list[Prompt], group_size: int, key: Key, first_place: int = 0, rows: int | None = None

@@ -15,6 +15,7 @@ from covey.errors import TrainingError
 from covey.learn.batch import Experience
 from covey.learn.learner import Learner, Minibatch
 from covey.learn.measurer import Measurer
+from covey.learn.microbatches import distinct_tokens
 from covey.learn.reference import Reference
 from covey.learn.schedule import Schedule
 from covey.models.leftovers import Leftovers
@@ -33,6 +34,7 @@ from covey.run.signals import Signals
 from covey.trace import Group, Prompt, ScoredGroup, prompts_of, traces_of
 
 _MOST_SKIPS = 8  # in a row
+_WORTH_TRYING = 4  # times the room for kept outputs. A rollout that may be longer is unlikely to keep any
 
 
 @dataclass(frozen=True)
@@ -169,11 +171,12 @@ class Run:
         return groups
 
     def sample_again(self) -> None:
-        """The rollout in hand, whose kept outputs a failure has lost. With them, its update is the same to the bit."""
+        """Brings back the kept outputs that a failure has lost, so that the update in hand is the same to the bit."""
         assert self.experience is not None
         batch = self.experience.batch
-        prompts = [Prompt(list(first.ids[: first.start]), "") for first, *_ in batch.rows[:: batch.group_size]]
-        if self.sampler.can_repeat and self._tokens_to_keep(prompts, batch.group_size):
+        first_branches = [branches[0] for branches in batch.rows[:: batch.group_size]]
+        prompts = [Prompt(list(branch.ids[: branch.start]), content="") for branch in first_branches]
+        if self.counters.draws and self.sampler.can_repeat and self._tokens_to_keep(prompts, batch.group_size):
             self._draw(self.counters.draws - 1, prompts, batch.group_size)
 
     def _draw(self, number: int, prompts: list[Prompt], group_size: int) -> tuple[list[Group], int]:
@@ -181,11 +184,12 @@ class Run:
             return self.sampler.sample(prompts, group_size, key=(self.seed, SAMPLING, number))
 
     def _tokens_to_keep(self, prompts: list[Prompt], group_size: int) -> int:
-        if self.refill_factor:  # a rollout is then several draws
+        if self.refill_factor or self.sampler.rollout_func:  # `sample_again` could not repeat these
             return 0
-        lengths = [len(prompt.ids) for prompt in prompts]
-        whole_rollout = sum(lengths) + len(prompts) * group_size * self.sampler.max_tokens
-        return min(whole_rollout, self.learner.tokens_to_keep(longest_row=max(lengths) + self.sampler.max_tokens))
+        max_tokens = self.sampler.max_tokens
+        room = self.learner.tokens_to_keep(longest_row=max(len(prompt.ids) for prompt in prompts) + max_tokens)
+        longest_rollout = distinct_tokens(tuple(each.ids) for each in prompts) + len(prompts) * group_size * max_tokens
+        return min(room, longest_rollout) if longest_rollout <= _WORTH_TRYING * room else 0
 
     def score(self, groups: Sequence[Group]) -> tuple[list[ScoredGroup], Metrics]:
         with self.signals.interruptible(), self.meter.timing("score"):
@@ -240,6 +244,7 @@ class Run:
             self.algorithm.kl_coefficient = before.kl_coefficient
             self.meter.load(before.meter)
             self.learner.passes.take_token_counts()
+            self.engine.network.kept.clear()
         self.keep_position()
 
     # Steps
