@@ -110,8 +110,10 @@ def decode(overrides: dict[str, Any]) -> None:
     for rows in (4, 16, 64):
         trainer = run("covey", "SmolLM2-135M", 1, 4, rows, 4, 1, **overrides)[0]
         trainer.args.max_completion_length = completion
+        prompts = [" ".join(["w1"] * prompt)]
+        trainer.sample(prompts)  # a warm-up, as the first rollout of this length touches new memory
         start = time.perf_counter()
-        rollout = trainer.sample([" ".join(["w1"] * prompt)])
+        rollout = trainer.sample(prompts)
         seconds = time.perf_counter() - start
         tokens = sum(len(sampled.ids) for sampled in rollout.completions)
 
