@@ -188,6 +188,8 @@ class Run:
             return 0
         max_tokens = self.sampler.max_tokens
         room = self.learner.tokens_to_keep(longest_row=max(len(prompt.ids) for prompt in prompts) + max_tokens)
+        if not room:
+            return 0
         longest_rollout = distinct_tokens(tuple(each.ids) for each in prompts) + len(prompts) * group_size * max_tokens
         return min(room, longest_rollout) if longest_rollout <= _WORTH_TRYING * room else 0
 
