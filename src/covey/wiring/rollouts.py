@@ -14,7 +14,6 @@ from covey.generate.paged import PagedGenerator, check_cache_budget
 from covey.generate.plain import PlainGenerator
 from covey.generate.protocol import Generator
 from covey.generate.text import id_count
-from covey.generate.vllm import VLLMGenerator
 from covey.models.loading import Loader
 from covey.models.network import Capability
 from covey.parallel.engine import Engine
@@ -27,6 +26,7 @@ from covey.rollout.sampler import Sampler
 from covey.rollout.scorer import ENVIRONMENT, Scorer, distinct_names
 from covey.rollout.tools import ToolAgents
 from covey.wiring.prompts import Datasets
+from covey.wiring.vllm import vllm_generator
 
 # A run's parts are made again when its options change, but its engine stays, and so does what it has warned of.
 _warnings: WeakKeyDictionary[Engine, set[str]] = WeakKeyDictionary()
@@ -92,27 +92,11 @@ def _generator(
         )
     if from_shards:
         raise UsageError("vLLM and `generate` need the whole model on each device, but its weights are not gathered.")
-    if isinstance(running, VLLMGenerator):
-        running.sample_with(filters, stop_ids, args.temperature)
-        return running
     if args.use_vllm:
-        return VLLMGenerator(network, filters, stop_ids, _vllm_options(args, longest))
+        return vllm_generator(args, engine, filters, stop_ids, longest, running)
     if only_in_generate and running is None:
         log.info(f"Sampling with `generate`, as paged decoding lacks {', '.join(only_in_generate)}.")
     return PlainGenerator(filters, stop_ids, args.temperature, only_in_generate)
-
-
-def _vllm_options(args: TrainerConfig, longest: int | None) -> dict[str, Any]:
-    options = {
-        "gpu_memory_utilization": args.vllm_gpu_memory_utilization,
-        "max_model_len": args.vllm_max_model_length or longest,
-        "enable_sleep_mode": args.vllm_enable_sleep_mode,
-        "model_impl": args.vllm_model_impl,
-        "trust_remote_code": args.trust_remote_code,
-    }
-    if args.local_rollout_forward_batch_size:
-        options["max_num_seqs"] = args.local_rollout_forward_batch_size
-    return options | dict(args.vllm_engine_kwargs or {})  # type: ignore[arg-type]
 
 
 def _agents(

@@ -1,0 +1,24 @@
+"""A fast path is held to the plain one before it is used. What came of each such trial is kept, for `covey check`."""
+
+from collections.abc import Callable
+
+import torch
+
+from covey.console import log
+
+outcomes: dict[str, str | None] = {}
+"""By the name of each fast path that has been tried in this process: why it is off, or None if it never failed."""
+
+
+def passes(name: str, trial: Callable[[], object]) -> bool:
+    """Whether the trial raises nothing. If it does, the user is told. name: what is tried, as a sentence starts."""
+    try:
+        trial()
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:
+        outcomes[name] = str(error) or type(error).__name__
+        log.warning(f"{name} failed its check, so a slower way is used: {outcomes[name]}")
+        return False
+    outcomes.setdefault(name, None)
+    return True
