@@ -1,18 +1,31 @@
+import contextlib
 import logging
 import os
 
 import pytest
-from hypothesis import HealthCheck, settings
 
 os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ["OMP_NUM_THREADS"] = "1"
 
-settings.register_profile(
-    "seeded", derandomize=True, deadline=None, max_examples=30, database=None, suppress_health_check=list(HealthCheck)
-)
-settings.load_profile("seeded")
+from tests import pretend  # imports torch, which reads the number of threads
+
+if pretend.is_asked_for():
+    pretend.install()
+
+with contextlib.suppress(ImportError):  # tests/gpu does without it
+    from hypothesis import HealthCheck, settings
+
+    settings.register_profile(
+        "seeded",
+        derandomize=True,
+        deadline=None,
+        max_examples=30,
+        database=None,
+        suppress_health_check=list(HealthCheck),
+    )
+    settings.load_profile("seeded")
 
 
 @pytest.fixture
