@@ -45,7 +45,7 @@ def test_a_norm_is_known_by_what_it_computes():
 def test_an_activation_is_known_by_what_it_computes():
     names = "silu", "gelu_new", "gelu_pytorch_tanh", "gelu", "gelu_10", "quick_gelu", "relu"
     found = [formulas.activation_of(ACT2FN[name]) for name in names]
-    assert found == [blocks.SILU, blocks.GELU_TANH, blocks.GELU_TANH, None, None, None, None]
+    assert found == [formulas.SILU, formulas.GELU_TANH, formulas.GELU_TANH, None, None, None, None]
 
 
 class ScaledMLP(LlamaMLP):
@@ -96,7 +96,7 @@ def test_a_hook_on_every_module_reaches_the_activation():
     halved = type(model.model.layers[0].mlp.act_fn)
     with nn.modules.module.register_module_forward_hook(lambda part, _, out: out / 2 if type(part) is halved else None):
         expected = model(ids).logits
-        with fused_blocks(model, by_cpu_kernels=True):
+        with fused_blocks(model, model.device):
             torch.testing.assert_close(model(ids).logits, expected)
 
 
@@ -110,7 +110,7 @@ def test_a_rotation_of_other_pairs_is_left_alone():
 def test_a_pass_runs_none_of_the_small_operations_and_leaves_the_model_as_it_was(monkeypatch):
     model, ids = tiny.model("qwen3"), torch.tensor([[4, 5, 6]])
     expected = model(ids).logits
-    with fused_blocks(model, by_cpu_kernels=True):
+    with fused_blocks(model, model.device):
         model(ids)  # for the trials
         with torch.profiler.profile() as profile:
             torch.testing.assert_close(model(ids).logits, expected)
@@ -122,7 +122,7 @@ def test_a_pass_runs_none_of_the_small_operations_and_leaves_the_model_as_it_was
 def test_a_forward_that_the_user_has_set_is_kept():
     model = tiny.model()
     model.model.norm.forward = F.relu
-    with fused_blocks(model, by_cpu_kernels=True):
+    with fused_blocks(model, model.device):
         assert model.model.norm.forward is F.relu
 
 

@@ -20,8 +20,10 @@ from covey.generate.cpu_decode import attention_kernel
 from covey.generate.draws import Filters, draw
 from covey.generate.paged_attention import check_kernel, plain_kernel
 from covey.models.attention import Layer
+from covey.models.blocks import Blocks
 from covey.models.forest import Forest
 from covey.models.forest_attention import ForestAttention
+from covey.models.formulas import SILU
 from tests import tiny
 from tests.generate.test_generators import ids_of, paged, sample
 
@@ -67,28 +69,6 @@ def test_a_row_of_a_product_does_not_depend_on_the_others():
     assert _checked_product(torch.float32) and layer(x).equal(torch.cat([layer(row) for row in x.split(1)]))
 
 
-@given(st.integers(1, 300), st.integers(1, 100), st.sampled_from([0.0, 1.0]))
-def test_the_norm_and_its_gradient(rows, size, offset):
-    torch.manual_seed(0)
-    assert_same_function(
-        lambda x, weight: blocks.rms_norm(x, weight, blocks.Norm(offset, 0.01)),
-        lambda x, weight: F.rms_norm(x, [size], offset + weight, 0.01),
-        torch.randn(size, rows).T,
-        torch.randn(size),
-    )
-
-
-@given(st.sampled_from([1, 7, 16, 35, 20_001]), st.sampled_from([1, 60]), st.booleans())
-def test_the_gate_and_its_gradient(count, spread, is_silu):
-    torch.manual_seed(0)
-    assert_same_function(
-        lambda gate, up: blocks.gated(gate, up, blocks.SILU if is_silu else blocks.GELU_TANH),
-        lambda gate, up: (F.silu(gate) if is_silu else F.gelu(gate, approximate="tanh")) * up,
-        spread * torch.randn(count),
-        torch.randn(count),
-    )
-
-
 @given(st.integers(1, 9), st.sampled_from([1, 7, 16, 35, 20_001]), st.sampled_from([1, 0.3, -40]), st.booleans())
 def test_softmax_with_its_logprobs_and_entropy(rows, size, scale, in_place):
     torch.manual_seed(0)
@@ -113,24 +93,12 @@ def test_a_tile_and_a_draw_by_that_kernel_are_the_plain_ones():
 
 def test_a_number_that_is_not_finite_comes_out_so():
     bad = torch.tensor([torch.nan, torch.inf])
-    assert not blocks.gated(bad, torch.ones(2), blocks.SILU).isfinite().any()
+    for dtype in blocks.TYPES:
+        assert not Blocks(blocks, bad.device).gated(bad.to(dtype), torch.ones(2, dtype=dtype), SILU).isfinite().any()
     assert blocks.softmax(torch.stack([bad, torch.ones(2)], 1), None).logprobs(torch.ones(2)).isnan().all()
     keys = torch.ones(3, 1, 16).index_fill(0, torch.tensor(1), torch.nan)
     layout = ForestAttention(Forest([(1, 2, 3)]), torch.device("cpu"))
     assert layout.attend(Layer(None, 1.0), torch.ones(3, 1, 16), keys, torch.ones(3, 1, 16))[1:].isnan().all()
-
-
-@given(st.integers(1, 200), st.integers(1, 4), st.integers(1, 20), st.integers(0, 3), st.booleans())
-def test_rotary_positions_and_their_gradient(tokens, heads, half, rest, by_token):
-    torch.manual_seed(0)
-    cos, sin = torch.randn(2, 1, tokens, 2 * half)
-
-    def plain(x):
-        first, second, kept = x.split([half, half, rest], -1)
-        return torch.cat([torch.cat([first, second], -1) * cos + torch.cat([-second, first], -1) * sin, kept], -1)
-
-    x = torch.randn(1, tokens, heads, 2 * half + rest).transpose(1, 2)
-    assert_same_function(lambda x: blocks.rotated(x, cos, sin), plain, x if by_token else x.contiguous())
 
 
 @given(
@@ -235,7 +203,7 @@ def test_they_are_right_at_either_width_with_no_special_instruction(flags, monke
     compiler = tmp_path / "cc"
     compiler.write_text(f'#!/bin/sh\nexec gcc "$@" {flags}\n')
     compiler.chmod(0o700)
-    run_elsewhere(monkeypatch, compiler, __file__)
+    run_elsewhere(monkeypatch, compiler, __file__, "tests/cpu/test_blocks.py")
 
 
 @pytest.mark.slow

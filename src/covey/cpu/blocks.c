@@ -1,44 +1,99 @@
 // The small operations around a layer's products, each in one pass over memory, with their gradients.
+// They compute in fp32. A `void *` is followed by whether it points to bf16, or else to fp32.
 #include <math.h>
 
 #include "vec.h"
 
 #define FEW 16384  // numbers; fewer are not worth waking a thread for
 
-static inline float inverse_rms(const float *x, int64_t size, float eps) {
-  float squares = 0;
-#pragma omp simd reduction(+ : squares)
-  for (int64_t i = 0; i < size; i++) squares += x[i] * x[i];
-  return 1 / sqrtf(squares / size + eps);
+typedef uint16_t halves __attribute__((vector_size(2 * LANES), aligned(2)));
+typedef uint32_t words __attribute__((vector_size(4 * LANES)));
+
+// These two touch no more than `left` numbers.
+INLINE vec load(const void *from, int64_t is_bf16, int64_t at, int64_t left) {
+  if (!is_bf16) return load_some((const float *)from + at, left);
+  halves bits;
+  if (left >= LANES) {
+    bits = *(const halves *)((const uint16_t *)from + at);
+  } else {
+    uint16_t some[LANES] = {0};
+    memcpy(some, (const uint16_t *)from + at, 2 * left);
+    bits = *(halves *)some;
+  }
+  return (vec)(__builtin_convertvector(bits, words) << 16);
 }
 
-// out[rows, size] = x / rms(x) * (offset + weight).
-void norm(const float *x, const float *weight, float *restrict out, int64_t rows, int64_t size, int64_t threads,
-          float offset, float eps) {
+INLINE void store(void *to, int64_t is_bf16, int64_t at, int64_t left, vec x) {
+  if (!is_bf16) return store_some((float *)to + at, left, x);
+  const words wide = (words)where(x != x, each(NAN), x);
+  const halves bits = __builtin_convertvector((wide + 0x7fff + (wide >> 16 & 1)) >> 16, halves);  // as `narrowed`
+  if (left >= LANES) *(halves *)((uint16_t *)to + at) = bits;
+  else memcpy((uint16_t *)to + at, &(halves[]){bits}, 2 * left);
+}
+
+#define EACH_VECTOR(size) for (int64_t i = 0, left = (size); left > 0; i += LANES, left -= LANES)
+#define LOAD(name, start) load(name, name##_bf16, (start) + i, left)
+#define STORE(name, start, x) store(name, name##_bf16, (start) + i, left, x)
+
+static float inverse_rms(const void *x, int64_t x_bf16, int64_t start, int64_t size, float eps) {
+  vec squares = {0};
+  EACH_VECTOR(size) {
+    const vec values = LOAD(x, start);
+    squares += values * values;
+  }
+  return 1 / sqrtf(sum_of(squares) / size + eps);
+}
+
+// out[rows, size] = x / rms(x) * (offset + weight), and so is twin, unless it is null.
+// With a branch, total = x + branch stands for x. The rows of x are numbered through two axes, the second of `inner`.
+void norm(const void *x, int64_t x_bf16, const void *branch, int64_t branch_bf16, const void *weight,
+          int64_t weight_bf16, void *total, int64_t total_bf16, void *out, int64_t out_bf16, void *twin,
+          int64_t twin_bf16, int64_t rows, int64_t inner, int64_t outer_stride, int64_t inner_stride, int64_t size,
+          int64_t threads, float offset, float eps) {
+  const void *source = branch ? total : x;
+  const int64_t source_bf16 = branch ? total_bf16 : x_bf16;
 #pragma omp parallel for num_threads(threads) if (rows * size > FEW)
-  for (int64_t at = 0; at < rows * size; at += size) {
-    const float scale = inverse_rms(x + at, size, eps);
-    for (int64_t i = 0; i < size; i++) out[at + i] = x[at + i] * scale * (offset + weight[i]);
+  for (int64_t row = 0; row < rows; row++) {
+    const int64_t at = row * size;
+    int64_t start = row / inner * outer_stride + row % inner * inner_stride;
+    if (branch) {
+      EACH_VECTOR(size) STORE(total, at, LOAD(x, start) + LOAD(branch, at));
+      start = at;
+    }
+    const float scale = inverse_rms(source, source_bf16, start, size, eps);
+    EACH_VECTOR(size) {
+      const vec normed = LOAD(source, start) * scale * (offset + LOAD(weight, 0));
+      STORE(out, at, normed);
+      if (twin) STORE(twin, at, normed);
+    }
   }
 }
 
-// d_weight: [runs, size], zeros. Each run of rows has a sum of its own, so the number of threads changes no bit.
-void norm_backward(const float *x, const float *weight, const float *d_out, float *restrict d_x,
-                   float *restrict d_weight, int64_t rows, int64_t size, int64_t runs, int64_t threads, float offset,
-                   float eps) {
+// The output's gradient is the sum of up to three terms. d_weights: [runs, size], zeros; or null.
+// Each run of rows has a sum of its own, so the number of threads changes no bit.
+void norm_backward(const void *x, int64_t x_bf16, const void *weight, int64_t weight_bf16, const void *first,
+                   int64_t first_bf16, const void *second, int64_t second_bf16, const void *third, int64_t third_bf16,
+                   void *d_x, int64_t d_x_bf16, float *d_weights, int64_t rows, int64_t inner, int64_t outer_stride,
+                   int64_t inner_stride, int64_t size, int64_t runs, int64_t threads, float offset, float eps) {
 #pragma omp parallel for num_threads(threads) if (rows * size > FEW)
   for (int64_t run = 0; run < runs; run++)
-    for (int64_t at = run * rows / runs * size; at < (run + 1) * rows / runs * size; at += size) {
-      const float scale = inverse_rms(x + at, size, eps);
-      float along = 0;  // the gradient's part along x, which the norm removes
-#pragma omp simd reduction(+ : along)
-      for (int64_t i = 0; i < size; i++) along += d_out[at + i] * (offset + weight[i]) * x[at + i];
-      along *= scale / size;
-      for (int64_t i = 0; i < size; i++) {
-        const float normed = x[at + i] * scale;
-        d_x[at + i] = scale * (d_out[at + i] * (offset + weight[i]) - normed * along);
-        d_weight[run * size + i] += d_out[at + i] * normed;
+    for (int64_t row = run * rows / runs; row < (run + 1) * rows / runs; row++) {
+      const int64_t at = row * size, start = row / inner * outer_stride + row % inner * inner_stride;
+      const float scale = inverse_rms(x, x_bf16, start, size, eps);
+      vec d_normed[size / LANES + 1], products = {0};
+      EACH_VECTOR(size) {
+        const vec normed = LOAD(x, start) * scale;
+        vec d_out = LOAD(first, at);
+        if (second) d_out += LOAD(second, at);
+        if (third) d_out += LOAD(third, at);
+        d_normed[i / LANES] = d_out * (offset + LOAD(weight, 0));
+        products += d_normed[i / LANES] * normed;
+        if (!d_weights) continue;
+        float *d_weight = d_weights + run * size + i;
+        store_some(d_weight, left, load_some(d_weight, left) + d_out * normed);
       }
+      const float along = sum_of(products) / size;  // the gradient's part along x, which the norm removes
+      EACH_VECTOR(size) STORE(d_x, at, scale * (d_normed[i / LANES] - LOAD(x, start) * scale * along));
     }
 }
 
@@ -48,75 +103,79 @@ INLINE vec sigmoid(vec x) {
 }
 
 // out = gate x sigmoid(a gate + b gate^3) x up. That is SiLU for some a and b, and GELU's tanh form for others.
-void gated(const float *gate, const float *up, float *out, int64_t count, int64_t threads, float a, float b) {
-#pragma omp parallel for num_threads(threads) if (count > FEW)
-  for (int64_t i = 0; i < count; i += LANES) {
-    const vec x = load_some(gate + i, count - i), open = sigmoid(x * (a + b * x * x));
-    store_some(out + i, count - i, x * open * load_some(up + i, count - i));
-  }
-}
-
-void gated_backward(const float *gate, const float *up, const float *d_out, float *d_gate, float *d_up, int64_t count,
-                    int64_t threads, float a, float b) {
-#pragma omp parallel for num_threads(threads) if (count > FEW)
-  for (int64_t i = 0; i < count; i += LANES) {
-    const vec x = load_some(gate + i, count - i), open = sigmoid(x * (a + b * x * x));
-    const vec slope = open * (1 + x * (1 - open) * (a + 3 * b * x * x)), upstream = load_some(d_out + i, count - i);
-    store_some(d_gate + i, count - i, upstream * load_some(up + i, count - i) * slope);
-    store_some(d_up + i, count - i, upstream * x * open);
-  }
+// Given d_out it goes backward, and out is the gate's gradient.
+void gated(const void *gate, int64_t gate_bf16, const void *up, int64_t up_bf16, const void *d_out, int64_t d_out_bf16,
+           void *out, int64_t out_bf16, void *d_up, int64_t d_up_bf16, int64_t rows, int64_t gate_stride,
+           int64_t up_stride, int64_t size, int64_t threads, float a, float b) {
+#pragma omp parallel for num_threads(threads) if (rows * size > FEW)
+  for (int64_t row = 0; row < rows; row++)
+    EACH_VECTOR(size) {
+      const vec x = LOAD(gate, row * gate_stride), factor = LOAD(up, row * up_stride);
+      const vec open = sigmoid(x * (a + b * x * x));
+      if (d_out) {
+        const vec slope = open * (1 + x * (1 - open) * (a + 3 * b * x * x)), upstream = LOAD(d_out, row * size);
+        STORE(out, row * size, upstream * factor * slope);
+        STORE(d_up, row * size, upstream * x * open);
+      } else {
+        STORE(out, row * size, x * open * factor);
+      }
+    }
 }
 
 // Rotary positions: the first `turned` numbers of each head turn in pairs (i, i + turned / 2).
 // x, out: [tokens, heads, size], x with the given strides. cos, sin: [tokens, turned]. back: the transposed map.
-void rotate(const float *x, const float *cos, const float *sin, float *restrict out, int64_t tokens, int64_t heads,
-            int64_t size, int64_t turned, int64_t token_stride, int64_t head_stride, int64_t back, int64_t threads) {
+void rotate(const void *x, int64_t x_bf16, const void *cos, int64_t cos_bf16, const void *sin, int64_t sin_bf16,
+            void *out, int64_t out_bf16, int64_t tokens, int64_t heads, int64_t size, int64_t turned,
+            int64_t token_stride, int64_t head_stride, int64_t back, int64_t threads) {
   const int64_t half = turned / 2;
   const float sign = back ? -1 : 1;
 #pragma omp parallel for num_threads(threads) if (tokens * heads * size > FEW)
   for (int64_t token = 0; token < tokens; token++)
     for (int64_t head = 0; head < heads; head++) {
-      const float *from = x + token * token_stride + head * head_stride, *c = cos + token * turned;
-      const float *first_sin = sin + token * turned + back * half, *second_sin = sin + token * turned + !back * half;
-      float *to = out + (token * heads + head) * size;
-#pragma omp simd
-      for (int64_t i = 0; i < half; i++) {
-        to[i] = from[i] * c[i] - sign * from[half + i] * first_sin[i];
-        to[half + i] = from[half + i] * c[half + i] + sign * from[i] * second_sin[i];
+      const int64_t from = token * token_stride + head * head_stride, to = (token * heads + head) * size;
+      const int64_t angles = token * turned;
+      EACH_VECTOR(half) {
+        const vec first = LOAD(x, from), second = LOAD(x, from + half);
+        STORE(out, to, first * LOAD(cos, angles) - sign * second * LOAD(sin, angles + back * half));
+        STORE(out, to + half, second * LOAD(cos, angles + half) + sign * first * LOAD(sin, angles + !back * half));
       }
-      for (int64_t i = turned; i < size; i++) to[i] = from[i];
+      EACH_VECTOR(size - turned) STORE(out, to + turned, LOAD(x, from + turned));
     }
 }
 
-INLINE vec scaled_logits(const float *x, int64_t left, float scale) {
-  vec logits = scale * load_some(x, left);
+INLINE vec scaled_logits(vec x, int64_t left, float scale) {
+  vec logits = scale * x;
   for (int64_t lane = left; lane < LANES; lane++) logits[lane] = -INFINITY;
   return logits;
 }
 
-// out = softmax(scale x), for each row of x[rows, size]. out may be x, or null.
+// out = factor x softmax(scale x), for each row of x[rows, size]. out may be x, or null. factors: [rows], or null.
 // summary: [rows, 3], the largest of scale x, the log of the sum of exp(scale x - that), and the entropy.
-void softmax(const float *x, float *out, float *summary, int64_t rows, int64_t size, int64_t threads, float scale) {
+void softmax(const void *x, int64_t x_bf16, void *out, int64_t out_bf16, const float *factors, float *summary,
+             int64_t rows, int64_t size, int64_t threads, float scale) {
 #pragma omp parallel for num_threads(threads) if (rows * size > FEW)
   for (int64_t row = 0; row < rows; row++) {
-    const int64_t start = row * size, end = start + size;
+    const int64_t start = row * size;
     vec tops = each(-INFINITY), totals = {0}, moments = {0};
-    for (int64_t i = start; i < end; i += LANES) {
-      const vec logits = scaled_logits(x + i, end - i, scale);
+    EACH_VECTOR(size) {
+      const vec logits = scaled_logits(LOAD(x, start), left, scale);
       tops = where(logits > tops, logits, tops);
     }
     const float top = largest_of(tops);
-    for (int64_t i = start; i < end; i += LANES) {
-      const vec below = scaled_logits(x + i, end - i, scale) - top, weights = exp_below_zero(below);
+    EACH_VECTOR(size) {
+      const vec below = scaled_logits(LOAD(x, start), left, scale) - top, weights = exp_below_zero(below);
       totals += weights;
       moments += where(weights > 0, weights * below, each(0));
-      if (out) store_some(out + i, end - i, weights);
+      if (out && !out_bf16) STORE(out, start, weights);
     }
-    const float total = sum_of(totals), share = 1 / total;
-    for (int64_t i = start; out && i < end; i++) out[i] *= share;
+    const float total = sum_of(totals), share = (factors ? factors[row] : 1) / total;
+    if (out) EACH_VECTOR(size) {  // bf16 would round the weights twice, so they are computed again
+      const vec weights = out_bf16 ? exp_below_zero(scaled_logits(LOAD(x, start), left, scale) - top) : LOAD(out, start);
+      STORE(out, start, weights * share);
+    }
     summary[3 * row] = top;
     summary[3 * row + 1] = logf(total);
-    summary[3 * row + 2] = logf(total) - sum_of(moments) * share;
+    summary[3 * row + 2] = logf(total) - sum_of(moments) / total;
   }
 }
 

@@ -3,22 +3,63 @@
 import copy
 import functools
 import inspect
+import itertools
 import operator
+import warnings
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, fx, nn
 from transformers import PreTrainedConfig
 
-from covey.cpu.blocks import GELU_TANH, SILU, Activation, Norm
 from covey.models.overrides import is_hooked
 
 Found = TypeVar("Found")
 
 _OF_EVERY_MODULE = vars(nn.Module()).keys() - {"training"}
+
+
+class Norm(NamedTuple):
+    """The RMS norm over the last axis."""
+
+    offset: float
+    eps: float
+
+    def __call__(self, x: Tensor, weight: Tensor) -> Tensor:
+        return F.rms_norm(x, weight.shape, self.offset + weight, self.eps)
+
+
+class Activation(NamedTuple):
+    """SiLU for some coefficients, and GELU's tanh form for others."""
+
+    linear: float
+    cubic: float
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return x * (self.linear * x + self.cubic * x**3).sigmoid()
+
+
+SILU = Activation(1.0, 0.0)
+GELU_TANH = Activation(2 * (2 / torch.pi) ** 0.5, 2 * (2 / torch.pi) ** 0.5 * 0.044715)
+
+
+def turned(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """Rotary positions: each head turns in the pairs (i, i + half of the width of cos), and the rest of it stays."""
+    half = cos.shape[-1] // 2
+    first, second, rest = x.tensor_split([half, 2 * half], dim=-1)
+    return torch.cat([x[..., : 2 * half] * cos + torch.cat([-second, first], -1) * sin, rest], -1)
+
+
+class Types(NamedTuple):
+    """All that the type of a norm's output may depend on."""
+
+    input: torch.dtype
+    weight: torch.dtype
+    autocast: torch.dtype | None
 
 
 @dataclass(frozen=True)
@@ -46,20 +87,21 @@ def _is_setting(x: Any) -> bool:
     return isinstance(x, int | float | str | None)
 
 
-def _once_for_its_kind(find: Callable[[Any], Found | None]) -> Callable[[Any], Found | None]:
+def _once_for_its_kind(find: Callable[..., Found | None]) -> Callable[..., Found | None]:
     """Modules of one class, with the same settings and shapes, compute the same. One that fails a trial is unknown."""
     known: dict[Any, Found | None] = {}
 
     @functools.wraps(find)
-    def cached(module: Any) -> Found | None:
+    def cached(module: Any, *arguments: Any) -> Found | None:
         settings = _attributes(module)
         if not all(map(_is_setting, settings.values())):
             return None
-        kind = (type(module), type(module).forward, repr(settings), *(weight.shape for weight in module.parameters()))
+        shapes = (weight.shape for weight in module.parameters())
+        kind = (type(module), type(module).forward, repr(settings), *shapes, *arguments)
         if kind not in known:
             try:
-                with torch.enable_grad(), torch.autocast("cpu", enabled=False):
-                    known[kind] = find(module)
+                with torch.inference_mode(False), torch.enable_grad(), torch.autocast("cpu", enabled=False):
+                    known[kind] = find(module, *arguments)
             except Exception:
                 known[kind] = None
         return known[kind]
@@ -67,7 +109,7 @@ def _once_for_its_kind(find: Callable[[Any], Found | None]) -> Callable[[Any], F
     return cached
 
 
-def _random(*shape: int) -> Tensor:
+def random(*shape: int) -> Tensor:
     return torch.randn(shape, generator=torch.Generator().manual_seed(0), dtype=torch.float32, device="cpu")
 
 
@@ -84,7 +126,7 @@ def _run_with(module: nn.Module, x: Any, **in_place_of: Any) -> Any:
 
 def _agree(theirs: Tensor, known: Tensor, *inputs: Tensor) -> bool:
     """In value and in gradient, each row to the rounding of its own size."""
-    upstream = _random(*known.shape).to(known.dtype).cos()
+    upstream = random(*known.shape).to(known.dtype).cos()
     results = [(out, *torch.autograd.grad(out, inputs, upstream, retain_graph=True)) for out in (theirs, known)]
     tolerance = 1e-5 if known.dtype == torch.float32 else 1e-8
     return all(
@@ -101,14 +143,31 @@ def norm_of(module: nn.Module) -> Norm | None:
 @_once_for_its_kind
 def _norm_of(module: Any) -> Norm | None:
     (size,) = module.weight.shape
-    weight = _random(size).requires_grad_()
-    x = _random(3, 4, size + 1)[..., 1:] * torch.tensor([1e-5, 1e-2, 1.0, 1e5], device="cpu")[:, None]
+    weight = random(size).requires_grad_()
+    x = random(3, 4, size + 1)[..., 1:] * torch.tensor([1e-5, 1e-2, 1.0, 1e5], device="cpu")[:, None]
     theirs = _run_with(module, x.requires_grad_(), weight=weight)
     for eps in (value for value in vars(module).values() if isinstance(value, float)):
         for offset in (0.0, 1.0):
-            if _agree(theirs, F.rms_norm(x, [size], offset + weight, eps), x, weight):
-                return Norm(offset, eps)
+            known = Norm(offset, eps)
+            if _agree(theirs, known(x, weight), x, weight):
+                return known
     return None
+
+
+@_once_for_its_kind
+def output_types(norm: Any, device: torch.device) -> dict[Types, torch.dtype]:
+    """Some norms give their input's type, and some their weight's. Autocast's rules differ by device."""
+    floats = (torch.float32, torch.bfloat16, torch.float16)
+    ones = {dtype: torch.ones(norm.weight.shape, dtype=dtype, device=device) for dtype in floats}
+    found = {}
+    for types in itertools.starmap(Types, itertools.product(floats, floats, (None, *floats[1:]))):
+        with (
+            suppress(Exception),  # it then fails as it would without Covey
+            warnings.catch_warnings(action="ignore"),
+            torch.autocast(device.type, types.autocast, enabled=types.autocast is not None),
+        ):
+            found[types] = _run_with(norm, ones[types.input][None, None], weight=ones[types.weight]).dtype
+    return found
 
 
 def activation_of(module: nn.Module) -> Activation | None:
@@ -122,7 +181,7 @@ def _activation_of(module: nn.Module) -> Activation | None:
     x = torch.cat([sizes, -sizes])[:, None].requires_grad_()
     theirs = _run_with(module, x.clone())
     for known in (SILU, GELU_TANH):
-        if _agree(theirs, x * (known.linear * x + known.cubic * x**3).sigmoid(), x):
+        if _agree(theirs, known(x), x):
             return known
     return None
 
@@ -159,18 +218,15 @@ def _call_of(tracer: Any, name: str, x: Any) -> Any:
     return tracer.create_proxy("call_module", name, (x,), {})
 
 
-@functools.cache
 def turns_halves(function: Callable[..., Any], is_partial: bool) -> bool:
-    """Whether `function(query, key, cos, sin)` turns each head in the pairs (i, i + half of the width of cos)."""
+    """Whether `function(query, key, cos, sin)` gives each as `turned` does."""
     size = 12 if is_partial else 8
-    query, key, angles = _random(1, 7, 3, size).split([3, 2, 2], dim=1)
+    query, key, angles = random(1, 7, 3, size).split([3, 2, 2], dim=1)
     cos, sin = angles[..., :8].unbind(1)
     try:
         with torch.autocast("cpu", enabled=False):
             for x, theirs in zip((query, key), function(query, key, cos, sin), strict=True):
-                first, second, rest = x.split([4, 4, size - 8], dim=-1)
-                turned = x[..., :8] * cos + torch.cat([-second, first], -1) * sin
-                torch.testing.assert_close(theirs, torch.cat([turned, rest], -1))
+                torch.testing.assert_close(theirs, turned(x, cos, sin))
     except Exception:
         return False
     return True

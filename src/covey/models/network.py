@@ -144,7 +144,7 @@ class Backbone(nn.Module):
             overridden("warn_if_padding_and_no_attention_mask", [(self.trunk, lambda *_: None)]),
             following_the_layout(self.trunk, self.mixers, self.counters),
             cpu_scans(self.mixers if self.device.type == "cpu" else []),
-            fused_blocks(self.trunk, by_cpu_kernels=self.device.type == "cpu" and not is_traced),
+            fused_blocks(self.trunk, self.device, is_traced),
         ):
             yield
 

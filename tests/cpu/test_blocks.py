@@ -1,0 +1,23 @@
+"""The small operations in C."""
+
+from contextlib import contextmanager
+
+import pytest
+import torch
+
+from covey.cpu import blocks, build
+from tests.block_checks import BlockChecks
+
+pytestmark = pytest.mark.skipif(not blocks.are_built(), reason="no compiler")
+
+
+class TestInC(BlockChecks):
+    device = torch.device("cpu")
+
+    @contextmanager
+    def launching(self, names, _):
+        token = build.listener.set(lambda function, _: names.append(function.__name__))
+        try:
+            yield
+        finally:
+            build.listener.reset(token)
