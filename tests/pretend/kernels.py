@@ -3,7 +3,6 @@
 import functools
 import inspect
 import itertools
-from types import SimpleNamespace
 
 import numpy as np
 import torch
@@ -11,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.runtime import interpreter
 
-from tests.pretend import memory, numerics, stream
+from tests.pretend import memory, numerics, shortcuts, stream
 
 _LARGEST_GRID = (2**31 - 1, 65535, 65535)
 _builder = interpreter.interpreter_builder
@@ -115,22 +114,9 @@ def _watch(method: str, kinds: list[str], mask_at: int | None, pointers_at: int 
     setattr(_builder, method, watched)
 
 
-def _patch_the_language_once() -> None:
-    """The interpreter patches all of `tl` at each call of a function, which takes most of its time."""
-    patch, seen = interpreter._patch_lang, set()
-
-    def patch_if_new(function):
-        if function.__module__ not in seen:
-            seen.add(function.__module__)
-            patch(function)
-        return SimpleNamespace(restore=lambda: None)
-
-    interpreter._patch_lang = patch_if_new
-
-
 def install() -> None:
     numerics.install()
-    _patch_the_language_once()
+    shortcuts.install()
     _watch("create_masked_load", ["loads"], mask_at=1)
     _watch("create_masked_store", ["stores"], mask_at=2)
     _watch("create_atomic_rmw", ["loads", "stores"], mask_at=3, pointers_at=1)

@@ -4,7 +4,7 @@ numpy has no bf16, so the interpreter keeps its bits in integers, and then adds 
 value is an fp32 array that is rounded whenever it is made, and is 16 bits only in memory and in a bit cast.
 """
 
-import dataclasses
+import functools
 
 import numpy as np
 import triton.language as tl
@@ -12,11 +12,17 @@ from triton._C.libtriton import ir
 from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
-_numpy_type = interpreter._get_np_dtype
+_usual_numpy_type = functools.cache(interpreter._get_np_dtype)
 
 
 def _is_bf16(dtype) -> bool:
     return dtype.scalar.name == "bf16"
+
+
+def _numpy_type(dtype) -> np.dtype:
+    if dtype.scalar.is_ptr():
+        return np.dtype(np.uint64)
+    return np.dtype(np.float32) if _is_bf16(dtype) else _usual_numpy_type(dtype.scalar)
 
 
 def _keep_bits(values: np.ndarray, mask: int) -> np.ndarray:
@@ -53,7 +59,7 @@ class CardBuilder(InterpreterBuilder):
     def create_masked_load(self, pointers, mask, other, *args, **kwargs):
         dtype = pointers.get_element_ty()
         if other is None and dtype.is_standard_floating():  # such lanes are undefined
-            other = TensorHandle(np.full(pointers.data.shape, np.nan, interpreter._get_np_dtype(dtype)), dtype)
+            other = TensorHandle(np.full(pointers.data.shape, np.nan, _numpy_type(dtype)), dtype)
         if not _is_bf16(dtype):
             return super().create_masked_load(pointers, mask, other, *args, **kwargs)
         pointers = TensorHandle(pointers.data, tl.pointer_type(tl.uint16))
@@ -69,17 +75,17 @@ class CardBuilder(InterpreterBuilder):
         return super().create_atomic_rmw(operation, pointers, *args)
 
     def cast_impl(self, source, dtype):
-        return TensorHandle(source.data.astype(interpreter._get_np_dtype(dtype)), dtype.scalar)
+        return TensorHandle(source.data.astype(_numpy_type(dtype)), dtype.scalar)
 
     def create_fp_to_fp(self, source, dtype, rounding):
-        if _is_bf16(source.dtype):
-            source = self.cast_impl(source, tl.float32)
-        if source.dtype.scalar.is_fp8() or (dtype.scalar.is_fp8() or rounding == ir.ROUNDING_MODE.RTZ):
-            if not _is_bf16(dtype):
-                return super().create_fp_to_fp(source, dtype, rounding)
-            if source.dtype.scalar.is_fp8():
-                source = super().create_fp_to_fp(source, tl.float32, rounding)
-            source = TensorHandle(_keep_bits(source.data, 0xFFFF0000), tl.float32)
+        if source.dtype.scalar.is_fp8():
+            source = super().create_fp_to_fp(source, tl.float32, None)
+        source = self.cast_impl(source, tl.float32)
+        truncates = rounding == ir.ROUNDING_MODE.RTZ
+        if truncates and _is_bf16(dtype):
+            return TensorHandle(_keep_bits(source.data, 0xFFFF0000), tl.bfloat16)
+        if truncates or dtype.scalar.is_fp8():
+            return super().create_fp_to_fp(source, dtype, rounding)
         return self.cast_impl(source, dtype)
 
     def create_bitcast(self, source, dtype):
@@ -99,11 +105,9 @@ def install() -> None:
     def fits(data, dtype, usual=interpreter._validate_np_data_size):
         return _is_bf16(dtype) or usual(data, dtype)
 
-    interpreter._get_np_dtype = lambda dtype: np.dtype(np.float32) if _is_bf16(dtype) else _numpy_type(dtype)
+    interpreter._get_np_dtype = _numpy_type
     interpreter._validate_np_data_size = fits
     TensorHandle.__init__ = _new_handle
     builder = interpreter.interpreter_builder
     builder.__class__ = CardBuilder
     builder.codegen_fns["min_dot_size"] = lambda left, right: (1, 1, 16)
-    # Its checks for overflow are computed, slowly, and then dropped.
-    builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
