@@ -13,7 +13,7 @@ if not pretend.is_installed():
 import triton
 import triton.language as tl
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.provokes_faults]
 
 
 def ones(*shape, **options):
@@ -289,3 +289,16 @@ def test_dot_sums_bf16_in_fp32_and_cuts_fp32_to_tf32_unless_told():
     assert error(lambda x, y: tl.dot(x, y), torch.bfloat16) < 1e-5
     assert error(lambda x, y: tl.dot(x, y, input_precision="ieee"), torch.float32) < 1e-5
     assert 1e-3 < error(lambda x, y: tl.dot(x, y), torch.float32) < 3e-2
+
+
+def test_a_4_bit_layer_can_be_captured_and_an_8_bit_one_that_looks_for_outliers_cannot():
+    layers = pytest.importorskip("bitsandbytes").nn
+    x = ones(2, 64, dtype=torch.float16)
+    four = layers.Linear4bit(64, 64, bias=False, compute_dtype=x.dtype).cuda()
+    eight = layers.Linear8bitLt(64, 64, bias=False, has_fp16_weights=False, threshold=6.0).cuda()
+    expected, _ = four(x), eight(x)
+    graph, result = captured(lambda: four(x))
+    graph.replay()
+    assert torch.equal(result, expected)
+    with pytest.raises(RuntimeError, match="capturing"):
+        captured(lambda: eight(x))

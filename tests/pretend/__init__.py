@@ -14,7 +14,7 @@ It raises where a card would raise, crash or read rubbish:
 Memory that nothing has written holds NaN, and `tl.dot` cuts fp32 to tf32 unless it is told otherwise.
 
 It says nothing of speed, streams, races, or the rounding of a library's kernel. SDPA takes its math backend, and
-there is no NCCL, `torch.compile` or CUDA extension.
+there is no NCCL, `torch.compile` or CUDA extension. Each op of bitsandbytes is one launch of its CPU kernel.
 """
 
 import importlib.util
@@ -23,9 +23,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from tests.pretend import stream
-from tests.pretend.stream import Counts, Launch
+from tests.pretend.stream import Counts, Launch, wrong_devices
 
-__all__ = ["Counts", "Launch", "counting", "install", "is_asked_for", "is_installed"]
+__all__ = ["Counts", "Launch", "counting", "install", "is_asked_for", "is_installed", "wrong_devices"]
 
 _VARIABLE = "COVEY_PRETEND_CUDA"
 _installed = False
@@ -46,6 +46,8 @@ def install() -> None:
     if _installed:
         return
     os.environ[_VARIABLE] = os.environ["TRITON_INTERPRET"] = "1"
+    if importlib.util.find_spec("bitsandbytes"):
+        importlib.import_module("bitsandbytes")  # while it can see that there is no card, and picks its CPU kernels
     from tests.pretend import ops, runtime
 
     runtime.install()

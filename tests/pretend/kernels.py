@@ -54,7 +54,7 @@ def _launch(kernel, *args, grid, warmup, **kwargs) -> None:
     bound.apply_defaults()
     for name, value in bound.arguments.items():
         if not all(tensor.is_cuda for tensor in memory.tensors_in(value)):
-            raise ValueError(f"Pointer argument {name} cannot be accessed from Triton (cpu tensor?)")
+            raise ValueError(stream.misplaced(f"Pointer argument {name} cannot be accessed from Triton (cpu tensor?)"))
     grid = (*(grid(bound.arguments) if callable(grid) else grid), 1, 1)[:3]
     if any(size > most for size, most in zip(grid, _LARGEST_GRID, strict=True)):
         raise RuntimeError(f"Triton Error [CUDA]: invalid argument, as the grid is {grid}")

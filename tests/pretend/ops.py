@@ -11,13 +11,13 @@ from tests.pretend.cuda_only import STAND_INS
 from tests.pretend.memory import map_tensors, tensors_in
 
 _ONLY_METADATA = {"resize_", "resize_as_", "set_", "is_set_to", "_unsafe_view", "unsafe_split", "is_same_size"}
-_library = torch.library.Library("aten", "IMPL")
+_libraries = {space: torch.library.Library(space, "IMPL") for space in ("aten", "bitsandbytes")}
 
 
 class Kernel:
     def __init__(self, op) -> None:
         self.op = op
-        self.name = op._schema.name.removeprefix("aten::")
+        self.name = op._schema.name.partition("::")[2]
         self.compute = STAND_INS.get(op, op)
         self.names = [argument.name for argument in op._schema.arguments]
         self.written = [x.name for x in op._schema.arguments if x.alias_info and x.alias_info.is_write]
@@ -97,15 +97,16 @@ def install() -> None:
     has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
     with warnings.catch_warnings(action="ignore"):  # of each kernel that is overridden
         for full_name in torch._C._dispatch_get_all_op_names():
-            if not full_name.startswith("aten::"):
+            space, _, rest = full_name.partition("::")
+            if space not in _libraries:
                 continue
-            name, _, overload = full_name.removeprefix("aten::").partition(".")
-            op = getattr(getattr(torch.ops.aten, name), overload or "default")
+            name, _, overload = rest.partition(".")
+            op = getattr(getattr(getattr(torch.ops, space), name), overload or "default")
             has_cpu_kernel = has_kernel(full_name, "CPU")
             if op in STAND_INS:
-                _library.impl(op, Kernel(op), "CUDA")
+                _libraries[space].impl(op, Kernel(op), "CUDA")
             elif op.is_view or torch.Tag.inplace_view in op.tags or name in _ONLY_METADATA:
                 if has_cpu_kernel:  # which does not look at the device
-                    _library.impl(op, functools.partial(op._op_dk, torch._C.DispatchKey.CPU), "CUDA")
+                    _libraries[space].impl(op, functools.partial(op._op_dk, torch._C.DispatchKey.CPU), "CUDA")
             elif has_cpu_kernel or has_kernel(full_name, "CompositeExplicitAutograd"):
-                _library.impl(op, Kernel(op), "CUDA")
+                _libraries[space].impl(op, Kernel(op), "CUDA")

@@ -47,7 +47,7 @@ def _one_device(op, arguments: dict, written: list[torch.Tensor]) -> None:
     """A number on the host may be read, as it travels with the launch."""
     is_mixed = any(tensor.is_cpu and tensor.dim() for tensor in tensors_in(list(arguments.values())))
     if is_mixed or any(tensor.is_cpu for tensor in written):
-        raise RuntimeError(f"Expected all tensors to be on the same device, but {op} got cuda:0 and cpu")
+        raise RuntimeError(stream.misplaced(f"Expected all tensors to be on the same device, but {op} got two"))
     generator = arguments.get("generator")
     if generator is not None and generator.device.type != "cuda":
         raise RuntimeError(f"Expected a 'cuda' device type for generator but found 'cpu' in {op}")
@@ -68,6 +68,8 @@ def _indexing(arguments: dict) -> None:
 def _waits(op, name: str, arguments: dict) -> bool:
     if name == "_grouped_mm":  # only bf16 has a grouped kernel; other types loop over the offsets on the host
         return arguments["self"].dtype != torch.bfloat16 and arguments.get("offs") is not None
+    if name == "int8_vectorwise_quant":  # bitsandbytes looks for outliers
+        return arguments.get("threshold", 0) > 0
     if name in _READS_ITS_VALUE:
         return any(value.is_cuda for value in tensors_in(arguments["value"]))
     if torch.Tag.dynamic_output_shape in op.tags:

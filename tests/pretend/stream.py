@@ -23,6 +23,7 @@ class Counts:
 
 
 counters: list[Counts] = []
+wrong_devices: list[str] = []  # each is raised too, but the program may catch that
 capture = None  # the graph that is being captured
 forbids_waits = False  # set_sync_debug_mode("error")
 _NOT_CALLERS = (str(Path(torch.__file__).parent) + "/", str(Path(__file__).parent) + "/")
@@ -45,6 +46,11 @@ def upload(what: str, waits: bool = True) -> None:
     _refuse_if_forbidden(what, waits)
     for counts in counters:
         counts.uploads.append(f"{_calling_line()} {what}")
+
+
+def misplaced(message: str) -> str:
+    wrong_devices.append(f"{message}, at {_calling_line()}")
+    return wrong_devices[-1]
 
 
 def _refuse_if_forbidden(what: str, waits: bool) -> None:
