@@ -22,6 +22,9 @@ CARD = SimpleNamespace(
     shared_memory_per_multiprocessor=228 * 2**10,
     L2_cache_size=50 * 2**20,
     warp_size=32,
+    clock_rate=1_980_000,  # kHz
+    memory_clock_rate=2_619_000,
+    memory_bus_width=5120,
     is_integrated=0,
 )
 
