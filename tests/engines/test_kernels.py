@@ -12,11 +12,11 @@ from tests import plain, tiny
 pytestmark = pytest.mark.slow
 
 
-@pytest.mark.parametrize("job", ["interpret", "build"])
-def test_the_triton_kernels_are_right_in_the_interpreter_and_build_for_sm_90(job):
-    environment = os.environ | {"TRITON_INTERPRET": str(int(job == "interpret"))}
+@pytest.mark.triton
+def test_the_triton_kernels_build_for_sm_80_and_sm_90_and_fit_them():
+    environment = os.environ | {"TRITON_INTERPRET": "0"}
     done = subprocess.run(
-        [sys.executable, "-m", "tests.engines.kernels", job], env=environment, capture_output=True, text=True
+        [sys.executable, "-m", "tests.engines.kernels"], env=environment, capture_output=True, text=True
     )
     assert done.returncode == 0, done.stderr[-4000:]
 

@@ -11,6 +11,7 @@ from scipy.stats import chisquare
 from torch.fx.experimental.proxy_tensor import make_fx
 from transformers import generation
 
+from covey import trials
 from covey.concurrency import run_all
 from covey.generate import paged_attention
 from covey.generate.draws import Filters, draw
@@ -256,7 +257,8 @@ def test_the_decode_step_can_be_captured_and_replayed(family, said):
     assert set(captured) == {8, 10} and not said.messages
 
 
-def test_a_wrong_graph_steps_down_with_a_warning(said):
+def test_a_wrong_graph_steps_down_with_a_warning(said, monkeypatch):
+    monkeypatch.setattr(trials, "outcomes", {})
     model, graphs = tiny.model(), Graphs(lambda: lambda step: lambda: -step())
     ours, _ = sample(model, [[4, 5]], 4, generator=paged(graphs=graphs))
     assert ids_of(ours) == ids_of(sample(model, [[4, 5]], 4)[0])
@@ -265,5 +267,6 @@ def test_a_wrong_graph_steps_down_with_a_warning(said):
 
 def test_a_wrong_kernel_steps_down_with_a_warning(said, monkeypatch):
     monkeypatch.setattr(paged_attention.cpu_decode, "attention_kernel", lambda *_: lambda layer, query, *_: query)
+    monkeypatch.setattr(trials, "outcomes", {})
     chosen = paged_attention._fastest.__wrapped__(torch.device("cpu"), torch.float32, 2, 16, 16)
     assert chosen is paged_attention.by_gathering and "decode attention failed its check" in said.text

@@ -59,14 +59,14 @@ def test_any_callers_at_any_time_get_the_plain_samples(kind, prompts, data, rows
         assert_sampled_from(network.policy.model, request, segment)
 
 
-def episodes(generator, network, count, next_context, rows=64):
+def episodes(generator, network, count, next_context, rows=64, lengths=None):
     """Four turns each. Returns the tokens computed, and the last segments."""
     answers = []
 
     async def episode(place):
         context = Segment((4 + place,) * 40)
         for turn in range(4):
-            request = Request(context, 11, (place,), offset=100 * turn)
+            request = Request(context, lengths[place] if lengths else 11, (place,), offset=100 * turn)
             answers.append((request, segment := await generator.generate(request)))
             context = next_context(context, segment)
         generator.forget((place,))
@@ -87,8 +87,8 @@ def test_a_turn_goes_on_from_the_state_that_the_last_one_left():
 
 
 def test_a_state_that_ran_past_its_turn_is_not_used_and_only_that_turn_is_computed_again():
-    computed = episodes(paged(stops=[], graphs=in_bursts()), network_of("lfm2"), 3, with_a_reply)
-    assert computed == 3 * (40 + 4 * 16 + 3 * (11 + 20))
+    computed = episodes(paged(stops=[], graphs=in_bursts()), network_of("lfm2"), 2, with_a_reply, lengths=[11, 17])
+    assert computed == (40 + 4 * 16 + 3 * (11 + 20)) + (40 + 4 * 17 + 3 * 20 - 1)  # the second fills its bursts
 
 
 def test_a_history_whose_end_is_rewritten_goes_on_from_where_it_last_parted():

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from covey.cpu.build import library
 from covey.generate.pages import PAGE, LayerPages
+from covey.generate.parts import Table
 from covey.models.attention import Layer
 
 
@@ -23,7 +24,7 @@ def attention_kernel(dtype: torch.dtype, group: int, size: int, value_size: int)
         return None
 
     def call(
-        layer: Layer, query: Tensor, key: Tensor, value: Tensor, store: LayerPages, table: Tensor, positions: Tensor
+        layer: Layer, query: Tensor, key: Tensor, value: Tensor, store: LayerPages, table: Table, positions: Tensor
     ) -> Tensor:
         query = query.contiguous()
         key = key.contiguous()
@@ -31,8 +32,9 @@ def attention_kernel(dtype: torch.dtype, group: int, size: int, value_size: int)
         rows, heads, _ = query.shape
         out = query.new_empty(rows, heads, value_size, dtype=torch.float32)
         sinks = None if layer.sinks is None else layer.sinks.float().contiguous()
-        tensors = (query, key, value, out, store.keys, store.values, table, positions, sinks)
-        sizes = rows, heads // group, table.shape[1], layer.window or 1 << 30, layer.chunked, torch.get_num_threads()
+        tensors = (query, key, value, out, store.keys, store.values, table.pages, positions, sinks)
+        width = table.pages.shape[1]
+        sizes = rows, heads // group, width, layer.window or 1 << 30, layer.chunked, torch.get_num_threads()
         kernels.attend(*tensors, *sizes, layer.scale, layer.softcap or 0.0)
         return out.to(dtype) if is_bf16 else out
 

@@ -13,12 +13,13 @@ import torch
 from torch import Tensor
 
 from covey.generate.cache import PagedCache, Placement, Tables, WindowSize
-from covey.generate.draws import Draws, Filters, draw
+from covey.generate.draws import Draws, Filters, draw, draw_on_gpu, has_gpu_kernel
 from covey.generate.layouts import Decode, Prefill
 from covey.generate.paged_attention import KernelFinder
+from covey.generate.parts import Table
 from covey.generate.protocol import Job
 from covey.generate.states import Snapshot, StateStore
-from covey.generate.tapes import Tapes
+from covey.generate.tapes import Tapes, raw_logits
 from covey.models.inputs import Inputs
 from covey.models.network import Network
 from covey.trace import Ids
@@ -68,12 +69,13 @@ class DecodeState:
     room: Tensor  # [rows]: the tokens still to draw; 0 once it is finished, and in a spare row
     step: Tensor  # [1]
     uniforms: Tensor  # [rows, steps]
-    tables: dict[WindowSize, Tensor]  # [rows, pages]
+    tables: dict[WindowSize, Table]
     seen: Tensor | None  # [rows, V]
     draws: Draws  # [rows, steps]
 
     def tensors(self) -> list[Tensor]:
-        inputs = [self.ids, self.positions, self.room, self.step, self.uniforms, *self.tables.values()]
+        inputs = [self.ids, self.positions, self.room, self.step, self.uniforms]
+        inputs += [x for table in self.tables.values() for x in table.tensors()]
         return inputs if self.seen is None else [*inputs, self.seen]
 
 
@@ -93,7 +95,7 @@ class Decoder:
         return self.stop_ids.device
 
     def prefill(self, cache: PagedCache, placed: Sequence[tuple[Row, Placement]]) -> tuple[Tensor, int]:
-        """The logits that follow each row, and how many tokens that took."""
+        """The raw logits that follow each row, and how many tokens that took."""
         cache.begin_prefill()
         logits = {row: row.next_logits for row, placement in placed if placement.cached == len(row.ids)}
         computed = 0
@@ -102,7 +104,7 @@ class Decoder:
             prefill = Prefill(cache, [(tuple(row.ids), placement) for row, placement in rest], self.device)
             reads, which = np.unique([places[-1] for places in prefill.places], return_inverse=True)
             self.network.kept.before_pass(prefill.length, [row.ids for row, _ in rest], prefill.places)
-            distinct = self.network.logits(prefill.inputs(reads))
+            distinct = raw_logits(self.network, prefill.inputs(reads))
             logits |= {row: distinct[index] for (row, _), index in zip(rest, which.tolist(), strict=True)}
             computed = prefill.length
             snapshots = prefill.snapshots
@@ -110,11 +112,11 @@ class Decoder:
             _seat(cache.states, placed, snapshots)
         return torch.stack([logits[row] for row, _ in placed]), computed  # type: ignore[misc]
 
-    def draw_first(self, rows: Sequence[Row], logits: Tensor) -> Draws:
+    def draw_first(self, rows: Sequence[Row], raw: Tensor) -> Draws:
         """[rows, 1]."""
         uniforms = torch.as_tensor(np.array([row.uniforms[row.drawn] for row in rows]), device=self.device)
-        seen = self.filters.seen([row.ids for row in rows], logits.shape[1], self.device)
-        return Draws(*(x[:, None] for x in draw(logits, self.filters(logits, seen), uniforms)))
+        seen = self.filters.seen([row.ids for row in rows], raw.shape[1], self.device)
+        return Draws(*(x[:, None] for x in self._draw(raw, seen, uniforms)))
 
     def state(self, rows: Sequence[Row], steps: int, count: int, width: int) -> DecodeState:
         """For `count` rows, of which those past the given ones are spare, and tables of `width` pages."""
@@ -138,20 +140,19 @@ class Decoder:
             room,
             step=ids.new_zeros(1),
             uniforms=tensor(uniforms),
-            tables={window: tensor(table) for window, table in tables.items()},
+            tables={window: Table.of(table, self.device, ids.is_cuda) for window, table in tables.items()},
             seen=self.filters.seen(held, self.network.policy.config.vocab_size, self.device),
             draws=Draws(ids.new_zeros(count, steps), tensor(uniforms), tensor(uniforms)),
         )
 
     def step(self, cache: PagedCache, state: DecodeState) -> Tensor:
-        """Draws one more token for each row, and returns the logits. A finished row stays where it is."""
+        """Draws one more token for each row, and returns its raw logits. A finished row stays where it is."""
         layout = Decode(cache, state.tables, state.positions, self.find_kernel)
         if self.tapes:
-            logits = self.tapes.logits(self.network, state.ids, layout, steps_left=int(state.room.max()))
+            raw = self.tapes.raw_logits(self.network, state.ids, layout, steps_left=int(state.room.max()))
         else:
-            logits = self.network.logits(Inputs.all_read(state.ids, state.positions, layout))
-        uniforms = state.uniforms.index_select(1, state.step)[:, 0]
-        draws = draw(logits, self.filters(logits, state.seen), uniforms, self.is_traced)
+            raw = raw_logits(self.network, Inputs.all_read(state.ids, state.positions, layout))
+        draws = self._draw(raw, state.seen, state.uniforms.index_select(1, state.step)[:, 0])
         for kept, new in zip(state.draws, draws, strict=True):
             kept.index_copy_(1, state.step, new[:, None])
         if state.seen is not None:
@@ -162,7 +163,14 @@ class Decoder:
         state.ids.copy_(torch.where(goes_on, draws.tokens, state.ids))
         state.positions.add_(goes_on)
         state.step.add_(1)
-        return logits
+        return raw
+
+    def _draw(self, raw: Tensor, seen: Tensor | None, uniforms: Tensor) -> Draws:
+        transform = self.network.logit_transform
+        if raw.is_cuda and self.filters == Filters() and transform.softcap is None and has_gpu_kernel(raw.device):
+            return draw_on_gpu(raw, raw, uniforms, transform.slope)  # with no copy of the logits in fp32
+        logits = transform(raw).float()
+        return draw(logits, self.filters(logits, seen), uniforms, self.is_traced)
 
 
 def _seat(store: StateStore, placed: Sequence[tuple[Row, Placement]], new: dict[Ids, Snapshot]) -> None:

@@ -1,13 +1,16 @@
 """From logits to a token."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from covey import trials
 from covey.cpu.blocks import are_built, softmax
 from covey.cpu.products import are_plain_fp32
 
@@ -42,10 +45,10 @@ class Filters:
         """[rows, V]: the tokens that each row holds, if a filter needs them."""
         if self.repetition_penalty == 1:
             return None
-        seen = torch.zeros(len(rows), vocabulary, dtype=torch.bool, device=device)
-        owners = [row for row, ids in enumerate(rows) for _ in ids]
-        seen[owners, [token for ids in rows for token in ids]] = True
-        return seen
+        seen = np.zeros((len(rows), vocabulary), dtype=bool)
+        for own, ids in zip(seen, rows, strict=True):
+            own[list(ids)] = True
+        return torch.as_tensor(seen, device=device)
 
 
 class Draws(NamedTuple):
@@ -62,7 +65,13 @@ def draw(logits: Tensor, filtered: Tensor, uniforms: Tensor, is_traced: bool = F
     is_traced: torch's operations will be recorded, which would miss a kernel in C.
     """
     if not is_traced and are_plain_fp32(logits, filtered) and are_built():
-        return _draw_by_kernel(logits, filtered, uniforms)
+        return _draw_on_cpu(logits, filtered, uniforms)
+    if logits.is_cuda and has_gpu_kernel(logits.device):
+        return draw_on_gpu(logits, filtered, uniforms)
+    return _draw_plainly(logits, filtered, uniforms)
+
+
+def _draw_plainly(logits: Tensor, filtered: Tensor, uniforms: Tensor) -> Draws:
     logprobs = logits.log_softmax(-1)
     probabilities = logits.softmax(-1)
     tokens = _inverse(probabilities if filtered is logits else filtered.softmax(-1), uniforms)
@@ -71,7 +80,27 @@ def draw(logits: Tensor, filtered: Tensor, uniforms: Tensor, is_traced: bool = F
     return Draws(tokens[:, 0], chosen, entropy)
 
 
-def _draw_by_kernel(logits: Tensor, filtered: Tensor, uniforms: Tensor) -> Draws:
+def draw_on_gpu(raw: Tensor, filtered: Tensor, uniforms: Tensor, slope: float = 1.0) -> Draws:
+    """For the logits slope x raw, of any type."""
+    from covey.gpu import draws
+
+    return Draws(*draws.draw(raw, filtered, uniforms, slope))
+
+
+@functools.cache
+def has_gpu_kernel(device: torch.device) -> bool:
+    def trial() -> None:
+        raw = 3 * torch.randn(3, 4500, generator=torch.Generator().manual_seed(0))
+        filtered = Filters(top_k=9)(raw)
+        uniforms = torch.tensor([0.0, 0.4, 0.9])
+        found = draw_on_gpu(raw.to(device), filtered.to(device), uniforms.to(device), slope=0.5)
+        expected = _draw_plainly(raw / 2, filtered / 2, uniforms)
+        torch.testing.assert_close([x.cpu() for x in found], list(expected), atol=1e-4, rtol=0)
+
+    return trials.passes("The fused draw", trial)
+
+
+def _draw_on_cpu(logits: Tensor, filtered: Tensor, uniforms: Tensor) -> Draws:
     probabilities = filtered.new_empty(filtered.shape)
     found = softmax(filtered, probabilities)
     if filtered is not logits:

@@ -1,16 +1,20 @@
-"""The decode step as CUDA graphs, one per bucket of rows, each checked against the plain step when it is made."""
+"""The decode step as CUDA graphs, one per bucket of rows. A bucket's first is checked against the plain step."""
 
-from collections.abc import Callable, Sequence
+import functools
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from covey.console import log
+from covey import trials
 from covey.generate.cache import PagedCache
 from covey.generate.decoder import Decoder, DecodeState, Row
 from covey.generate.draws import Draws
 from covey.generate.pages import pages_for
+from covey.models.overrides import overridden
 
 STEPS = 8  # between two looks at the device; a finished row idles for at most this long
 
@@ -18,21 +22,45 @@ Step = Callable[[], Tensor]
 Capture = Callable[[Step], Step]
 
 
+@functools.cache
+def _side_stream(device: int) -> torch.cuda.Stream:
+    """Always the same, as cuBLAS keeps a workspace for each stream that it has seen."""
+    return torch.cuda.Stream(device)
+
+
+@contextmanager
+def _refusing_host_reads() -> Iterator[None]:
+    before = torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings(action="ignore"):  # that it may miss some
+        torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode(before)
+
+
 class CudaCapture:
     """Captures steps into one pool of memory."""
 
     def __init__(self) -> None:
         self.pool = torch.cuda.graph_pool_handle()
+        self.is_first = True
 
     def __call__(self, step: Step) -> Step:
-        side = torch.cuda.Stream()
+        side = _side_stream(torch.cuda.current_device())
         side.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(side):  # kernels compile and libraries set up here, which a capture forbids
-            step()
-        torch.cuda.current_stream().wait_stream(side)
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, pool=self.pool, capture_error_mode="thread_local"):
-            logits = step()
+        try:
+            with torch.cuda.stream(side):
+                step()  # kernels compile and libraries set up here, which a capture forbids
+                if self.is_first:
+                    with _refusing_host_reads():  # a capture that fails leaves torch's CUDA state in doubt
+                        step()
+                with torch.cuda.graph(graph, self.pool, side, capture_error_mode="thread_local"):
+                    logits = step()
+        finally:
+            torch.cuda.current_stream().wait_stream(side)
+        self.is_first = False
 
         def replay() -> Tensor:
             graph.replay()
@@ -60,6 +88,7 @@ class Graphs:
     def __init__(self, new_capture: Callable[[], Capture] = CudaCapture) -> None:
         self.new_capture = new_capture
         self.usable = True
+        self._checked: set[int] = set()  # buckets
         self.clear()
 
     def clear(self) -> None:
@@ -78,36 +107,44 @@ class Graphs:
         if shapes != self._shapes:
             self.clear()
             self._shapes = shapes
-        try:
-            if bucket not in self._graphs:
-                self._graphs[bucket] = self._checked(decoder, cache, lambda: decoder.state(rows, STEPS, bucket, width))
-        except torch.OutOfMemoryError:
-            raise
-        except Exception as error:
-            log.warning(f"Decoding as a CUDA graph failed its check, so a slower way is used: {error}")
+        new_state = functools.partial(decoder.state, rows, STEPS, bucket, width)
+        add = functools.partial(self._add, bucket, decoder, cache, new_state)
+        if bucket not in self._graphs and not trials.passes("Decoding as a CUDA graph", add):
             self.usable = False
             self.clear()
             return None
         graph = self._graphs[bucket]
-        graph.load(decoder.state(rows, STEPS, bucket, width))
-        for _ in range(STEPS):
+        graph.load(new_state())
+        steps = min(STEPS, max(row.room for row in rows))
+        for _ in range(steps):
             graph.replay()
-        return graph.state.draws
+        return Draws(*(x[:, :steps] for x in graph.state.draws))
 
-    def _checked(self, decoder: Decoder, cache: PagedCache, new_state: Callable[[], DecodeState]) -> _Graph:
+    def _add(self, bucket: int, decoder: Decoder, cache: PagedCache, new_state: Callable[[], DecodeState]) -> None:
         self._capture = self._capture or self.new_capture()
         state = new_state()
-        with cache.on_trial():
+        with cache.on_trial(), _fixed_frequencies(decoder.network.policy):
             graph = _Graph(state, self._capture(lambda: decoder.step(cache, state)))
-        graph.load(new_state())
-        with cache.on_trial():
-            replayed = graph.replay().softmax(-1)
-        with cache.on_trial():
-            plain = decoder.step(cache, new_state()).softmax(-1)
-        gap = (replayed - plain).abs().sum(-1).mean().item()
-        if not gap <= (1e-3 if decoder.network.is_fp32 else 0.2):
-            raise AssertionError(f"its probabilities are off by {gap:.2g}")
-        return graph
+        if bucket not in self._checked:
+            graph.load(new_state())
+            with cache.on_trial():
+                replayed = decoder.network.logit_transform(graph.replay()).softmax(-1)
+            with cache.on_trial():
+                plain = decoder.network.logit_transform(decoder.step(cache, new_state())).softmax(-1)
+            gap = (replayed - plain).abs().sum(-1).mean().item()
+            if not gap <= (1e-3 if decoder.network.is_fp32 else 0.2):
+                raise AssertionError(f"its probabilities are off by {gap:.2g}")
+            self._checked.add(bucket)
+        self._graphs[bucket] = graph
+
+
+def _fixed_frequencies(policy: nn.Module) -> AbstractContextManager[None]:
+    """Dynamic and long RoPE have the host look for a position past their switch, which no paged run can reach."""
+    kinds = [(module, vars(module)["rope_type"]) for module in policy.modules() if "rope_type" in vars(module)]
+    fixed = [
+        (module, dict.fromkeys(kind, "default") if isinstance(kind, dict) else "default") for module, kind in kinds
+    ]
+    return overridden("rope_type", fixed)
 
 
 def _power_of_two(least: int) -> int:

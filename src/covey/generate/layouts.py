@@ -10,6 +10,7 @@ from torch import Tensor
 from covey.generate.cache import PagedCache, Placement, WindowSize
 from covey.generate.paged_attention import KernelFinder
 from covey.generate.pages import PAGE
+from covey.generate.parts import Table
 from covey.generate.states import Snapshot
 from covey.models.attention import Layer
 from covey.models.forest import Forest
@@ -129,7 +130,7 @@ class Decode:
     """One new token per row."""
 
     cache: PagedCache
-    tables: dict[WindowSize, Tensor]  # [rows, pages]
+    tables: dict[WindowSize, Table]
     positions: Tensor  # [rows]
     find_kernel: KernelFinder
 

@@ -9,8 +9,9 @@ from covey.errors import UsageError
 from covey.generate.cache import PagedCache, default_budget
 from covey.generate.decoder import Decoder
 from covey.generate.draws import Filters
+from covey.generate.experts import decoding_experts
 from covey.generate.graphs import Graphs
-from covey.generate.linears import decoding_linears
+from covey.generate.linears import DecodingLinears
 from covey.generate.paged_attention import KernelFinder, fastest_kernel
 from covey.generate.protocol import Job, Key, Request, RequestQueue
 from covey.generate.scheduler import Scheduler
@@ -26,7 +27,7 @@ class PagedGenerator:
     """Computes each distinct token of the contexts once, and no padding. It holds nothing between rollouts.
 
     max_cache_tokens: the cache's budget; by default it follows the device's memory.
-    swaps_linears: whether to use `decoding_linears`, which needs whole weights.
+    swaps_linears: whether to use `DecodingLinears`, which needs whole weights.
     can_retry: whether a pass that runs out of memory may be tried again, as a sharded one may not.
     """
 
@@ -49,6 +50,7 @@ class PagedGenerator:
         self.graphs = graphs
         self.tapes = Tapes()
         self.swaps_linears = swaps_linears
+        self.linears = DecodingLinears(use_cpu_kernel=graphs is None)
         self.find_kernel = find_kernel
         self.tokens_computed = 0
         self.scheduler: Scheduler | None = None
@@ -64,7 +66,9 @@ class PagedGenerator:
             tapes = self.tapes if not is_traced and self.swaps_linears and can_tape(policy) else None
             stack.enter_context(dropout_mode(network, False))
             if self.swaps_linears:  # first, as each of the two leaves alone a layer that is changed already
-                stack.enter_context(decoding_linears(network, use_cpu_kernel=not is_traced))
+                stack.enter_context(self.linears.swapped_in(network))
+            if self.swaps_linears and policy.device.type == "cuda":
+                stack.enter_context(decoding_experts(network))
             stack.enter_context(policy.on_layouts(is_traced))
             max_bytes = default_budget(policy.device) // (2 if policy.mixers else 1)  # for pages, and for states
             growth = 4 if self.graphs else 1.5  # graphs are captured again after each

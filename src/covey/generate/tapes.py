@@ -1,22 +1,30 @@
 """What a CUDA graph is to a GPU. A small model's Python takes as long as its arithmetic, so a pass is played back."""
 
+import functools
 from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
-from covey.console import log
+from covey import trials
 from covey.cpu import blocks
 from covey.cpu.linear import MOST_ROWS
 from covey.cpu.recording import Recording
 from covey.generate.layouts import Decode
 from covey.models.attention import Layer
 from covey.models.inputs import Inputs
-from covey.models.network import Backbone, Network
+from covey.models.network import Backbone, Capability, Network
 from covey.models.overrides import is_hooked
 from covey.models.recurrence import Mixer
 
 _LEAST_STEPS = 16  # that make up for recording
+
+
+def raw_logits(network: Network, inputs: Inputs) -> Tensor:
+    """[reads, V], before `Network.logit_transform`."""
+    if network.policy.has(Capability.TILED_HEAD):
+        return network(lambda: network.output_layer(network.policy.hidden(inputs)))
+    return network(lambda: network.policy.logits(inputs))[0]
 
 
 def can_tape(policy: Backbone) -> bool:
@@ -40,7 +48,7 @@ class Tape:
         self.recording = Recording(room)
         inputs = Inputs.all_read(self.ids, self.positions, self)
         with self.recording.taking():
-            self.logits = network.logits(inputs)
+            self.logits = raw_logits(network, inputs)
 
     def _load(self, ids: Tensor, layout: Decode) -> None:
         self.rows = len(ids)
@@ -95,7 +103,7 @@ class Tapes:
             self._tape.erase()
         self._tape = None
 
-    def logits(self, network: Network, ids: Tensor, layout: Decode, steps_left: int) -> Tensor:
+    def raw_logits(self, network: Network, ids: Tensor, layout: Decode, steps_left: int) -> Tensor:
         """[rows, V], which the next call may overwrite."""
         rows = len(ids)
         room = self._tape.room if self._tape else 0
@@ -108,7 +116,7 @@ class Tapes:
             self._check(self._tape, ids, layout)
         if self._tape and rows <= room:
             return self._tape.play(ids, layout)
-        return network.logits(Inputs.all_read(ids, layout.positions, layout))
+        return raw_logits(network, Inputs.all_read(ids, layout.positions, layout))
 
     def _record(self, network: Network, ids: Tensor, layout: Decode, room: int) -> Tensor:
         self.clear()
@@ -122,8 +130,9 @@ class Tapes:
         with layout.cache.on_trial():
             played = tape.play(ids, layout)
         with layout.cache.on_trial():
-            plain = tape.network.logits(Inputs.all_read(ids, layout.positions, layout))
-        if not torch.allclose(played, plain, rtol=0, atol=1e-3 if tape.network.is_fp32 else 0.3, equal_nan=True):
-            log.warning("Decoding from a recorded pass failed its check, so a slower way is used.")
+            plain = raw_logits(tape.network, Inputs.all_read(ids, layout.positions, layout))
+        tolerance = 1e-3 if tape.network.is_fp32 else 0.3
+        compare = functools.partial(torch.testing.assert_close, played, plain, rtol=0, atol=tolerance, equal_nan=True)
+        if not trials.passes("Decoding from a recorded pass", compare):
             self.usable = False
             self.clear()
