@@ -22,7 +22,6 @@ from typing import Any, NamedTuple
 
 import torch
 from datasets import Dataset
-from limits import matrix_rate, matrix_weights
 from peft import LoraConfig
 from transformers import (
     AutoConfig,
@@ -32,6 +31,7 @@ from transformers import (
     TrainerCallback,
 )
 
+from covey.check.limits import matrix_rate, matrix_weights
 from covey.data.rows import open_rows
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -1,38 +1,28 @@
 """Steps on a model built from its config and on random prompts, so that nothing is downloaded. One JSON line each.
 
-python benchmarks/synthetic.py gpu        # a Qwen2-0.5B shape: Covey, Covey through generate(), and TRL if installed
+python benchmarks/synthetic.py gpu        # a Qwen2.5-1.5B shape: each half against the roofline, and a plain loop
 python benchmarks/synthetic.py scaling    # ten times the prompt, the completion and the group; the matrix rate
 python benchmarks/synthetic.py decode     # sampling alone, at 4, 16 and 64 rows
 torchrun --nproc_per_node 2 benchmarks/synthetic.py ranks [--set '{"fsdp": true}']
 """
 
 import argparse
+import gc
 import importlib
 import importlib.util
+import itertools
 import json
 import random
 import tempfile
 import time
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import transformers
-from limits import matrix_rate, matrix_weights, memory_rate
-from tokenizers import Tokenizer, models, pre_tokenizers
 
-NAMES = (
-    "vocab_size",
-    "hidden_size",
-    "intermediate_size",
-    "num_hidden_layers",
-    "num_attention_heads",
-    "num_key_value_heads",
-)
-SHAPES = {
-    "Qwen2-0.5B": (151_936, 896, 4864, 24, 14, 2),
-    "SmolLM2-135M": (49_152, 576, 1536, 30, 9, 3),
-    "30M": (8192, 512, 1536, 8, 8, 4),
-}
+from covey.check.limits import matrix_rate, matrix_weights, memory_rate, seconds_of
+from covey.check.speed import Roofline
+from covey.check.stand_ins import numbered_words, random_model
 
 
 class Clock(transformers.TrainerCallback):
@@ -53,16 +43,11 @@ def run(
     library: str, shape: str, prompts: int, prompt: int, group: int, completion: int, steps: int, **more: Any
 ) -> tuple[Any, float]:
     """The trainer, and its seconds per step after one warm-up. prompts: per process."""
-    config = transformers.Qwen2Config(
-        **dict(zip(NAMES, SHAPES[shape], strict=True)), tie_word_embeddings=True, eos_token_id=0
-    )
-    core = Tokenizer(models.WordLevel({f"w{i}": i for i in range(config.vocab_size)}, "w0"))
-    core.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    words = transformers.PreTrainedTokenizerFast(tokenizer_object=core, eos_token="w0", pad_token="w0")
     transformers.set_seed(0)
-    rows: Any = [
-        {"prompt": " ".join(f"w{random.randrange(1, config.vocab_size)}" for _ in range(prompt))} for _ in range(64)
-    ]
+    model = random_model(shape)
+    vocabulary = model.config.vocab_size
+    words = numbered_words(vocabulary)
+    rows: Any = [{"prompt": " ".join(f"w{random.randrange(1, vocabulary)}" for _ in range(prompt))} for _ in range(64)]
     if library == "trl":
         rows = importlib.import_module("datasets").Dataset.from_list(rows)
     module, clock = importlib.import_module(library), Clock()
@@ -74,19 +59,81 @@ def run(
     }
     settings |= {"per_device_train_batch_size": group, "gradient_accumulation_steps": prompts, "save_strategy": "no"}
     with tempfile.TemporaryDirectory() as folder:
-        args, model = module.GRPOConfig(folder, **settings | more), transformers.Qwen2ForCausalLM(config)
+        args = module.GRPOConfig(folder, **settings | more)
         trainer = module.GRPOTrainer(model, variety, args, rows, processing_class=words, callbacks=[clock])
         trainer.train()
     return trainer, (clock.ends[-1] - clock.ends[0]) / (len(clock.ends) - 1)
 
 
-def gpu(overrides: dict[str, Any]) -> None:
-    entries = [("covey", {}), ("covey", {"generation_kwargs": {"min_length": 0}})]
-    for library, more in entries + [("trl", {})] * bool(importlib.util.find_spec("trl")):
+class GpuWork(NamedTuple):
+    shape: str = "Qwen2.5-1.5B"
+    prompts: int = 32
+    prompt: int = 256
+    group: int = 8
+    completion: int = 512
+    lengths: tuple[int, ...] = (1024, 8192)  # of the rows in a decode step that is timed alone
+    peers: tuple[str, ...] = ("trl",)  # each if it is installed
+
+
+def gpu(overrides: dict[str, Any], work: GpuWork = GpuWork()) -> None:  # noqa: B008
+    def tell(what: str, **figures: Any) -> None:
+        print(json.dumps({"what": what, "device": torch.cuda.get_device_name()} | figures), flush=True)
+
+    def release() -> None:
+        gc.collect()
+        torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
-        seconds = run(library, "Qwen2-0.5B", 8, 400, 8, 256, 3, **more | overrides)[1]
-        figures = {"seconds_per_step": round(seconds, 2), "peak_mb": torch.cuda.max_memory_allocated() >> 20}
-        print(json.dumps({"library": library, "device": torch.cuda.get_device_name()} | more | figures))
+
+    sizes = work[:5]
+    trainer, seconds = run("covey", *sizes, steps=3, **overrides)
+    tell("a step", seconds=round(seconds, 2), peak_mb=torch.cuda.max_memory_allocated() >> 20)
+    network = trainer._run.engine.network
+    roofline = Roofline(network)
+    update = roofline.update(trainer, trainer.sample())
+    tell("the update", seconds=round(update.seconds, 2), share=update.share, tflops=roofline.matrix_rate / 1e12)
+
+    trainer.optimizer.state.clear()  # to make room for 60 GB of keys
+    release()
+    rows = work.prompts * work.group
+    for tokens, siblings in itertools.product(work.lengths, (1, work.group)):
+        step = roofline.decode_step(rows, tokens, siblings)
+        figures = {"ms": round(1000 * step.seconds, 2), "times_the_least": round(step.seconds / step.least_seconds, 2)}
+        tell("a decode step", rows=rows, tokens=tokens, siblings=siblings, **figures)
+    del trainer, network, roofline
+    release()
+
+    plain_seconds = plain_loop(work)
+    tell("a plain loop", seconds=round(plain_seconds, 2), times_covey=round(plain_seconds / seconds, 2))
+    for peer in filter(importlib.util.find_spec, work.peers):
+        release()
+        their_seconds = run(peer, *sizes, steps=2, **overrides)[1]
+        tell(peer, seconds=round(their_seconds, 2), times_covey=round(their_seconds / seconds, 2))
+
+
+def plain_loop(work: GpuWork) -> float:
+    """Seconds for a step as one would first write it: `generate` on all the rows, then a group at a time."""
+    model = random_model(work.shape).cuda()
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-6, fused=True)
+
+    def step() -> None:
+        prompts = torch.randint(1, model.config.vocab_size, (work.prompts, work.prompt)).cuda()
+        prompts = prompts.repeat_interleave(work.group, 0)
+        options = {"do_sample": True, "top_k": 0, "max_new_tokens": work.completion, "pad_token_id": 0}
+        with torch.autocast("cuda", torch.bfloat16):
+            sampled = model.generate(prompts, attention_mask=torch.ones_like(prompts), **options)
+        for ids in sampled.split(work.group):
+            completions = ids[:, work.prompt :]
+            rewards = torch.tensor(variety(completions.tolist())).cuda()
+            advantages = (rewards - rewards.mean()) / (rewards.std() + 1e-4)
+            with torch.autocast("cuda", torch.bfloat16):
+                logits = model(ids[:, :-1], logits_to_keep=completions.shape[1], use_cache=False).logits
+            logprobs = logits.float().log_softmax(-1).gather(2, completions[..., None])[..., 0]
+            (-(advantages[:, None] * logprobs).mean() / work.prompts).backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return min(seconds_of(step, model.device) for _ in range(2))
 
 
 def scaling(overrides: dict[str, Any]) -> None:

@@ -17,6 +17,7 @@ _COMMANDS = {
     "rloo": ("train", "Train with RLOO."),
     "ppo": ("train", "Train with PPO."),
     "eval": ("evaluate", "Score a model, or compare two, without training."),
+    "check": ("check", "Hold the fast paths to the plain ones on this machine, and time them."),
     "report": ("report", "Draw a run, or compare runs."),
 }
 

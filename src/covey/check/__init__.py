@@ -1,0 +1,1 @@
+"""What `covey check` and the benchmarks measure."""
