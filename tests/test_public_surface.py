@@ -17,7 +17,8 @@ from tests.run.released import TURNS
 WITH_A_JOB_NOW = [
     name
     for name in """full_determinism hub_strategy ignore_data_skip log_level log_unique_prompts logging_dir
-    restore_callback_states_from_checkpoint save_only_model wandb_log_unique_prompts""".split()  # noqa: SIM905
+    restore_callback_states_from_checkpoint save_only_model wandb_log_unique_prompts vllm_group_port
+    vllm_server_base_url vllm_server_host vllm_server_port vllm_server_timeout""".split()  # noqa: SIM905
     if ALIASES.get(name, name) in covey.GRPOConfig.__dataclass_fields__
 ]
 PINNED = Path(__file__).with_name("public-surface.json")

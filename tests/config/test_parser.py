@@ -45,11 +45,11 @@ def typed(*values):
 @pytest.mark.parametrize("options", [{}, {"fail_with_unknown_args": False}, {"return_remaining_strings": True}])
 def test_options_with_no_job_reach_the_config_with_their_types(options):
     line = recipe("do_eval: yes\ndataset_num_proc: 2\nexp_name: 007\nlabel_names: [a]\ndo_predict: true")
-    line += " --do_train --do-predict f --local-rank=-1 --vllm_server_timeout 3 --no_dataloader_pin_memory"
+    line += " --do_train --do-predict f --local-rank=-1 --entropy_target 3 --no_dataloader_pin_memory"
     line += ' --fsdp_config {"a":1} --ignore_bias_buffers'
     script, args = parse((ScriptArguments, GRPOConfig), line, **options)[:2]
     assert typed(args.do_train, args.do_eval, args.do_predict) == typed(True, True, False)
-    assert typed(args.dataset_num_proc, args.vllm_server_timeout, args.exp_name) == typed(2, 3.0, "007")
+    assert typed(args.dataset_num_proc, args.entropy_target, args.exp_name) == typed(2, 3.0, "007")
     assert (args.label_names, args.fsdp_config, args.dataloader_pin_memory) == (["a"], {"a": 1}, False)
     assert args.local_rank == -1 and script.ignore_bias_buffers is True
 

@@ -1,5 +1,6 @@
 """A real vLLM engine."""
 
+import importlib
 import os
 
 import psutil
@@ -15,18 +16,16 @@ from tests.run.test_resume import StopAt
 
 pytestmark = pytest.mark.vllm
 GAP = "sampling/sampling_logp_difference/max"
+SIZES = {"hidden_size": 128, "num_attention_heads": 2, "head_dim": 64, "initializer_range": 0.05}
 
 
 def vllm_trainer(folder, kind="grpo", family="llama", **options):
     engine = {"enforce_eager": True}
     if not torch.cuda.is_available():
         os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")
-        import vllm._custom_ops
-
-        vllm._custom_ops._supports_onednn = False  # this CPU build repacks weights, and then cannot reload them
+        importlib.import_module("tests.engines.vllm_cpu")
         engine["kv_cache_memory_bytes"] = 64 << 20
-    sizes = {"hidden_size": 128, "num_attention_heads": 2, "head_dim": 64, "initializer_range": 0.05}
-    model = wrapped.model(family, **sizes) if family in wrapped.FAMILIES else tiny.model(family, **sizes)
+    model = wrapped.model(family, **SIZES) if family in wrapped.FAMILIES else tiny.model(family, **SIZES)
     settings = {"use_vllm": True, "vllm_engine_kwargs": engine, "vllm_gpu_memory_utilization": 0.05, "bf16": False}
     return tiny.trainer(
         kind, folder, model=model, use_cpu=False, **settings | {"max_steps": 4, "learning_rate": 3e-3} | options

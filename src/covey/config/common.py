@@ -1,7 +1,9 @@
 """The options that GRPO, RLOO and PPO share."""
 
+import re
 from dataclasses import dataclass
 from types import NoneType
+from typing import Any
 
 from covey.compat.training_arguments import TrainingArgumentsSurface
 from covey.config.fields import Options, option
@@ -11,6 +13,7 @@ POSITIVE = "(0, inf)"
 COUNT = "[1, inf)"
 SHARE = "[0, 1]"
 NOT_NEGATIVE = "[0, inf)"
+PORT = "[1, 65535]"
 WHEN = ("no", "steps", "epoch")
 OPTIMIZERS = (
     *("adamw_torch", "adamw_torch_fused", "sgd", "adafactor", "adagrad", "rmsprop"),
@@ -26,6 +29,9 @@ SCHEDULES = (
 CORRECTIONS = ("token_truncate", "token_mask", "sequence_truncate", "sequence_mask")
 LOG_LEVELS = ("passive", "detail", "debug", "info", "warning", "error", "critical")
 UPLOADS = ("end", "every_save", "checkpoint", "all_checkpoints")
+_NONE_IS_THE_DEFAULT = (  # released programs may pass it
+    *("vllm_server_host", "vllm_server_port", "vllm_server_timeout", "vllm_group_port", "vllm_tensor_parallel_size"),
+)
 LENGTH_HELP = "The most tokens in a completion, replies included. None leaves it to the model's context."
 
 
@@ -152,8 +158,14 @@ class ScalingOut(Options):
     fsdp: str | None = option(None, "full_shard (or true) shards with FSDP2.", free=True, also=bool | list)
     deepspeed: str | dict | None = option(None, "zero2, zero3, or a DeepSpeed config or its file.", free=True)
     ds3_gather_for_generation: bool = option(True, "Sample from gathered weights if they fit.", free=True)
-    use_vllm: bool = option(False, "Sample with vLLM, in the training process.")
-    vllm_mode: str = option("colocate", "Only colocate is supported.", free=True)
+    use_vllm: bool = option(False, "Sample with vLLM.")
+    vllm_mode: str = option("colocate", "colocate: in the training processes. server: from `vllm serve`.", free=True)
+    vllm_server_base_url: str | None = option(None, "Such as http://node2:8000. It replaces the next two.", free=True)
+    vllm_server_host: str = option("0.0.0.0", "The server's host; by default this machine.", free=True)
+    vllm_server_port: int = option(8000, "Its port.", PORT, free=True)
+    vllm_server_timeout: float = option(240.0, "Seconds to wait for it to start or to go on.", POSITIVE, free=True)
+    vllm_group_port: int = option(51216, "Where its workers meet the trainer, for NCCL.", PORT, free=True)
+    vllm_tensor_parallel_size: int = option(1, "The processes that share one colocated engine.", COUNT, free=True)
     vllm_model_impl: str = option("vllm", "vLLM's model code, or transformers'.", ("vllm", "transformers"), free=True)
     vllm_gpu_memory_utilization: float = option(0.3, "vLLM's share of the device's memory.", "(0, 1]", free=True)
     vllm_max_model_length: int | None = option(None, "By default the run's longest row.", COUNT, free=True)
@@ -230,6 +242,9 @@ class TrainerConfig(
 
     def _check(self) -> None:
         self.output_dir = self.output_dir or "trainer_output"
+        for name in _NONE_IS_THE_DEFAULT:
+            if getattr(self, name) is None:
+                setattr(self, name, getattr(ScalingOut, name))
         super()._check()
 
     def _conflicts(self) -> list[str]:
@@ -250,17 +265,31 @@ class TrainerConfig(
             "max_steps is 0, which would train nothing": self.max_steps == 0,
             "sync_ref_model needs a reference, so set beta above 0": self.sync_ref_model and not self.beta,
             "dynamic_sampling needs num_generations of 2 or more": self.dynamic_sampling and self.num_generations < 2,
-            "a vLLM server is not supported, so use vllm_mode='colocate'": self.use_vllm
-            and self.vllm_mode != "colocate",
             "the best checkpoint is found by evaluating, so set eval_strategy": wants_best
             and self.eval_strategy == "no",
             "dr_grpo divides by max_completion_length, so set that": self.max_completion_length is None
             and getattr(self, "loss_type", None) == "dr_grpo",
             "reward_weights must be finite numbers": not all(map(_is_number, self.reward_weights or ())),
         }
+        rules |= self._vllm_rules() if self.use_vllm else {}
         for name in dictionaries:
             rules[f"{name}_kwargs must be a dictionary or JSON"] = isinstance(getattr(self, f"{name}_kwargs"), str)
         return [rule for rule, broken in rules.items() if broken]
+
+    def _vllm_rules(self) -> dict[str, Any]:
+        url = self.vllm_server_base_url if self.vllm_mode == "server" else None
+        engine = self.vllm_engine_kwargs if isinstance(self.vllm_engine_kwargs, dict) else {}
+        size = self.vllm_tensor_parallel_size
+        return {
+            "vllm_mode must be colocate or server": self.vllm_mode not in ("colocate", "server"),
+            "vllm_server_base_url must start with http:// or https://": url and not re.match(r"https?://[^/]", url),
+            "vllm_server_base_url is saved with the run, so it cannot hold a password: use VLLM_API_KEY": (
+                url and "@" in url
+            ),
+            "set vllm_tensor_parallel_size, not tensor_parallel_size in vllm_engine_kwargs": (
+                engine.get("tensor_parallel_size", size) != size
+            ),
+        }
 
 
 def _is_number(value: object) -> bool:

@@ -18,13 +18,13 @@ _TYPES = ("auto", "bfloat16", "float16", "float32")
 _IDLE_TYPES: dict[Any, str] = {
     int | None: """
         dataloader_num_workers dataloader_prefetch_factor dataset_num_proc ddp_bucket_cap_mb eval_accumulation_steps
-        local_rank torch_empty_cache_steps vllm_group_port vllm_server_port vllm_tensor_parallel_size""",
+        local_rank torch_empty_cache_steps""",
     float | None: """
         entropy_coef_delta entropy_coef_max entropy_coef_min entropy_target label_smoothing_factor neftune_noise_alpha
-        off_policy_mask_threshold vllm_server_timeout""",
+        off_policy_mask_threshold""",
     str | None: """
         exp_name length_column_name log_completions_hub_repo logging_dir
-        trackio_bucket_id trackio_space_id vllm_device vllm_server_base_url vllm_server_host""",
+        trackio_bucket_id trackio_space_id vllm_device""",
     list[str] | None: "include_for_metrics label_names optim_target_modules",
 }
 IDLE_HINTS = {name: hint for hint, names in _IDLE_TYPES.items() for name in names.split()}
@@ -45,7 +45,8 @@ _ADDED_TO_PPO = """
     mask_truncated_completions min_p model_init_kwargs num_completions_to_print num_generations num_generations_eval
     ref_model_mixup_alpha ref_model_sync_steps repetition_penalty reward_weights shuffle_dataset sync_ref_model target
     top_k top_p use_vllm value_model_path vllm_enable_sleep_mode vllm_gpu_memory_utilization vllm_max_model_length
-    vllm_mode vllm_model_impl router_aux_loss_coef"""
+    vllm_mode vllm_model_impl router_aux_loss_coef vllm_group_port vllm_server_base_url vllm_server_host
+    vllm_server_port vllm_server_timeout vllm_tensor_parallel_size"""
 _ADDED = {
     GRPOConfig: (_ADDED_TO_ALL, _FROM_PPO),
     RLOOConfig: (_ADDED_TO_ALL, _FROM_PPO, _FROM_GRPO, "num_mini_batches"),

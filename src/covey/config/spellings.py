@@ -41,8 +41,7 @@ _IDLE = """
     length_column_name liger_kernel_config local_rank log_level_replica log_multimodal log_on_each_node
     logging_nan_inf_filter pad_to_multiple_of prediction_loss_only torch_empty_cache_steps trackio_bucket_id
     trackio_space_id trackio_static_space_id transformers_continuous_batching_config use_cache use_liger_kernel
-    use_liger_loss use_transformers_continuous_batching use_transformers_paged vllm_device vllm_group_port
-    vllm_server_base_url vllm_server_host vllm_server_port vllm_server_timeout
+    use_liger_loss use_transformers_continuous_batching use_transformers_paged vllm_device
     """.split()  # noqa: SIM905
 _READ_AS = {"dataloader_num_workers": 0, "do_eval": False, "do_predict": False, "do_train": False}
 
@@ -79,7 +78,6 @@ ONLY_OFF: dict[str, tuple[Any, str]] = {
     "gradient_checkpointing_use_reentrant": (False, "activations are checkpointed without it"),
     "model_adapter_name": (None, "the active adapter is trained"),
     "ref_adapter_name": (None, "the reference is the starting policy, or ref_model"),
-    "vllm_tensor_parallel_size": (1, "each process runs a whole vLLM engine"),
     "vllm_structured_outputs_regex": (None, "constrained samples would not follow the policy"),
 }
 

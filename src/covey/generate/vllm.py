@@ -4,102 +4,59 @@ import os
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.utils import parametrize
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM
 
 from covey.errors import UsageError
 from covey.generate.draws import Filters
 from covey.generate.protocol import LINGER, Job, Key, Request, RequestQueue
-from covey.models.classes import skeleton
+from covey.generate.vllm_sampling import Sampling, Written
+from covey.generate.vllm_weights import Gather, check_model, merged_weights, served_model, ties_embeddings
 from covey.models.network import Network, unwrapped
-from covey.models.towers import text_only_name
 from covey.trace import Segment
 
+if TYPE_CHECKING:
+    from covey.parallel.teams import Team
 
-def served_model(model: Any) -> Any:
-    """What vLLM is told that it runs. Of a wrapped model that is the language model, which needs no processor."""
-    base = unwrapped(model)
-    text_config = base.config.get_text_config()
-    if text_config is base.config:
-        return base
-    if type(text_config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
-        raise UsageError(
-            f"use_vllm gives vLLM the language model alone, but that of {type(base).__name__} has no class of its "
-            "own. Sample without use_vllm."
-        )
-    served = skeleton(AutoModelForCausalLM, text_config)
-    served.config.tie_word_embeddings = base.get_output_embeddings().weight is base.get_input_embeddings().weight
-    return served
-
-
-def merged_weights(model: Any, served: Any) -> Iterator[tuple[str, Tensor]]:
-    """The weights under their names in a checkpoint of `served`. LoRA is added in new tensors, not to the base."""
-    from transformers.core_model_loading import revert_weight_conversion
-
-    base = unwrapped(model)
-    adapted = {name: module for name, module in base.named_modules() if hasattr(module, "base_layer")}
-    plain = {}
-    for name, weight in base.named_parameters():
-        if "lora_" not in name and ".original_module." not in name:
-            parts = name.replace(".base_layer", "").split(".")
-            if "modules_to_save" in parts:
-                del parts[parts.index("modules_to_save") : parts.index("modules_to_save") + 2]
-            plain[".".join(parts)] = weight.detach()
-    if type(served) is not type(base):
-        plain = {alone: weight for name, weight in plain.items() if (alone := text_only_name(base, name))}
-        adapted = {alone: module for name, module in adapted.items() if (alone := text_only_name(base, name))}
-    layers = {id(plain[f"{name}.weight"]): module for name, module in adapted.items()}
-    for name, weight in revert_weight_conversion(served, plain).items():
-        if module := layers.pop(id(weight), None):
-            weight = weight.float() + sum(module.get_delta_weight(a) for a in module.active_adapters if a in module.r)
-        yield name, weight
-    if layers:
-        raise UsageError("An adapted layer is stored in another shape than it is run in, so vLLM cannot be given it.")
-
-
-def check_model(model: Any) -> None:
-    configs = getattr(model, "peft_config", {}).values()
-    unusual = ("use_dora", "target_parameters", "lora_bias", "trainable_token_indices", "alora_invocation_tokens")
-    if any(config.peft_type != "LORA" or any(getattr(config, name, None) for name in unusual) for config in configs):
-        raise UsageError("With use_vllm the adapter must be plain LoRA on layers.")
-    if getattr(unwrapped(model), "is_quantized", False):
-        raise UsageError("use_vllm does not take quantised weights.")
-    if any(map(parametrize.is_parametrized, model.modules())):
-        raise UsageError("use_vllm does not take parametrized layers, as vLLM is given the stored weights.")
+Asked = tuple[list[int], dict[str, Any]]  # a context, and its sampling parameters
 
 
 class VLLMGenerator:
-    """Hands the requests that are waiting to a vLLM engine, as one batch. options: for `vllm.LLM`."""
+    """Hands the requests that are waiting to a vLLM engine, as one batch. options: for `vllm.LLM`.
 
-    def __init__(self, network: Network, filters: Filters, stop_ids: list[int], options: dict[str, Any]) -> None:
-        os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")
-        os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
-        os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
-        os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # weights are handed over by reference
+    team: the processes over which the engine is split. Each runs a scheduler of its own, and those must take the same
+    steps. So they sample in rounds: all pool their requests, all submit the whole pool, and each takes its own results.
+    """
+
+    def __init__(
+        self,
+        network: Network,
+        filters: Filters,
+        stop_ids: list[int],
+        options: dict[str, Any],
+        team: "Team | None" = None,
+        gather: Gather = Tensor.detach,
+    ) -> None:
         launched = int(os.environ.get("WORLD_SIZE", 1)) > 1
-        if not launched:
-            os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-            os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
-        try:
-            import vllm
-        except ImportError as error:
-            raise UsageError("use_vllm needs vLLM: install Covey's `vllm` extra.") from error
+        self.vllm = _library(launched)
         check_model(network.policy.model)
-        self.vllm = vllm
-        # vLLM gives log-probs either before the temperature or after the filters. Only the former fit a filtered draw.
-        self.gives_raw_logprobs = filters != Filters()
+        self.team = team
+        self.gather = gather
+        self.gives_raw_logprobs = Sampling(filters, stop_ids, network.temperature).needs_raw_logprobs
         self.sample_with(filters, stop_ids, network.temperature)
         self.sleeps = options.get("enable_sleep_mode", False)
         self.asleep = False
         self.tokens_computed = 0
         self._queue = RequestQueue(self._step, LINGER)
+        self._is_in_step = True  # with the team: no round has broken off
         self.served = model = served_model(network.policy.model)
-        config = type(model.config).from_dict(model.config.to_dict() | {"architectures": [type(model).__name__]})
+        as_served = {
+            "architectures": [type(model).__name__],
+            "tie_word_embeddings": ties_embeddings(network.policy.model),
+        }
+        config = type(model.config).from_dict(model.config.to_dict() | as_served)
         # For a model that it runs through transformers, vLLM patches the class that the trainer runs too.
         type(model.base_model).do_not_compile = True
         self.folder = tempfile.TemporaryDirectory()
@@ -111,42 +68,66 @@ class VLLMGenerator:
             "generation_config": "vllm",
             "logprobs_mode": "raw_logprobs" if self.gives_raw_logprobs else "processed_logprobs",
             "distributed_executor_backend": "external_launcher" if launched else "uni",
+            "tensor_parallel_size": team.size if team else 1,
         }
-        self.engine = vllm.LLM(self.folder.name, **defaults | options)
+        if hasattr(getattr(self.vllm, "EngineArgs", None), "enable_extensible_kv_cache"):  # from 0.34 on
+            defaults["enable_extensible_kv_cache"] = False  # it would cap torch's allocator, for the trainer too
+        self.engine = self.vllm.LLM(self.folder.name, **defaults | options)
+
+    @property
+    def description(self) -> str:
+        return f"vLLM, each engine on {self.team.size} processes" if self.team and self.team.size > 1 else "vLLM"
 
     def sample_with(self, filters: Filters, stop_ids: list[int], temperature: float) -> None:
         """For the requests from now on."""
-        if filters != Filters() and not self.gives_raw_logprobs:
+        sampling = Sampling(filters, stop_ids, temperature)
+        if sampling.needs_raw_logprobs and not self.gives_raw_logprobs:
             raise UsageError(
                 "This vLLM engine was started with no filter, so it would report the filtered log-probs. Set top_k, "
                 "top_p, min_p or repetition_penalty before the trainer is made; they can then be changed."
             )
-        self.filters = filters
-        self.stop_ids = stop_ids
-        self.temperature = temperature
+        self.sampling = sampling
         self.logprob_temperature = 1.0 if self.gives_raw_logprobs else temperature
 
     @contextmanager
     def serving(self, network: Network, rows: int) -> Iterator[None]:
-        """The engine has its own limit on rows."""
+        """Every process must call it, even with nothing to ask. The engine has its own limit on rows."""
+        self.tokens_computed = 0
+        try:
+            self._together(self._wake)
+            self._together(lambda: self.send_weights(network))
+            with self._serving_the_team():
+                yield
+        finally:
+            if self.sleeps and not self.asleep:
+                self.engine.sleep(level=1)
+                self.asleep = True
+
+    def _together(self, work: Any) -> None:
+        """If one process has failed by now, none goes on to wait for it in a gather or a round."""
+        self.team.world.together(work) if self.team else work()
+
+    def _wake(self) -> None:
         if self.asleep:
             torch.cuda.empty_cache()
             self.engine.wake_up()
             self.asleep = False
-        self.tokens_computed = 0
-        try:
-            self.send_weights(network)
-            yield
-        finally:
-            if self.sleeps:
-                self.engine.sleep(level=1)
-                self.asleep = True
 
     @torch.no_grad()
     def send_weights(self, network: Network) -> None:
-        weights = merged_weights(network.policy.model, self.served)
+        weights = merged_weights(network.policy.model, self.served, self.gather)
         self.engine.collective_rpc("reload_weights", kwargs={"weights_iterator": weights})
         self.engine.reset_prefix_cache()
+
+    @contextmanager
+    def _serving_the_team(self) -> Iterator[None]:
+        """A process whose episodes have ended, or failed, runs its part of the engine until the others are done."""
+        self._is_in_step = True
+        try:
+            yield
+        finally:
+            while self._is_in_step and self._round(None) is not None:
+                pass
 
     async def generate(self, request: Request) -> Segment:
         return await self._queue.submit(request)
@@ -154,30 +135,41 @@ class VLLMGenerator:
     def forget(self, key: Key) -> None:
         """The engine's prefix cache looks after itself."""
 
-    @torch.no_grad()
     def _step(self, jobs: list[Job]) -> bool:
-        prompts = [{"prompt_token_ids": list(job.request.context.path())} for job in jobs]
-        results = self.engine.generate(prompts, [self._settings(job.request) for job in jobs], use_tqdm=False)
-        for job, result in zip(jobs, results, strict=True):
+        asked = [(list(job.request.context.path()), self.sampling.parameters(job.request)) for job in jobs]
+        for job, result in zip(jobs, self._round(asked) or (), strict=True):
             (output,) = result.outputs
             ids = list(output.token_ids)
             self.tokens_computed += len(result.prompt_token_ids) - (result.num_cached_tokens or 0) + len(ids) - 1
-            logprobs = [table[token].logprob for token, table in zip(ids, output.logprobs, strict=True)]
-            length = job.request.stop_in(ids)  # the engine has no tokenizer, so it writes on past a stop string
-            job.answer(ids[:length], logprobs[:length])
+            Written(ids, [table[token].logprob for token, table in zip(ids, output.logprobs, strict=True)]).answer(job)
         return False
 
-    def _settings(self, request: Request) -> Any:
-        return self.vllm.SamplingParams(
-            temperature=self.temperature,
-            top_k=self.filters.top_k,
-            top_p=self.filters.top_p,
-            min_p=self.filters.min_p or 0.0,
-            repetition_penalty=self.filters.repetition_penalty,
-            max_tokens=request.max_tokens,
-            stop_token_ids=self.stop_ids,
-            ignore_eos=True,  # the stop ids alone end a turn
-            seed=int(np.random.SeedSequence((*request.key, request.offset)).generate_state(1)[0]),
-            logprobs=0,
-            detokenize=False,
-        )
+    @torch.no_grad()
+    def _round(self, mine: list[Asked] | None) -> list[Any] | None:
+        """mine: None once this process is done. Returns its results, or None once the whole team is done."""
+        self._is_in_step = False
+        shares = self.team.gather(mine) if self.team else [mine]
+        if all(share is None for share in shares):
+            return None
+        pool = [asked for share in shares for asked in share or ()]
+        prompts = [{"prompt_token_ids": context} for context, _ in pool]
+        settings = [self.vllm.SamplingParams(**parameters, detokenize=False) for _, parameters in pool]
+        results = self.engine.generate(prompts, settings, use_tqdm=False) if pool else []
+        self._is_in_step = True
+        first = sum(len(share or ()) for share in shares[: self.team.rank if self.team else 0])
+        return results[first : first + len(mine or ())]
+
+
+def _library(launched: bool) -> Any:
+    os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")
+    os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
+    os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
+    os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # weights are handed over by reference
+    if not launched:
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+    try:
+        import vllm
+    except ImportError as error:
+        raise UsageError("use_vllm needs vLLM: install Covey's `vllm` extra.") from error
+    return vllm

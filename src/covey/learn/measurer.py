@@ -135,8 +135,9 @@ class Measurer:
         if generator.largest_gap is not None and not mean_gap <= generator.largest_gap:
             raise TrainingError(
                 f"The sampler's log-probs are {mean_gap:.3g} from the trainer's on average, over the limit of "
-                f"{generator.largest_gap:g}: it is not sampling from the present weights. If the gap is known to be "
-                "rounding, raise vllm_max_logprob_gap."
+                f"{generator.largest_gap:g}: it is not sampling from the present weights. A vLLM server must run the "
+                "model that is trained, for this run alone. If the gap is known to be rounding, raise "
+                "vllm_max_logprob_gap."
             )
         if generator.correction is None:
             return None, metrics

@@ -1,6 +1,7 @@
 """The lines with which a run says what it is about to do."""
 
 from covey.generate.vllm import VLLMGenerator
+from covey.generate.vllm_server import ServerGenerator
 from covey.models.network import Backbone, Batching, Capability
 from covey.run.run import Run
 
@@ -10,7 +11,8 @@ def opening_lines(run: Run, steps: int) -> list[str]:
     world = run.world
     precision = str(network.autocast or next(network.parameters()).dtype).removeprefix("torch.")
     processes = f", {world.size} processes under {run.engine.name}" if world.size > 1 else ""
-    generator = "; sampling with vLLM" if isinstance(run.sampler.generator, VLLMGenerator) else ""
+    sampler = run.sampler.generator
+    generator = f"; sampling with {sampler.description}" if isinstance(sampler, VLLMGenerator | ServerGenerator) else ""
     lines = [
         f"Covey {run.algorithm.name.upper()} on {run.model_name or type(network.policy.model).__name__}",
         f"Device: {world.device}, {precision}{processes}",

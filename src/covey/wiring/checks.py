@@ -14,6 +14,7 @@ from covey.errors import UsageError
 from covey.generate import options as sampling
 from covey.models.loading import is_name
 from covey.rollout.reward_model import RewardModel, is_reward_model
+from covey.wiring.vllm import tell_of_unused_options
 
 # A script may well keep a value of its own under a plain word, such as `target`.
 _ANY_ALGORITHMS = {f.name for c in (GRPOConfig, RLOOConfig, PPOConfig) for f in dataclasses.fields(c) if "_" in f.name}
@@ -54,6 +55,8 @@ def with_a_tokenizer_each(given: Arguments, changed: Collection[str]) -> Argumen
 
 
 def tell_of_unused(args: TrainerConfig, given: Arguments) -> None:
+    if args.use_vllm or given.train_dataset is not None:  # a baseline has its trainer's options, and no vLLM
+        tell_of_unused_options(args)
     if given.ref_model is not None and not args.beta:
         log.warning("ref_model is not used, as beta (kl_coef) is 0. Raise that, or leave ref_model out.")
     if given.optimizer is not None:

@@ -9,6 +9,7 @@ from covey.config.plan import BATCH_OPTIONS, LENGTH_OPTIONS
 from covey.errors import UsageError
 from covey.parallel.engine import Engine, trained_weights
 from covey.run.run import Run
+from covey.wiring import vllm
 
 WEIGHTS = "the weights that train"
 
@@ -30,8 +31,7 @@ OF_THE_LENGTH = {
 USED_IN_LOADING = {
     *("seed", "sft_model_path", "reward_model_path", "value_model_path", "model_init_kwargs", "trust_remote_code"),
     *("use_cpu", "bf16", "fp16", "tf32", "full_determinism", "ddp_backend", "ddp_timeout", "fsdp", "deepspeed"),
-    *("use_vllm", "vllm_model_impl", "vllm_gpu_memory_utilization", "vllm_max_model_length"),
-    *("vllm_enable_sleep_mode", "vllm_engine_kwargs"),
+    *("use_vllm", "vllm_mode", "vllm_max_model_length", *vllm.OF_THE_ENGINE, *vllm.OF_THE_SERVER),
 }
 _USED_IN_OPENING = {"output_dir", "report_to", "logging_dir"}
 

@@ -23,11 +23,13 @@ from covey.models.routers import NO_ROUTER, find_routers
 from covey.parallel.choosing import launcher_flag
 from covey.parallel.engine import Engine
 from covey.run.callbacks import Callbacks
+from covey.wiring.vllm import check_tensor_parallel_size
 
 _ONLY_IN_SOME_PLANS = ("generation_batch_size", "steps_per_generation", "num_mini_batches")
 
 
 def plan_of(args: TrainerConfig, algorithm: type[Algorithm[Any]], processes: int) -> Plan:
+    check_tensor_parallel_size(args, processes)
     return Plan.of(
         args,
         processes=processes,
