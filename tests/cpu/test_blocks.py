@@ -1,4 +1,4 @@
-"""The small operations in C."""
+"""The small operations in C, and linear layers under autocast."""
 
 from contextlib import contextmanager
 
@@ -7,10 +7,14 @@ import torch
 
 from covey.cpu import blocks, build
 from tests.block_checks import BlockChecks
+from tests.linear_checks import LinearChecks
 
-pytestmark = pytest.mark.skipif(not blocks.are_built(), reason="no compiler")
+
+class TestLinears(LinearChecks):
+    device = torch.device("cpu")
 
 
+@pytest.mark.skipif(not blocks.are_built(), reason="no compiler")
 class TestInC(BlockChecks):
     device = torch.device("cpu")
 

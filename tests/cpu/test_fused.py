@@ -148,3 +148,18 @@ def test_bf16_on_a_cpu_without_its_instructions_says_that_it_will_be_slow(has_in
     assert "will be slow" not in said.text
     tiny.trainer(bf16=True)
     assert ("will be slow" in said.text) != has_instructions
+
+
+def test_an_update_in_bf16_casts_a_weight_once_unless_that_would_cost_memory():
+    casts, weights = [], []
+    for checkpointing in (False, True):
+        trainer = tiny.sgd_trainer(bf16=True, gradient_checkpointing=checkpointing, max_tokens_per_microbatch=40)
+        trainer.update(trainer.sample())
+        rollouts = trainer.sample()
+        with torch.profiler.profile(record_shapes=True) as profile:
+            trainer.update(rollouts)
+        events = [(event.name, event.input_shapes[:1], event.input_dtypes[:1]) for event in profile.events()]
+        casts.append(events.count(("aten::_to_copy", [[16, 32]], ["float"])))  # the keys' and values' of two layers
+        weights.append(tiny.weights(trainer.model))
+    assert casts[0] == 4 and casts[1] >= 16
+    torch.testing.assert_close(*weights, rtol=0, atol=0)

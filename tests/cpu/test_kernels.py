@@ -1,5 +1,6 @@
 """Each kernel in C against torch."""
 
+import copy
 import os
 import platform
 import shutil
@@ -13,7 +14,8 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 
-from covey.cpu import blocks, build
+from covey import trials
+from covey.cpu import blocks, build, forest_attention, linear
 from covey.cpu.linear import _by_torch, _checked_product, few_rows_linear
 from covey.functional._tile import CpuTile, check_tile
 from covey.generate.cpu_decode import attention_kernel
@@ -81,6 +83,40 @@ def test_softmax_with_its_logprobs_and_entropy(rows, size, scale, in_place):
     ours = out, found.logprobs(first), found.entropy
     theirs = expected.probs, expected.logits[:, 0], expected.entropy()
     torch.testing.assert_close(ours, theirs, atol=2e-5 * max(abs(scale), 1), rtol=1e-5, check_dtype=False)
+
+
+@pytest.mark.parametrize("size", [1, 35, 20_001])
+def test_softmax_in_bf16_is_that_in_fp32_rounded_once(size):
+    torch.manual_seed(0)
+    x, factors = (3 * torch.randn(4, size)).bfloat16(), torch.randn(4)
+    wide, from_half = torch.empty(2, 4, size)
+    expected = blocks.softmax(x.float(), wide, 0.7, factors)
+    torch.testing.assert_close(wide, factors[:, None] * (0.7 * x.float()).softmax(-1))
+    torch.testing.assert_close(blocks.softmax(x, from_half, 0.7, factors), expected, rtol=0, atol=0)
+    blocks.softmax(x, x, 0.7, factors)
+    assert from_half.equal(wide) and x.equal(wide.bfloat16())
+
+
+@pytest.mark.parametrize(
+    ("file", "kernel", "find"),
+    [
+        (blocks, "softmax", lambda: blocks.are_built.__wrapped__()),
+        (forest_attention, "forward", lambda: forest_attention._tried_kernels.__wrapped__(16)),
+        (forest_attention, "backward", lambda: forest_attention._tried_kernels.__wrapped__(16)),
+        (linear, "linear", lambda: _checked_product.__wrapped__(torch.float32)),
+    ],
+)
+def test_a_kernel_that_misreads_its_input_is_not_used(file, kernel, find, monkeypatch, said):
+    def library(*name, **constants):
+        kernels = copy.copy(build.library(*name, **constants))
+        right = getattr(kernels, kernel)
+        setattr(kernels, kernel, lambda x, *rest: right(x.roll(1), *rest))
+        return kernels
+
+    monkeypatch.setattr(trials, "outcomes", {})
+    assert find() and list(trials.outcomes.values()) == [None]
+    monkeypatch.setattr(file, "library", library)
+    assert not find() and "failed its check" in said.text and "Tensor-likes are not" in said.text
 
 
 def test_a_tile_and_a_draw_by_that_kernel_are_the_plain_ones():

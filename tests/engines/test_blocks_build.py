@@ -9,7 +9,7 @@ import tempfile
 import pytest
 import torch
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.triton]
 
 FP32, BF16, FP16 = torch.float32, torch.bfloat16, torch.float16
 _POINTERS = {FP32: "*fp32", BF16: "*bf16", FP16: "*fp16"}

@@ -1,4 +1,4 @@
-"""The small operations in Triton."""
+"""The small operations in Triton, and linear layers under autocast."""
 
 from contextlib import contextmanager
 
@@ -7,8 +7,13 @@ import torch
 
 from covey.models import formulas
 from tests.block_checks import BlockChecks, assert_same_function, plain_norm
+from tests.linear_checks import LinearChecks
 
 pytestmark = pytest.mark.gpu
+
+
+class TestLinears(LinearChecks):
+    device = torch.device("cuda", 0)
 
 
 class TestInTriton(BlockChecks):

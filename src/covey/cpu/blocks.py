@@ -1,11 +1,13 @@
 """The kernels of blocks.c as functions, for which `are_built()` must hold. This is `Kernels` of models/blocks.py."""
 
+import functools
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from covey import trials
 from covey.cpu.build import library
 from covey.strides import by_rows, rows_of
 
@@ -15,8 +17,10 @@ WIDEST = 16384  # a norm's row lies on a thread's stack
 _RUN = 32  # rows whose share of a norm's weight gradient one thread sums
 
 
+@functools.cache
 def are_built() -> bool:
-    return _kernels() is not None
+    """And the softmax is right. models/block_trials.py tries the kernels of a layer."""
+    return _kernels() is not None and trials.passes("The C kernel for the softmax", _try_softmax)
 
 
 def _kernels() -> Any:
@@ -93,6 +97,21 @@ def softmax(x: Tensor, out: Tensor | None, scale: float = 1.0, factors: Tensor |
     factors = None if factors is None else factors.float().contiguous()
     _kernels().softmax(*_typed(x.contiguous(), out), factors, summary, *x.shape, torch.get_num_threads(), scale)
     return Distribution(*summary.T.contiguous())
+
+
+def _try_softmax() -> None:
+    numbers = 3 * torch.randn(3, 50, generator=torch.Generator().manual_seed(0), dtype=torch.float32, device="cpu")
+    factors = numbers[:, 0]
+    for dtype in TYPES:
+        x = numbers.to(dtype)
+        out = torch.empty_like(x)
+        found = softmax(x, out, 0.7, factors)
+        logits = 0.7 * x.double()
+        logprobs = logits.log_softmax(-1)
+        ours = found.logprobs(logits[:, 0]), found.entropy.double()
+        expected = logprobs[:, 0], -(logprobs.exp() * logprobs).sum(-1)
+        torch.testing.assert_close(ours, expected, rtol=1e-5, atol=1e-5)
+        torch.testing.assert_close(out, (factors[:, None] * logprobs.exp()).to(dtype))
 
 
 class Copies(NamedTuple):

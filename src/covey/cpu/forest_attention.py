@@ -1,11 +1,13 @@
 """The kernels of forest_attention.c, which compute in fp32. Tensors are [tokens, heads, head size]."""
 
+import functools
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from covey import trials
 from covey.cpu.build import library
 from covey.cpu.products import suits_vectors
 
@@ -13,11 +15,45 @@ _LARGEST_HEAD = 512  # a block of queries lies on a thread's stack
 
 
 def kernels_for(query: Tensor, key: Tensor, value: Tensor) -> Any:
-    """None where they do not apply, or cannot be built."""
+    """None where they do not apply, cannot be built, or fail their trial."""
     size = query.shape[-1]
     applies = query.is_cpu and suits_vectors(query.dtype) and query.dtype == key.dtype == value.dtype
     fits = size % 16 == 0 and size <= _LARGEST_HEAD and size == key.shape[-1] == value.shape[-1]
-    return library("forest_attention", SIZE=size) if applies and fits else None
+    return _tried_kernels(size) if applies and fits else None
+
+
+@functools.cache
+def _tried_kernels(size: int) -> Any:
+    if (kernels := library("forest_attention", SIZE=size)) is None:
+        return None
+    with (  # a pass is under way, whose settings are not the trial's, and whose checkpoint must not count its tensors
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        torch.autocast("cpu", enabled=False),
+        torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach),
+    ):
+        return kernels if trials.passes("The C kernel for attention", lambda: _try(kernels, size)) else None
+
+
+def _try(kernels: Any, size: int) -> None:
+    """On a trunk of 30 tokens with two leaves of 20, in a window of 40, against a masked softmax in fp64."""
+    places = torch.arange(70, dtype=torch.int32, device="cpu")
+    in_first_leaf = (places >= 30) & (places < 50)
+    ends = torch.full_like(places, 70).masked_fill(in_first_leaf, 50)
+    positions = torch.where(places < 50, places, places - 20)
+    whole = WholeForest(kernels, size**-0.5, ends, positions, positions - 39)
+    sees = (places <= places[:, None]) & (places[:, None] < ends) & (positions >= whole.oldest[:, None])
+
+    numbers = torch.randn(70, 6, size, generator=torch.Generator().manual_seed(0), dtype=torch.float32, device="cpu")
+    query, key, value, d_out = numbers.split([2, 1, 1, 2], dim=1)
+    out, log_sum = whole.forward(query, key, value, None)
+    ours = out, *whole.backward(query, key, value, out, log_sum, d_out)
+
+    query, key, value = leaves = [x.double().requires_grad_() for x in (query, key, value)]
+    scores = whole.scale * query @ key[:, 0].T
+    plain = scores.masked_fill(~sees[:, None], -torch.inf).softmax(-1) @ value[:, 0]
+    expected = plain, *torch.autograd.grad(plain, leaves, d_out.double())
+    torch.testing.assert_close(ours, expected, rtol=1e-4, atol=1e-4, check_dtype=False)
 
 
 @dataclass(frozen=True)

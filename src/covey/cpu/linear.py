@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from covey.console import log
+from covey import trials
 from covey.cpu import products
 from covey.cpu.blocks import Copies, scatter_rows
 from covey.cpu.build import library
@@ -69,9 +69,9 @@ def _checked_product(dtype: torch.dtype) -> Callable[..., Tensor] | None:
         kernels.linear(x, weight, bias, out, *copies or (None, None), *sizes, narrows, torch.get_num_threads())
         return out
 
-    numbers = torch.randint(-2, 3, (3, 21, 24), generator=torch.Generator().manual_seed(0))  # so that sums are exact
-    x, weight, (bias, *_) = numbers[0], numbers[1], numbers[2].T
-    if not product(x.to(dtype), weight.to(dtype), bias.float()).long().equal(x @ weight.T + bias):
-        log.warning("The kernel for linear layers failed its check, so a slower way is used.")
-        return None
-    return product
+    def trial() -> None:
+        numbers = torch.randint(-2, 3, (3, 21, 24), generator=torch.Generator().manual_seed(0))  # sums are exact
+        x, weight, (bias, *_) = numbers[0], numbers[1], numbers[2].T
+        torch.testing.assert_close(product(x.to(dtype), weight.to(dtype), bias.float()).long(), x @ weight.T + bias)
+
+    return product if trials.passes("The C kernel for linear layers", trial) else None

@@ -88,9 +88,11 @@ class Learner:
             load = routing.load_for(parts) if routing else None
             # A compiled part would not notice the hooks that read its router come and go.
             compiled = [each for each in self.compiled if not (routing and routing.routers.are_in(each[0]))]
+            # Without checkpoints a pass holds all its casts of the weights at its peak, so keeping them adds nothing.
+            keeps_casts = len(parts) > 1 and self.checkpointing is None and not self.engine.shards_weights
             with (
                 network.kept.reusing([part.readings for part in parts if part]),
-                network.running(dropout=self.dropout, checkpointing=self.checkpointing),
+                network.running(dropout=self.dropout, checkpointing=self.checkpointing, keeps_casts=keeps_casts),
                 overridden("forward", compiled),
             ):
                 return [accumulate(part, load, number == len(parts)) for number, part in enumerate(parts, 1)]

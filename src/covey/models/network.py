@@ -20,6 +20,7 @@ from covey.functional._tile import LogitTransform, entropy_of
 from covey.models import attention
 from covey.models.forest import Reading
 from covey.models.fused import fused_blocks
+from covey.models.half_linears import half_linears
 from covey.models.inputs import Inputs
 from covey.models.kept import KeptOutputs
 from covey.models.overrides import overridden
@@ -239,10 +240,17 @@ class Network(nn.Module):
             return features, head(hidden.to(next(head.parameters()).dtype))[:, 0].float()
 
     @contextmanager
-    def running(self, *, dropout: bool = False, checkpointing: dict[str, Any] | None = None) -> Iterator[None]:
-        """Sets the models up for `read`. Checkpointing is Covey's own, as that of transformers needs dropout on."""
+    def running(
+        self, *, dropout: bool = False, checkpointing: dict[str, Any] | None = None, keeps_casts: bool = False
+    ) -> Iterator[None]:
+        """Sets the models up for `read`. Checkpointing is Covey's own, as that of transformers needs dropout on.
+
+        keeps_casts: as in `half_linears`.
+        """
         with ExitStack() as stack:
             stack.enter_context(dropout_mode(self, dropout))
+            if self.autocast is not None:
+                stack.enter_context(half_linears(self, keeps_casts))
             for backbone in self.backbones:
                 if backbone.has(Capability.SHARED_PREFIXES):
                     stack.enter_context(backbone.on_layouts())
