@@ -134,6 +134,12 @@ def test_filters_are_those_of_transformers(filters, theirs):
     assert ids_of(ours) == ids_of(sample(model, prompts, 4, generator=by_generate(filters))[0])
 
 
+@given(st.integers(0, 99), st.integers(1, 40), st.floats(0.05, 0.99))
+def test_top_p_after_top_k_needs_no_sort_of_the_vocabulary_also_with_ties(seed, top_k, top_p):
+    logits = torch.randn(8, 50, generator=torch.Generator().manual_seed(seed), dtype=torch.float64).round(decimals=1)
+    assert Filters(top_k, top_p)(logits).equal(Filters(top_p=top_p)(Filters(top_k)(logits)))
+
+
 def test_filters_shape_the_draw_but_not_the_logprob():
     logits = torch.tensor([[0.5, 0.3, 0.2]] * 3).log()
     tokens, logprobs, _ = draw(logits, Filters(top_k=2)(logits), torch.tensor([0.0, 0.6, 1 - 2**-24]))

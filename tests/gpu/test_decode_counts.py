@@ -12,6 +12,7 @@ from concurrent.futures import Future
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 from covey.check.stand_ins import random_model
 from covey.generate.draws import Filters
@@ -68,14 +69,25 @@ def test_a_step_takes_at_most_12_launches_a_layer_and_little_more_than_the_least
     assert 1 <= sum(launch.bytes for launch in launches) / least_bytes(64, 1024, 8) <= 1.3
 
 
+def small():
+    return random_model("30M", vocab_size=16, hidden_size=128, intermediate_size=64, num_hidden_layers=2)
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_lora_adds_no_launch_and_no_byte(dtype):
-    def model():
-        return random_model("30M", vocab_size=16, hidden_size=128, intermediate_size=64, num_hidden_layers=2).to(dtype)
-
-    adapted = get_peft_model(model(), LoraConfig(target_modules="all-linear"))
+    adapted = get_peft_model(small().to(dtype), LoraConfig(target_modules="all-linear"))
     launches = counted_step(adapted, 2, 32, 1)
-    assert launches == counted_step(model(), 2, 32, 1) and len(launches) <= 12 * LAYERS
+    assert launches == counted_step(small().to(dtype), 2, 32, 1) and len(launches) <= 12 * LAYERS
+
+
+def test_nor_does_qlora_where_the_card_has_room(tmp_path):
+    pytest.importorskip("bitsandbytes")
+    small().save_pretrained(tmp_path)
+    bits = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_compute_dtype=torch.bfloat16)
+    packed = AutoModelForCausalLM.from_pretrained(
+        tmp_path, quantization_config=bits, device_map="cuda:0", use_kernels=False
+    )
+    assert counted_step(get_peft_model(packed, LoraConfig()), 2, 32, 1) == counted_step(small(), 2, 32, 1)
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 from covey.concurrency import run_all
 from covey.generate.draws import Filters, draw_on_gpu
@@ -80,13 +81,13 @@ def test_logits_that_are_not_finite_give_a_real_token_with_a_logprob_that_shows_
     assert 0 <= tokens.item() < 3000 and not logprobs.isfinite().item()
 
 
-def assert_samples_are_the_models(model, autocast=None, tolerance=1e-4, **options):
+def assert_samples_are_the_models(model, autocast=None, tolerance=1e-4, expected_model=None):
     """Under graphs, with two siblings that share a page and a row alone."""
     prompts = [(4, 5, 6) * 6, (4, 5, 6) * 6, (7,)]
-    expected_model = tiny.nudged(model, 0)
+    expected_model = expected_model or tiny.nudged(model, 0)
     network = tiny.network(model.to(CUDA))
     network.autocast = autocast
-    generator = PagedGenerator(Filters(), [], graphs=Graphs(), **options)
+    generator = PagedGenerator(Filters(), [], graphs=Graphs())
     with generator.serving(network, rows=3):
         segments = run_all(generator.generate(Request(Segment(ids), 4, (row,))) for row, ids in enumerate(prompts))
     assert generator.graphs.usable
@@ -116,6 +117,25 @@ def test_graphs_stay_on_with_rotary_frequencies_that_follow_the_length(rope):
 @pytest.mark.parametrize(("autocast", "tolerance"), [(None, 1e-4), (torch.bfloat16, 0.1)])
 def test_graphs_stay_on_with_experts(autocast, tolerance):
     assert_samples_are_the_models(tiny.model("qwen3_moe", num_hidden_layers=1), autocast, tolerance)
+
+
+@pytest.mark.parametrize("room", [0.25, 0])
+def test_graphs_stay_on_with_4_bit_weights_unpacked_or_not(room, tmp_path, monkeypatch):
+    bitsandbytes = pytest.importorskip("bitsandbytes")
+    monkeypatch.setattr("covey.generate.linears._SHARE_FOR_COPIES", room)
+    expected = tiny.model(num_hidden_layers=1, hidden_size=64, head_dim=16, intermediate_size=64, initializer_range=0.1)
+    bits = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_compute_dtype=torch.bfloat16)
+    folder = tiny.saved(tmp_path, expected)
+    packed = AutoModelForCausalLM.from_pretrained(
+        folder, quantization_config=bits, device_map="cuda:0", use_kernels=False
+    )
+    for name, layer in packed.named_modules():
+        if isinstance(layer, bitsandbytes.nn.Linear4bit):
+            values = bitsandbytes.functional.dequantize_4bit(layer.weight.data, layer.weight.quant_state)
+            expected.get_submodule(name).weight.data = values.cpu()
+    packed, expected = (get_peft_model(model, LoraConfig(init_lora_weights=False)) for model in (packed, expected))
+    expected.load_state_dict({name: x for name, x in packed.state_dict().items() if "lora_" in name}, strict=False)
+    assert_samples_are_the_models(packed, torch.bfloat16, 0.05, expected)
 
 
 def test_a_model_too_large_to_copy_keeps_its_own_weights(monkeypatch):

@@ -31,11 +31,14 @@ class Filters:
         if seen is not None and self.repetition_penalty != 1:
             penalised = torch.where(logits < 0, logits * self.repetition_penalty, logits / self.repetition_penalty)
             logits = penalised.where(seen, logits)
+        ranked = None
         if 0 < self.top_k < logits.shape[1]:
-            logits = logits.masked_fill(logits < logits.topk(self.top_k).values[:, -1:], -torch.inf)
+            ranked = logits.topk(self.top_k).values
+            logits = logits.masked_fill(logits < ranked[:, -1:], -torch.inf)
         if self.top_p < 1:
-            ranked = logits.sort(descending=True).values
-            last_kept = (ranked.softmax(-1).cumsum(-1)[:, :-1] < self.top_p).sum(-1, keepdim=True)
+            ranked = logits.sort(descending=True).values if ranked is None else ranked
+            weights = (ranked - logits.logsumexp(-1, keepdim=True)).exp()  # of a total that has any ties with the last
+            last_kept = (weights.cumsum(-1)[:, :-1] < self.top_p).sum(-1, keepdim=True)
             logits = logits.masked_fill(logits < ranked.gather(1, last_kept), -torch.inf)
         if self.min_p:
             logits = logits.masked_fill((logits - logits.amax(-1, keepdim=True)).exp() < self.min_p, -torch.inf)

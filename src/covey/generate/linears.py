@@ -1,12 +1,13 @@
 """The model's linear layers as sampling runs them. The model's own weights are only read.
 
 LoRA is folded into a copy, and under autocast a copy is cast once. A CPU uses its kernel for few rows, and may keep the
-outputs for the update. A GPU merges what `merged.py` finds.
+outputs for the update. A GPU merges what `merged.py` finds, and unpacks 4-bit weights, if it has room for the copies.
 """
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -15,7 +16,7 @@ from torch import Tensor, nn
 from covey import trials
 from covey.cpu.linear import few_rows_linear
 from covey.generate.merged import Flow, SharedProduct, flow_of, leading_to, trial_pass
-from covey.models.linears import base_of, is_plain, is_plain_lora, lora_terms, matrix_of
+from covey.models.linears import base_of, is_4bit, is_plain, is_plain_lora, lora_terms, matrix_of
 from covey.models.network import Backbone, Network, layers_of
 from covey.models.overrides import overridden
 
@@ -34,59 +35,67 @@ class DecodingLinears:
 
     def swapped_in(self, network: Network) -> AbstractContextManager[None]:
         """Takes the present weights, and has the model use them this way for the length of the block."""
-        linears = list(_linears_of(network.policy.model, folds=True))
+        device = network.policy.device.type
         with torch.no_grad():
-            if network.policy.device.type == "cuda":
-                return _swapped(self._on_gpu(network, linears))
-            return _swapped(_on_cpu(network, linears, self.use_cpu_kernel and network.policy.device.type == "cpu"))
+            if device == "cuda":
+                return _swapped(self._on_gpu(network))
+            return _swapped(_on_cpu(network, by_kernel=self.use_cpu_kernel and device == "cpu"))
 
-    def _on_gpu(self, network: Network, linears: list[nn.Module]) -> dict[nn.Module, Forward]:
+    def _on_gpu(self, network: Network) -> dict[nn.Module, Forward]:
+        model = network.policy.model
+        linears = list(_linears_of(model, is_plain, is_plain_lora, *[is_4bit] if network.autocast else []))
         if self._flow is None:
             self._flow = flow_of(network, linears)
 
             def trial() -> None:  # a model may ask more of a layer's output than a slice can give
-                with _swapped(self._on_gpu(network, linears)):
+                with _swapped(self._on_gpu(network)):
                     trial_pass(network)
 
             if not trials.passes("Merging linear layers", trial):
                 self._flow = Flow()
-        siblings = [modules for modules in self._flow.siblings if set(modules) <= set(linears)]
-        copied = {module for module in linears if is_plain_lora(module)}.union(*siblings)
-        weights = [base_of(module).weight for module in copied]
-        optional = sum(x.nbytes for x in weights if network.autocast in (None, x.dtype))  # the rest are cast anyway
-        if optional > _SHARE_FOR_COPIES * torch.cuda.get_device_properties(network.policy.device).total_memory:
-            linears = list(_linears_of(network.policy.model, folds=False))
+        known = set(linears)
+        siblings = [modules for modules in self._flow.siblings if known.issuperset(modules)]
+        copied = {module for module in linears if not is_plain(module)}.union(*siblings)
+        room = _SHARE_FOR_COPIES * torch.cuda.get_device_properties(network.policy.device).total_memory
+        if sum(_bytes_of_copy(base_of(module), network) for module in copied) > room:
+            linears = list(_linears_of(model, is_plain))
             siblings = []
 
         merged = set().union(*siblings)
         forwards: dict[nn.Module, Forward] = {}
         for modules in siblings + [[module] for module in linears if module not in merged]:
-            sizes = [len(matrix_of(base_of(module))) for module in modules]
-            product = SharedProduct(*_stacked(modules, network), sizes, is_autocast=network.autocast is not None)
+            product = SharedProduct(*_stacked(modules, network), is_autocast=network.autocast is not None)
             forwards |= {module: partial(product.output, place) for place, module in enumerate(modules)}
         norms = self._flow.norm_after
         return {module: leading_to(norms[module], way) if module in norms else way for module, way in forwards.items()}
 
 
-def _on_cpu(network: Network, linears: list[nn.Module], by_kernel: bool) -> dict[nn.Module, Forward]:
+def _bytes_of_copy(layer: Any, network: Network) -> int:
+    """Beside the one that autocast needs anyway."""
+    if is_4bit(layer):
+        return 2 * layer.in_features * layer.out_features
+    return layer.weight.nbytes if network.autocast in (None, layer.weight.dtype) else 0
+
+
+def _on_cpu(network: Network, by_kernel: bool) -> dict[nn.Module, Forward]:
     kept = _worth_keeping(network.policy) if network.kept.is_filling else set()
 
     def fast(module: nn.Module) -> Forward:
-        weight, bias = _stacked([module], network)
+        weight, bias, _ = _stacked([module], network)
         if not by_kernel or module.weight.dtype == torch.float16:
             return partial(F.linear, weight=weight, bias=bias)
         copies_for = partial(network.kept.copies_for, module, len(weight)) if module in kept else None
         return few_rows_linear(weight.contiguous(), bias, copies_for)
 
-    return {module: fast(module) for module in linears}
+    return {module: fast(module) for module in _linears_of(network.policy.model, is_plain, is_plain_lora)}
 
 
-def _linears_of(module: nn.Module, folds: bool) -> Iterator[nn.Module]:
-    """Those that compute nothing but their formula. Unless it folds, a LoRA layer counts as its three parts."""
-    if not (is_plain(module) or (folds and is_plain_lora(module))):
+def _linears_of(module: nn.Module, *kinds: Callable[[nn.Module], bool]) -> Iterator[nn.Module]:
+    """The outermost of those kinds. A LoRA layer that is not one counts as its three parts."""
+    if not any(is_of_kind(module) for is_of_kind in kinds):
         for child in module.children():
-            yield from _linears_of(child, folds)
-    elif module.weight.dtype in (torch.float32, torch.bfloat16, torch.float16):
+            yield from _linears_of(child, *kinds)
+    elif is_4bit(module) or module.weight.dtype in (torch.float32, torch.bfloat16, torch.float16):
         yield module
 
 
@@ -111,20 +120,17 @@ def _unless_changed(module: nn.Module, fast: Forward) -> Forward:
     return forward
 
 
-def _type_of(module: nn.Module, network: Network) -> torch.dtype:
-    return network.autocast or base_of(module).weight.dtype
-
-
-def _stacked(modules: Sequence[nn.Module], network: Network) -> tuple[Tensor, Tensor | None]:
-    """The weight, [out, in], and the bias of one layer that gives the outputs of all these."""
-    dtype = _type_of(modules[0], network)
+def _stacked(modules: Sequence[nn.Module], network: Network) -> tuple[Tensor, Tensor | None, list[int]]:
+    """The weight, [out, in], and the bias of one layer that gives the outputs of all these; and how many each has."""
+    dtype = network.autocast or base_of(modules[0]).weight.dtype
     weights = [_folded(module, dtype) for module in modules]
-    biases = [base_of(module).bias for module in modules]
+    sizes = [len(own) for own in weights]
     weight = torch.cat(weights) if len(weights) > 1 else weights[0]
+    biases = [base_of(module).bias for module in modules]
     if all(bias is None for bias in biases):
-        return weight, None
-    pairs = zip(weights, biases, strict=True)
-    return weight, torch.cat([own.new_zeros(len(own)) if bias is None else bias.to(dtype) for own, bias in pairs])
+        return weight, None, sizes
+    pairs = zip(sizes, biases, strict=True)
+    return weight, torch.cat([weight.new_zeros(size) if own is None else own.to(dtype) for size, own in pairs]), sizes
 
 
 def _folded(module: nn.Module, dtype: torch.dtype) -> Tensor:

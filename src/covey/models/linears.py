@@ -22,11 +22,26 @@ def is_plain(module: Any) -> bool:
 
 
 def is_plain_lora(module: Any) -> bool:
-    kind = type(module)
-    if (kind.__module__, kind.__name__) != ("peft.tuners.lora.layer", "Linear") or is_hooked(module):
+    return _adds_only_lora(module, "peft.tuners.lora.layer.Linear") and is_plain(module.base_layer)
+
+
+def is_4bit(module: Any) -> bool:
+    """A layer of bitsandbytes whose weight is packed, with or without LoRA."""
+    if _adds_only_lora(module, "peft.tuners.lora.bnb.Linear4bit"):
+        module = module.base_layer
+    is_theirs = _class_of(module) == "bitsandbytes.nn.modules.Linear4bit" and not is_hooked(module)
+    return is_theirs and getattr(module.weight, "quant_state", None) is not None
+
+
+def _class_of(module: Any) -> str:
+    return f"{type(module).__module__}.{type(module).__name__}"
+
+
+def _adds_only_lora(module: Any, kind: str) -> bool:
+    if _class_of(module) != kind or is_hooked(module):
         return False
     unusual = module.merged or module.disable_adapters or module.lora_variant or any(module.lora_bias.values())
-    layers = (module.base_layer, *module.lora_A.values(), *module.lora_B.values())
+    layers = (*module.lora_A.values(), *module.lora_B.values())
     return not unusual and all(map(is_plain, layers)) and not any(map(is_hooked, module.lora_dropout.values()))
 
 
@@ -36,7 +51,11 @@ def base_of(module: Any) -> Any:
 
 
 def matrix_of(layer: Any) -> Tensor:
-    """A plain layer's weight as [out, in]."""
+    """A plain or 4-bit layer's weight as [out, in]."""
+    if (packing := getattr(layer.weight, "quant_state", None)) is not None:
+        from bitsandbytes.functional import dequantize_4bit
+
+        return dequantize_4bit(layer.weight.data, packing)
     return layer.weight.T if isinstance(layer, Conv1D) else layer.weight
 
 
