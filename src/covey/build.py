@@ -6,6 +6,7 @@ copy that users cannot reach: so an edit is seen by every part, through `follow`
 
 import dataclasses
 import os
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -18,9 +19,11 @@ from covey.config.fields import edited, fixed_options, snapshot
 from covey.console import set_level
 from covey.data.rows import open_rows
 from covey.errors import UsageError
+from covey.footprint import Setup
 from covey.learn.schedule import Schedule
 from covey.models import roles
 from covey.models.loading import context_of, fingerprint, is_name, name_of
+from covey.models.precision import Types
 from covey.models.probe import allow_for_rows
 from covey.models.processors import tokenizer_of
 from covey.models.towers import drop_weights, unused_weights
@@ -35,7 +38,8 @@ from covey.run.signals import Signals
 from covey.run.trackers import trackers
 from covey.wiring import edits, learning
 from covey.wiring.checks import check, checked_config, completed, in_use, tell_of_unused, with_a_tokenizer_each
-from covey.wiring.models import loader_of, network_of
+from covey.wiring.footprint import planned_setup
+from covey.wiring.models import loader_of, network_of, place_reference, set_quantised_types, widen_to_sync
 from covey.wiring.prompts import Datasets
 from covey.wiring.provenance import Provenance, model_settings
 from covey.wiring.rollouts import sampler_of, scorer_of
@@ -50,9 +54,18 @@ _UNUSED_BY_A_BASELINE: dict[str, Any] = {
 
 
 class Builder:
-    """Makes `run`, and keeps it in step with its config. Whatever can be checked before the model loads, is."""
+    """Makes `run`, and keeps it in step with its config. Whatever can be checked before the model loads, is.
 
-    def __init__(self, config: TrainerConfig, algorithm: type[Algorithm[Any]], given: Arguments) -> None:
+    before_loading: is told what the run will hold, by the models' configs.
+    """
+
+    def __init__(
+        self,
+        config: TrainerConfig,
+        algorithm: type[Algorithm[Any]],
+        given: Arguments,
+        before_loading: Callable[[Setup, torch.device], None] | None = None,
+    ) -> None:
         self.algorithm = algorithm
         self.seen = args = checked_config(config)  # as the user last had it
         set_level(args.log_level)
@@ -67,12 +80,14 @@ class Builder:
         self.engine = engine = choose_engine(world, args.fsdp, args.deepspeed, args.max_grad_norm)
         if given.optimizer is not None and engine.in_lockstep:
             raise UsageError(f"{engine.name} makes the optimizer after sharding. Use the config's, not optimizers=.")
-        self.loader = loader_of(args, given, world.device)
+        self.loader = loader_of(args, given, engine)
         tokenizer = given.tokenizer or self.loader.tokenizer(given.model, "processing_class")
         self.given = given = dataclasses.replace(given, tokenizer=tokenizer)
         self.context = context_of(self.loader.config(given.model))
         self.args = args = in_use(args, self.context)
         self.datasets = self._datasets(args, given, self.rows)
+        if before_loading:
+            before_loading(planned_setup(args, given, engine, self.loader, self.datasets, plan), world.device)
 
         from_the_models = self._load_models()
         self.provenance = Provenance()
@@ -115,11 +130,13 @@ class Builder:
         engine = self.engine
         (transformers.enable_full_determinism if args.full_determinism else transformers.set_seed)(args.seed)
         if args.tf32 is not None:
-            torch.backends.cuda.matmul.allow_tf32 = args.tf32
+            torch.backends.cuda.matmul.fp32_precision = "tf32" if args.tf32 else "ieee"
         longest = self.datasets.longest_row(args.max_completion_length)
         tokenizer = self.datasets.encoder.tokenizer
         network = network_of(args, given, engine, self.loader, tokenizer, longest, self.algorithm.has_critic)
-        self.frozen = roles.load_reference(network, given.ref_model, self.loader, longest) if args.beta else None
+        self.frozen = None
+        if args.beta:
+            self.frozen = roles.load_reference(network, given.ref_model, self.loader, longest, engine.shards_weights)
         unchanging = self.frozen or network
         towers = {name for name in unused_weights(unchanging) if name.startswith("policy.")}
         fields = {
@@ -127,10 +144,14 @@ class Builder:
             "fingerprint_of_text": fingerprint(unchanging, left_out=towers) if towers else None,
             "leftovers": self.loader.leftovers(given.model, network.policy.model),
         }
+        # Only now is anything cast, since checkpoints hold the fingerprints of the weights as they were loaded.
+        set_quantised_types(args, network, is_own=is_name(given.model))
+        self.narrowed: Types = {}
         if self.frozen is not None:
+            set_quantised_types(args, self.frozen, is_own=is_name(given.ref_model or given.model))
             if is_name(given.ref_model) or (given.ref_model is None and engine.shards_weights):
                 drop_weights(self.frozen, towers)  # which it cannot share with the policy
-            engine.place_frozen(self.frozen)
+            self.narrowed = place_reference(args, given, engine, self.frozen, network)
         learning.place_with_optimizer(args, given, engine, network)
         self.weights = edits.weights_that_train(engine)
         return fields
@@ -226,6 +247,8 @@ class Builder:
     def _rewire(self, args: TrainerConfig, given: Arguments, changed: set[str]) -> None:
         run = self.run
         engine = self.engine
+        if args.sync_ref_model and self.frozen is not None:
+            widen_to_sync(engine, self.frozen, self.narrowed)
         rows = _rows_of(args, given) if changed & {"train_dataset", "prompt_column"} else self.rows
         datasets = self._datasets(args, given, rows) if changed & edits.OF_THE_PROMPTS else self.datasets
         plan = learning.plan_of(args, self.algorithm, engine.world.size) if changed & edits.OF_THE_PLAN else run.plan

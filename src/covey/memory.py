@@ -1,9 +1,11 @@
 """Running out of memory."""
 
 import gc
+import os
 from collections.abc import Callable
 from typing import TypeVar
 
+import psutil
 import torch
 
 from covey.console import log
@@ -12,7 +14,15 @@ from covey.errors import TrainingError
 Result = TypeVar("Result")
 
 
-def _is_out_of_memory(error: Exception) -> bool:
+def free_bytes(device: torch.device) -> int:
+    """What tensors can still take: on a GPU with what torch holds unused, and otherwise this process's share."""
+    if device.type == "cuda":
+        unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + unused
+    return psutil.virtual_memory().available // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+
+
+def is_out_of_memory(error: Exception) -> bool:
     words = ("out of memory", "can't allocate memory")  # on a Mac and on a CPU it is a plain RuntimeError
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(word in str(error) for word in words)
 
@@ -32,7 +42,7 @@ class Budget:
             try:
                 return work(size)
             except (RuntimeError, MemoryError) as error:
-                if not _is_out_of_memory(error):
+                if not is_out_of_memory(error):
                     raise
                 if not self.can_retry:
                     raise TrainingError(f"Out of memory in a sharded pass. Set {self.option} below {size}.") from error

@@ -30,7 +30,7 @@ from covey.errors import UsageError
 from covey.loop import learn
 from covey.models.overrides import overridden
 from covey.rollout.rewards import Rewards
-from covey.run import evaluation, saving
+from covey.run import evaluation, hub, saving
 from covey.run.hooks import Hooks, OpenRunHooks, Owner
 from covey.run.metrics import group_records
 from covey.run.opening import opened, start_schedule
@@ -46,6 +46,7 @@ class Trainer(TrainerSurface):
 
     _config: ClassVar[type[TrainerConfig]]
     _algorithm: ClassVar[type[Algorithm[Any]]]
+    _before_loading: Any = None  # for a dry run
 
     model: Any  # these two, and the others that TRL's trainers have, are set by `Attributes`
     state: TrainerState
@@ -101,7 +102,7 @@ class Trainer(TrainerSurface):
             objective=objective,
             trainer_class=None if type(self).__module__ == __name__ else type(self),
         )
-        self._builder = Builder(self.args, self._algorithm, given)
+        self._builder = Builder(self.args, self._algorithm, given, self._before_loading)
         self._run = self._builder.run
         self._hooks: Hooks | None = None  # inside open_run(), between its updates
         self._in_rollout_func: InRolloutFunc | None = None
@@ -202,6 +203,8 @@ class Trainer(TrainerSurface):
     def _opened(self, resume: bool | str | Path | None) -> Iterator[OpenRunHooks]:
         if self._run.open_folder:
             raise UsageError("This trainer's run is open already. Inside open_run(), use sample() and update().")
+        if self.args.push_to_hub:
+            self._create_repository()
         owner = Owner(
             evaluate=lambda: self.evaluate(),
             show_completions=lambda: self.generate_completions(),
@@ -211,6 +214,17 @@ class Trainer(TrainerSurface):
         )
         with opened(self._run, self.args.resume_from_checkpoint if resume is None else resume, owner) as hooks:
             yield hooks
+
+    @property
+    def _repository(self) -> str:
+        assigned = vars(self).get("hub_model_id")
+        named = self.args.hub_model_id if assigned == self._run.output.hub_model_id else assigned
+        return named or self._output_dir.resolve().name
+
+    def _create_repository(self) -> None:
+        """So that a wrong token shows before the first step, and not after the last."""
+        args = self.args
+        self._run.world.on_main(lambda: hub.create(self._repository, args.hub_token, args.hub_private_repo))
 
     def _save_final_model(self, is_there: bool) -> None:
         if self.args.push_to_hub:

@@ -164,8 +164,24 @@ def test_a_dry_run_shows_its_checks_and_writes_nothing(covey, tmp_path):
         "8 per device x 1 accumulated",
         "shortest 8, median 10",
         "rewards/length/mean",
+        "Memory per process in GB",
+        "It fits: the peak is",
+        "The checks passed",
     ):
         assert expected in said
+
+
+def test_a_dry_run_says_what_will_not_fit_before_it_loads_a_weight(covey, tmp_path, monkeypatch):
+    sizes = {"hidden_size": 4096, "intermediate_size": 12288, "num_hidden_layers": 36, "num_attention_heads": 32}
+    tiny.config(**sizes, num_key_value_heads=8, head_dim=128).save_pretrained(tmp_path / "model")
+    (tmp_path / "model/model.safetensors").unlink()
+    monkeypatch.setattr("covey.wiring.footprint.card_bytes", lambda _: 80e9)
+    _, said = covey(f"{TRAIN} --dry_run --bf16 --beta 0.1")
+    lines = [" ".join(line.split()) for line in said.splitlines()]
+    assert {"weights 27.78 27.78", "reference 13.89 13.89", "optimizer 55.57 55.57", "gradients 27.78"} <= {*lines}
+    assert "147,456 bytes a token" in said and "IT WILL NOT FIT" in said and "--use_peft --dtype bfloat16" in said
+    _, said = covey(f"{TRAIN} --dry_run --bf16 --beta 0.1 --use_peft --load_in_4bit")
+    assert "It fits: " in said and "weights 3.9" in " ".join(said.split())
 
 
 @pytest.mark.parametrize(

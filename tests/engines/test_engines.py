@@ -17,7 +17,7 @@ from transformers import AutoModelForCausalLM
 
 from covey import UsageError
 from tests import plain, tiny
-from tests.engines import worker
+from tests.engines import sharding, worker
 from tests.models import wrapped
 from tests.run.test_resume import logs
 
@@ -87,6 +87,68 @@ def test_state_is_really_sharded(launch):
     assert shares.pop("optimizer") == pytest.approx(1 if engine == "DDP" else 0.5, abs=0.02)
     assert shares == pytest.approx(dict.fromkeys(shares, 1 if engine in ("DDP", "ZeRO-2") else 0.5), abs=0.02)
     assert len(list(launch[0].glob("parts/checkpoint-3/covey_state-*"))) == (1 if engine == "DDP" else 2)
+
+
+def findings(launch, check):
+    """Of each process. Some checks are only for engines that shard the weights."""
+    found = json.loads((launch[0] / "findings.json").read_text())
+    if check not in found[0]:
+        assert launch[1]["engine"] in ("DDP", "ZeRO-2")
+        pytest.skip("the weights are whole")
+    return [each[check] for each in found]
+
+
+def test_a_bf16_run_starts_at_no_kl_and_gives_the_update_of_one_process(launch, tmp_path):
+    for found in findings(launch, "mixed_precision"):
+        kl, with_the_reference_in_fp32 = found["kl"]
+        # DeepSpeed's hooks keep fused blocks from the policy alone, which then rounds otherwise than its reference.
+        assert kl == with_the_reference_in_fp32 <= (1e-4 if launch[1]["engine"] == "ZeRO-3" else 0)
+    (expected := sharding.mixed_precision_trainer(tmp_path)).train()
+    saved = load_file(launch[0] / "mixed_precision/model.safetensors")
+    assert {weight.dtype for weight in saved.values()} == {torch.float32}
+    plain.assert_same_update(tiny.weights(tiny.model()), saved, tiny.weights(expected.model), 0.1)
+
+
+def test_weights_are_gathered_in_bf16_and_gradients_reduced_in_fp32(launch):
+    for found in findings(launch, "mixed_precision"):
+        if launch[1]["engine"] == "FSDP2":
+            assert (found["read as"], found["reduced as"]) == (["torch.bfloat16"], ["torch.float32"])
+        narrowed = 2 + 2 * (12 * 32 + 5 * 32) / tiny.model().num_parameters()  # the embedding and the norms
+        assert found["bytes a weight"] == pytest.approx({"FSDP2": 2, "ZeRO-3": narrowed}.get(launch[1]["engine"], 4))
+
+
+def test_bf16_weights_leave_rotary_frequencies_exact_and_train_a_value_head(launch):
+    head = "torch.bfloat16" if launch[1]["engine"].startswith("ZeRO") else "torch.float32"
+    for found in findings(launch, "half_weights"):
+        assert found == {"rotary is exact": True, "head type": head, "head learnt": True}
+
+
+def test_the_memory_formula_gives_the_bytes_that_each_process_holds(launch):
+    for found in findings(launch, "formula"):
+        for case in found.values():
+            assert case["real"] == pytest.approx(case["predicted"], rel=0.01)
+
+
+def test_all_processes_sample_from_the_shards_when_one_has_no_room_to_gather(launch, tmp_path):
+    assert findings(launch, "crowded") == [[0, 3], [0, 3]]
+    (expected := sharding.crowded_trainer(tmp_path)).train()
+    saved = load_file(launch[0] / "crowded/model.safetensors")
+    torch.testing.assert_close(saved, tiny.weights(expected.model), atol=2e-5, rtol=0)
+
+
+def test_fsdp2_refuses_an_optimizer_of_bitsandbytes_at_the_start(launch):
+    if launch[1]["engine"] != "FSDP2":
+        pytest.skip("the optimizer gets plain tensors")
+    assert all("optim=adamw_8bit cannot go with FSDP2" in said for said in findings(launch, "refusal"))
+
+
+def test_no_process_holds_a_whole_model_while_loading(launch):
+    for peak in findings(launch, "loading"):
+        assert peak["before sharding"] < 0.4  # of one model, with three loaded
+        if launch[1]["engine"] == "FSDP2":
+            assert peak["in all"] < 4 / 2 + 0.4
+        else:
+            assert peak["all but DeepSpeed's own"] < 3 / 2 + 0.4 and peak["whole weights handed to DeepSpeed"] == 0
 
 
 def test_the_final_model_is_an_ordinary_folder(launch):

@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+import tempfile
 import threading
 from pathlib import Path
 
@@ -12,7 +13,8 @@ from safetensors.torch import save_file
 from torch.nn.utils import get_total_norm
 
 from covey.parallel.shards import full, local
-from tests import families, tiny
+from tests import families, held, tiny
+from tests.engines import sharding
 from tests.models import wrapped
 from tests.run.test_resume import StopAt
 
@@ -39,6 +41,17 @@ def out_of_memory_once(model):
     return failed
 
 
+_SCRATCH = tempfile.TemporaryDirectory()
+
+
+def named(model):
+    """The first process's folder, as transformers saves on no other."""
+    folder = [held.named(Path(tempfile.mkdtemp(dir=_SCRATCH.name), "named"), model) if RANK == 0 else None]
+    if torch.distributed.is_initialized():
+        torch.distributed.broadcast_object_list(folder)
+    return folder[0]
+
+
 SPLIT = {"max_tokens_per_microbatch": 25, "local_rollout_forward_batch_size": 3}
 SYNC = {"beta": 0.1, "sync_ref_model": True, "ref_model_sync_steps": 1}
 CASES = {
@@ -52,6 +65,19 @@ CASES = {
         "peft_config": LoraConfig(init_lora_weights=False),
         "beta": 0.1,
         "reward_model": tiny.classifier(),
+    },
+    "grpo named": lambda: {  # whose experts transformers joins as it loads
+        "model": named(tiny.model("mixtral", tie_word_embeddings=True, **sharding.WIDE)),
+        "ref_model": named(tiny.model(seed=3, **sharding.WIDE)),
+        "beta": 0.01,
+    },
+    "ppo named": lambda: {
+        "model": named(tiny.model(**sharding.WIDE)),
+        "peft_config": LoraConfig(init_lora_weights=False),
+        "reward_model": named(tiny.classifier(**sharding.WIDE)),
+        "value_model": named(tiny.model(**sharding.WIDE)),  # whose head is drawn as it loads
+        "num_ppo_epochs": 1,
+        "learning_rate": 0.005,
     },
     "grpo plain": lambda: {"model": tiny.model("bloom"), "loss_type": "grpo", "top_entropy_quantile": 0.5},
     "grpo wrapped": lambda: SYNC | {"model": wrapped.model(), "weight_decay": 0.5},
@@ -83,7 +109,7 @@ def whole_weights(trainer):
     return {name: full(p).clone() for name, p in engine.trained.items()}
 
 
-def held(module):
+def share_of(module):
     """The share of a module's weights that this process holds."""
     parameters = list(module.parameters())
     here = sum(getattr(p, "ds_tensor", local(p)).numel() for p in parameters)
@@ -107,6 +133,7 @@ def resumable(folder, **more):
 
 
 def updates(folder):
+    os.environ["FSDP_CPU_RAM_EFFICIENT_LOADING"] = "true"  # the default of accelerate's flag
     shares = {}
     for case in CASES:
         trainer, _, end = run_case(case, folder / case)
@@ -114,11 +141,11 @@ def updates(folder):
         if RANK == 0:
             save_file(end, folder / case / "trained.safetensors")
         if case == "grpo lora":
-            shares["reward"] = held(run.scorer.sources["reward_model"].model)
+            shares["reward"] = share_of(run.scorer.sources["reward_model"].model)
         if case == "ppo critic":
             shares |= {
-                "critic": held(run.engine.network.critic),
-                "reference": held(run.reference.network),
+                "critic": share_of(run.engine.network.critic),
+                "reference": share_of(run.reference.network),
             }
 
     ends = []
@@ -129,8 +156,10 @@ def updates(folder):
     torch.testing.assert_close(ends[0], ends[2], atol=0, rtol=0)
     engine = trainer._run.engine
     moments = sum(local(state["exp_avg"]).numel() for state in engine.optimizer.state.values())
-    shares |= {"policy": held(engine.network), "optimizer": moments / sum(x.numel() for x in ends[0].values())}
+    shares |= {"policy": share_of(engine.network), "optimizer": moments / sum(x.numel() for x in ends[0].values())}
+    findings = sharding.findings(folder, engine)
     if RANK == 0:
+        (folder / "findings.json").write_text(json.dumps(findings))
         save_file(ends[0], folder / "whole/trained.safetensors")
         (folder / "shares.json").write_text(json.dumps(shares | {"engine": engine.name}))
 

@@ -1,10 +1,14 @@
 """`--dry_run`: all that a run does before its first update, on one group, with nothing written."""
 
 import itertools
+from typing import Any
 
 import numpy as np
+import torch
 
+from covey.cli.footprint import can_run, table, verdict
 from covey.console import is_main_process, printable
+from covey.footprint import Setup
 from covey.rollout.rewards import Rewards
 from covey.run.banner import opening_lines
 from covey.run.evaluation import sample_and_score
@@ -16,11 +20,27 @@ from covey.run.terminal import completion_rows, show_completions
 _PERCENTILES = {"shortest": 0, "median": 50, "90%": 90, "99%": 99, "longest": 100}
 
 
-def dry_run(run: Run) -> None:
-    def show(*lines: str) -> None:
-        if is_main_process():
-            print(printable("\n".join(lines)), flush=True)
+def _show(*lines: str) -> None:
+    if is_main_process():
+        print(printable("\n".join(lines)), flush=True)
 
+
+def dry_run(trainer_class: Any, arguments: dict[str, Any]) -> None:
+    """Memory comes first, since a model that does not fit may not load."""
+    setups = []
+
+    class Trainer(trainer_class):
+        def _before_loading(self, setup: Setup, device: torch.device) -> None:
+            card = torch.cuda.get_device_name(device) if device.type == "cuda" else "a GPU as large as this machine"
+            _show(*table(setup, card), verdict(setup))
+            setups.append(setup)
+
+    _show_one_group(Trainer(**arguments)._run)
+    outcome = "The checks passed" if can_run(setups[0]) else "The other checks passed, but the run will not fit"
+    _show(f"{outcome}. Nothing was trained.")
+
+
+def _show_one_group(run: Run) -> None:
     stream = run.prompts
     plan = run.plan
     length = run.length
@@ -32,7 +52,7 @@ def dry_run(run: Run) -> None:
     start_schedule(run, steps)
     asked = f"{length.per_device_train_batch_size} per device x {length.gradient_accumulation_steps} accumulated"
     asked += f" x {run.world.size} processes"
-    show(
+    _show(
         *opening_lines(run, steps),
         f"Asked for: {f'{length.prompts_per_step} prompts per step' if length.prompts_per_step else asked}",
         f"A rollout is {plan.prompts * plan.group_size} completions of at most {run.sampler.max_tokens} tokens",
@@ -44,7 +64,4 @@ def dry_run(run: Run) -> None:
     groups, _ = sample_and_score(run, prompts[:1], plan.group_size)
     rewards = Rewards(groups, run.reward_rule)
     show_completions("Its group", completion_rows(group_records(groups, rewards)))
-    show(
-        *(f"{name}: {value:.4g}" for name, value in rewards.metrics().items()),
-        "The checks passed. Nothing was trained.",
-    )
+    _show(*(f"{name}: {value:.4g}" for name, value in rewards.metrics().items()))

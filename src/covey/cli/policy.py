@@ -34,6 +34,11 @@ def as_flags(names: Iterable[str]) -> str:
 def adapter_folder(model: ModelConfig, args: TrainerConfig) -> str | None:
     """The adapter that the run goes on from, if it starts from one."""
     start = args.sft_model_path or model.model_name_or_path
+    matters = model.use_peft or model.load_in_4bit or model.load_in_8bit  # enough to ask the Hub this early
+    if start and matters and not Path(start).is_dir():
+        from covey.models import adapters
+
+        return adapters.adapter_folder(start, {"revision": model.model_revision})
     return start if start and (Path(start) / "adapter_config.json").is_file() else None
 
 
@@ -111,6 +116,8 @@ def loading_options(model: ModelConfig, args: TrainerConfig, named: set[str]) ->
         options.setdefault("dtype", options.pop("torch_dtype"))
     for name, key in _LOADING.items():
         value = getattr(model, name)
+        if name == "dtype" and name not in named and (model.load_in_4bit or model.load_in_8bit):
+            continue  # the run's type is then the default
         if value and options.setdefault(key, value) != value and name in named:
             raise UsageError(f"--{name} is {value}, but model_init_kwargs has {key} {options[key]}. Keep one.")
     return options

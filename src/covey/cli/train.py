@@ -47,11 +47,13 @@ def run(command: str, words: list[str]) -> None:
 
     if not (args.resume_from_checkpoint or args.overwrite_output_dir):
         RunFolder(Path(args.output_dir)).refuse_if_taken(args.sft_model_path or model.model_name_or_path)
-    trainer = getattr(covey, f"{name}Trainer")(**arguments, train_dataset=train, eval_dataset=held_out)
+    trainer_class = getattr(covey, f"{name}Trainer")
+    arguments |= {"train_dataset": train, "eval_dataset": held_out}
     if given.dry_run:
         from covey.cli.dry_run import dry_run
 
-        return dry_run(trainer._run)
+        return dry_run(trainer_class, arguments)
+    trainer = trainer_class(**arguments)
     trainer.train()
     if args.save_strategy == "no":
         trainer.save_model()

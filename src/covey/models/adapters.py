@@ -12,11 +12,14 @@ from typing import Any
 import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, GenerationConfig
+from transformers.utils import cached_file
 
 from covey.errors import UsageError
+from covey.models.processors import processor_files
 from covey.models.towers import tower_names
 
 _PREFIX = "base_model.model."
+_CONFIG = "adapter_config.json"
 
 
 def adapted(model: Any, peft_config: Any, spares_towers: bool) -> Any:
@@ -88,13 +91,36 @@ def _refused(model: Any, config: Any, name: str) -> bool:
     return False
 
 
-def adapter_base(name: str) -> str | None:
-    """None unless it is an adapter's folder."""
-    if not (Path(name) / "adapter_config.json").is_file():
+def adapter_folder(name: str, hub_options: dict[str, Any]) -> str | None:
+    """Where the adapter of that name lies, which for one on the Hub is in its cache. None if it is no adapter."""
+    if Path(name).is_dir():
+        return name if (Path(name) / _CONFIG).is_file() else None
+    try:
+        config = cached_file(name, _CONFIG, **hub_options)
+    except (OSError, ValueError):  # if no model has the name either, loading it will say why
+        return None
+    cached_file(name, "adapter_model.safetensors", **hub_options)
+    processor_files(name, hub_options, ("generation_config.json", "tokenizer_config.json"))  # which it may lack
+    return str(Path(str(config)).parent)
+
+
+def adapter_base(folder: str) -> str:
+    from peft import PeftConfig
+
+    return str(PeftConfig.from_pretrained(folder).base_model_name_or_path)
+
+
+def shape_of_adapter(folder: str | None, peft_config: Any) -> Any:
+    """A config for an adapter like that folder's, or like the config's, whose start reads no weights of the base."""
+    if folder is None and peft_config is None:
         return None
     from peft import PeftConfig
 
-    return str(PeftConfig.from_pretrained(name).base_model_name_or_path)
+    config = PeftConfig.from_pretrained(folder) if folder else copy.deepcopy(peft_config)
+    config.inference_mode = False
+    if hasattr(config, "init_lora_weights"):
+        config.init_lora_weights = True
+    return config
 
 
 def _shapes(folder: str) -> dict[str, torch.Size]:

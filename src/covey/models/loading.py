@@ -2,8 +2,8 @@
 
 import copy
 import os
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -14,9 +14,19 @@ from torch import nn
 
 from covey.console import log
 from covey.errors import UsageError
-from covey.models.adapters import adapter_base, adapter_modules, load_adapter, outputs_in_adapter, targeted
+from covey.models.adapters import (
+    adapted,
+    adapter_base,
+    adapter_folder,
+    adapter_modules,
+    load_adapter,
+    outputs_in_adapter,
+    shape_of_adapter,
+    targeted,
+)
 from covey.models.classes import has_classifier, own_class, refuse_encoder_decoder, skeleton, text_only_class
 from covey.models.leftovers import Leftovers
+from covey.models.mapping import environment
 from covey.models.network import unwrapped
 from covey.models.processors import processor_files, processors_template
 from covey.models.quantized import prepare_quantized_layers
@@ -61,29 +71,64 @@ def too_many_outputs(role: str, name: str, config: Any, count: int) -> UsageErro
     return UsageError(f"The {role} {name} has {has}. {advice if role == 'reward model' else 'It must have one label.'}")
 
 
+@dataclass(frozen=True)
+class _Source:
+    """What a name stands for."""
+
+    base: str  # the name of the whole model
+    options: dict[str, Any]  # for `from_pretrained` of that
+    adapter: str | None = None  # a folder
+
+
+def _hub_options(options: dict[str, Any]) -> dict[str, Any]:
+    return {key: options[key] for key in _HUB_OPTIONS if key in options}
+
+
 @dataclass
 class Loader:
-    """options: what `from_pretrained` gets for the policy and the reference."""
+    """Loads every model of a run.
+
+    options: what `from_pretrained` gets for the policy and the reference.
+    holding: spans each load of weights, and decides where they lie.
+    """
 
     trust_remote_code: bool = False
     options: dict[str, Any] = field(default_factory=dict)
+    holding: Callable[[], AbstractContextManager[None]] = nullcontext
+    _sources: dict[tuple[str, bool], _Source] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self.options = {key: value for key, value in self.options.items() if value is not None}
         self.trust_remote_code |= bool(self.options.pop("trust_remote_code", False))
         self.options.setdefault("dtype", self.options.pop("torch_dtype", "float32"))
 
-    def _hub_options(self) -> dict[str, Any]:
-        return {key: self.options[key] for key in _HUB_OPTIONS if key in self.options}
+    def _source(self, name: str, with_options: bool = True) -> _Source:
+        if (name, with_options) not in self._sources:
+            options = dict(self.options) if with_options else {}
+            adapter = adapter_folder(name, _hub_options(options))
+            if adapter not in (None, name):  # on the Hub, so the revision was the adapter's
+                options.pop("revision", None)
+            self._sources[name, with_options] = _Source(adapter_base(adapter) if adapter else name, options, adapter)
+        return self._sources[name, with_options]
+
+    def _from_pretrained(self, kind: Any, name: str, **options: Any) -> tuple[Any, dict[str, Any]]:
+        # Under this flag of accelerate's, transformers leaves weights or buffers at zero on all but the first process.
+        with environment("FSDP_CPU_RAM_EFFICIENT_LOADING", "false"), self.holding():
+            return kind.from_pretrained(
+                name, **options | {"trust_remote_code": self.trust_remote_code, "output_loading_info": True}
+            )
 
     def tokenizer(self, model: Any, argument: str) -> Any:
         name = name_of(model)
         if not name:
             raise UsageError(f"A model built in memory has no tokenizer to load: pass {argument}.")
-        if not (Path(name) / "tokenizer_config.json").is_file():
-            name = adapter_base(name) or name
-        options = self._hub_options() if argument == "processing_class" else {}
+        is_policys = argument == "processing_class"
+        options = _hub_options(self.options) if is_policys else {}
         with _explained("tokenizer of", name):
+            source = self._source(name, is_policys)
+            if source.adapter and not (Path(source.adapter) / "tokenizer_config.json").is_file():
+                name = source.base
+                options = _hub_options(source.options)
             loaded = transformers.AutoTokenizer.from_pretrained(
                 name, trust_remote_code=self.trust_remote_code, **options
             )
@@ -94,8 +139,9 @@ class Loader:
         if not is_name(model):
             return unwrapped(model).config
         with _explained("model", str(model)):
+            source = self._source(str(model))
             return transformers.AutoConfig.from_pretrained(
-                adapter_base(model) or str(model), trust_remote_code=self.trust_remote_code, **self._hub_options()
+                source.base, trust_remote_code=self.trust_remote_code, **_hub_options(source.options)
             )
 
     def causal(self, model: Any, peft_config: Any = None, like: Any = None) -> nn.Module:
@@ -117,29 +163,39 @@ class Loader:
         text_only = transformers.AutoModelForCausalLM
         if type(unwrapped(like)) is text_only_class(config):
             return text_only
-        is_adapter = adapter_base(name) is not None
-        if not is_adapter and peft_config is None:
+        adapter = self._source(name).adapter
+        if not adapter and peft_config is None:
             return own
         whole, alone = (skeleton(kind, config, self.trust_remote_code) for kind in (own, text_only))
-        if is_adapter:
-            stored = adapter_modules(name)
+        if adapter:
+            stored = adapter_modules(adapter)
             fits = [len(stored & dict(each.named_modules()).keys()) for each in (whole, alone)]
         else:
             fits = [len(targeted(each, peft_config)) for each in (whole, alone)]
         return text_only if fits[1] > fits[0] else own
 
+    def skeleton(self, name: str, peft_config: Any = None, kind: Any = None) -> Any:
+        """The model with its adapter, on the meta device. kind: by default, the class that a policy would have."""
+        source = self._source(name, with_options=kind is None)
+        with _explained("model", name):
+            config = transformers.AutoConfig.from_pretrained(
+                source.base, trust_remote_code=self.trust_remote_code, **_hub_options(source.options)
+            )
+            model = skeleton(kind or self.class_of(name, peft_config), config, self.trust_remote_code)
+            with torch.device("meta"):
+                return adapted(model, shape_of_adapter(source.adapter, peft_config), spares_towers=True)
+
     def _load_causal(self, name: str, kind: Any) -> nn.Module:
-        base = adapter_base(name)
-        options = self.options | {"trust_remote_code": self.trust_remote_code}
+        source = self._source(name)
         seeded = torch.get_rng_state()
-        loaded, info = kind.from_pretrained(base or name, **options | {"output_loading_info": True})
+        loaded, info = self._from_pretrained(kind, source.base, **source.options)
         can_do_without = kind is not transformers.AutoModelForCausalLM and text_only_class(loaded.config)
         if can_do_without and not all(text_only_name(loaded, key) for key in info["missing_keys"]):
-            log.warning(f"{base or name} lacks weights of {type(loaded).__name__}, so its language model trains alone.")
+            log.warning(f"{source.base} lacks weights of {type(loaded).__name__}, so its language model trains alone.")
             del loaded
             torch.set_rng_state(seeded)  # the missing weights were drawn from it
             return self._load_causal(name, transformers.AutoModelForCausalLM)
-        return loaded if base is None else load_adapter(loaded, name, is_trainable=True)
+        return load_adapter(loaded, source.adapter, is_trainable=True) if source.adapter else loaded
 
     def leftovers(self, given: Any, loaded: Any) -> Leftovers:
         """given: the policy as the user named or passed it. For one that is passed, nothing is downloaded."""
@@ -149,9 +205,10 @@ class Loader:
         if not source:
             return found
         as_loaded = {"revision": getattr(model.config, "_commit_hash", None), "local_files_only": True}
-        options = self._hub_options() if is_name(given) else as_loaded
+        named = self._source(str(given)) if is_name(given) else None
+        options = _hub_options(named.options) if named else as_loaded
         if is_wrapped(model.config):
-            of_the_adapter = processor_files(str(given), {}) if is_name(given) and adapter_base(given) else {}
+            of_the_adapter = processor_files(str(given), _hub_options(self.options)) if named and named.adapter else {}
             found.files = of_the_adapter or processor_files(source, options)
         is_as_stored = model.config.architectures == [type(model).__name__] and not getattr(
             model, "is_quantized", False
@@ -168,24 +225,23 @@ class Loader:
 
     def _load_classifier(self, name: str, role: str) -> Any:
         """It is built with one label, whatever its config says, and the stored head's shape tells if that is right."""
-        options = {"trust_remote_code": self.trust_remote_code}
         with _explained(role, name):
-            base = adapter_base(name)
-            stated = transformers.AutoConfig.from_pretrained(base or name, **options)
+            source = self._source(name, with_options=False)
+            adapter = source.adapter
+            stated = transformers.AutoConfig.from_pretrained(source.base, trust_remote_code=self.trust_remote_code)
             if is_wrapped(stated) and not has_classifier(stated):
                 raise ValueError(f"transformers has no sequence classifier for {stated.model_type}.")
             config = copy.deepcopy(stated)
             config.num_labels = 1
-            loaded, info = transformers.AutoModelForSequenceClassification.from_pretrained(
-                base or name,
+            loaded, info = self._from_pretrained(
+                transformers.AutoModelForSequenceClassification,
+                source.base,
                 config=config,
                 dtype=self.options["dtype"],
                 ignore_mismatched_sizes=True,
-                output_loading_info=True,
-                **options,
             )
         stored_rows = {key: shape[0] for key, shape, _ in info["mismatched_keys"]}
-        in_adapter = {} if base is None else outputs_in_adapter(name, [*info["missing_keys"], *_head_weights(loaded)])
+        in_adapter = outputs_in_adapter(adapter, [*info["missing_keys"], *_head_weights(loaded)]) if adapter else {}
         for key, rows in (stored_rows | in_adapter).items():
             is_head = key in _head_weights(loaded)
             if is_head and rows != 1:
@@ -198,7 +254,7 @@ class Loader:
                 "Its scores are noise: fine for a smoke test, useless for training."
             )
         with _explained(role, name):
-            return loaded if base is None else load_adapter(loaded, name, is_trainable=role == "value model")
+            return load_adapter(loaded, adapter, is_trainable=role == "value model") if adapter else loaded
 
 
 def _head_weights(classifier: nn.Module) -> list[str]:

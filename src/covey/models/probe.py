@@ -4,7 +4,7 @@ That of the tiled head is in `head_probe.py`, and that of paged decoding in `gen
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -51,13 +51,20 @@ def probe(backbone: Backbone, capability: Capability, find_fault: Callable[[], s
 
 def fault_in_trial(backbone: Backbone, find_fault: Callable[[], str | None]) -> str | None:
     quietly = no_advice_on_kernels() if backbone.device.type == "cpu" else nullcontext()
-    with torch.no_grad(), dropout_mode(backbone, False), _as_if_trained(backbone), quietly:
+    with torch.no_grad(), dropout_mode(backbone, False), _as_if_trained(backbone), _portable(backbone), quietly:
         try:
             return find_fault()
         except Unsupported as error:
             return str(error)
         except Exception as error:
             return f"a trial fails on it ({type(error).__name__}: {str(error)[:120]})"
+
+
+def _portable(backbone: Backbone) -> AbstractContextManager[None]:
+    """A trial runs in the weights' own type, and perhaps on the CPU. Flash attention takes neither that nor fp32."""
+    config = backbone.config
+    needs_a_gpu = any(word in (config._attn_implementation or "") for word in ("flash", "flex"))
+    return overridden("_attn_implementation_internal", [(config, "eager")] if needs_a_gpu else [])
 
 
 @contextmanager
@@ -88,7 +95,7 @@ def logprobs_of(network: Network, inputs: Inputs) -> Tensor:
 def mismatch(backbone: Backbone, fast: Tensor, plain: Tensor) -> str | None:
     gap = (fast.float() - plain.float()).abs().mean().item()
     is_exact = all(p.dtype in (torch.float32, torch.float64) for p in backbone.parameters())
-    tolerance = 2e-3 if is_exact and not torch.backends.cuda.matmul.allow_tf32 else 0.15
+    tolerance = 2e-3 if is_exact and torch.backends.cuda.matmul.fp32_precision != "tf32" else 0.15
     return None if gap <= tolerance else f"its output then differs from its plain one by {gap:.2g}"
 
 

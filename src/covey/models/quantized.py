@@ -1,11 +1,31 @@
-"""Makes bitsandbytes' layers safe to train through in evaluation mode, which is how Covey turns dropout off.
+"""Makes bitsandbytes' layers compute in the run's type, and safe to train through in evaluation mode.
 
 The layers are known by their attributes, so that bitsandbytes is imported only by those who use it.
 """
 
 from typing import Any
 
+import torch
 from torch import nn
+
+from covey.models.precision import kept_in_fp32
+
+
+def four_bit_layers_in_fp32(model: nn.Module) -> list[Any]:
+    """fp32 is bitsandbytes' default, and has no kernel for tensor cores."""
+    return [layer for layer in model.modules() if getattr(layer, "compute_dtype", None) == torch.float32]
+
+
+def compute_in(model: Any, dtype: torch.dtype, casts_weights: bool) -> None:
+    """Gives a quantised model the types that it would have if it had been loaded in this one. Adapters stay in fp32."""
+    for layer in four_bit_layers_in_fp32(model):
+        layer.compute_dtype = layer.weight.quant_state.dtype = dtype
+    adapters = set(getattr(model, "peft_config", ()))
+    spared = kept_in_fp32(model)
+    for name, weight in model.named_parameters() if casts_weights else ():
+        is_adapters = not adapters.isdisjoint(name.split(".")) and "modules_to_save" not in name
+        if type(weight) is nn.Parameter and weight.dtype == torch.float32 and not is_adapters and name not in spared:
+            weight.data = weight.data.to(dtype)
 
 
 def prepare_quantized_layers(model: nn.Module) -> None:

@@ -42,20 +42,25 @@ def _share_weights(critic: nn.Module, other: Any) -> bool:
     return critic is other or (isinstance(other, nn.Module) and not trained.isdisjoint(other.parameters()))
 
 
-def _shared_weights(network: Network) -> dict[nn.Parameter, nn.Parameter]:
-    """Those that never change. A tower's get a second handle, as freezing the copy must not freeze the user's model."""
+def _shared_weights(network: Network, will_shard: bool) -> dict[nn.Parameter, nn.Parameter]:
+    """Those that never change; or all, if sharding is about to make the copy.
+
+    A second handle lets the copy be frozen, cast or moved to a device without the policy.
+    """
     unused = unused_weights(network.policy)
     return {
-        weight: nn.Parameter(weight.data, requires_grad=False) if weight.requires_grad else weight
+        weight: nn.Parameter(weight.data, requires_grad=False) if will_shard or weight.requires_grad else weight
         for name, weight in network.policy.named_parameters()
-        if name in unused or not weight.requires_grad
+        if will_shard or name in unused or not weight.requires_grad
     }
 
 
-def load_reference(network: Network, ref_model: Any, loader: Loader, longest: int | None) -> Network:
-    """By default, the policy as it is now."""
+def load_reference(
+    network: Network, ref_model: Any, loader: Loader, longest: int | None, will_shard: bool = False
+) -> Network:
+    """By default, the policy as it is now. will_shard: before the policy's weights next change."""
     if ref_model is None:
-        return network.frozen_copy(_shared_weights(network))
+        return network.frozen_copy(_shared_weights(network, will_shard))
     model = loader.causal(ref_model, like=network.policy.model)
     trained = {id(weight) for weight in network.parameters() if weight.requires_grad}
     if trained & {id(weight) for weight in model.parameters()}:

@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from covey.models.network import Network
+from covey.models.precision import Types, matrices
 from covey.parallel.engine import MakeOptimizer, State, trained_weights
 from covey.parallel.masters import Masters
 from covey.parallel.reduction import Reduction
@@ -38,8 +39,11 @@ class DDP:
         self.optimizer = make_optimizer(list(self.trained.values()))
         self.masters = Masters(self.trained, self.optimizer, network.autocast)
 
-    def place_frozen(self, module: nn.Module) -> None:
-        replicate(module, self.world)
+    def place_frozen(self, module: nn.Module, types: Types | None = None) -> None:
+        replicate(module, self.world, types)
+
+    def types_in_use(self, network: Network) -> Types:
+        return matrices(network, network.autocast)
 
     def forward(self, work: Callable[[], Tensor]) -> Tensor:
         return self.network(work)
@@ -67,7 +71,7 @@ class DDP:
     def step(self) -> float:
         return self.masters.step(self.max_norm)
 
-    def can_gather(self) -> bool:
+    def can_gather(self, beside: int) -> bool:
         return True
 
     def whole(self, for_saving: bool = False) -> AbstractContextManager[Network]:

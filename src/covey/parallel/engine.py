@@ -7,11 +7,17 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
+from covey.errors import TrainingError
 from covey.models.network import Network
+from covey.models.precision import Types
 from covey.parallel.world import World
 
 MakeOptimizer = Callable[[list[nn.Parameter]], torch.optim.Optimizer]
 State = dict[str, Any]  # tensors and plain numbers, by their names in a checkpoint
+
+
+class NoRoom(TrainingError):
+    """Sharded weights cannot be gathered. Nothing has been exchanged, so the run can go on without them."""
 
 
 class Engine(Protocol):
@@ -33,8 +39,11 @@ class Engine(Protocol):
     def place(self, network: Network, make_optimizer: MakeOptimizer) -> None:
         """The network that trains."""
 
-    def place_frozen(self, module: nn.Module) -> None:
-        """A reference or a reward model."""
+    def place_frozen(self, module: nn.Module, types: Types | None = None) -> None:
+        """A reference or a reward model. types: what some of its weights are cast to, on the way."""
+
+    def types_in_use(self, network: Network) -> Types:
+        """The weights that a pass reads only in the run's half-precision type, so that a copy can be held in it."""
 
     def forward(self, work: Callable[[], Tensor]) -> Tensor:
         """Runs work that uses the network and will be differentiated."""
@@ -51,11 +60,14 @@ class Engine(Protocol):
     def step(self) -> float:
         """Clips and applies the gradient, unless it is not finite. Returns its norm before clipping."""
 
-    def can_gather(self) -> bool:
-        """Whether `whole` fits on the device."""
+    def can_gather(self, beside: int) -> bool:
+        """Whether `whole` fits on every device now, beside that many further bytes."""
 
     def whole(self, for_saving: bool = False) -> AbstractContextManager[Network]:
-        """The policy with all its weights at hand. For saving, on the main process alone."""
+        """The policy with all its weights at hand. For saving, on the main process alone.
+
+        If one process has no room for them, all raise `NoRoom` on entering.
+        """
 
     def state(self) -> State:
         """This process's part of the weights that train, and of the optimizer."""

@@ -1,14 +1,23 @@
 """Whole and sharded weights: placing a module either way, and going between the two."""
 
+import platform
+import secrets
+import shutil
 import sys
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 
 from covey.errors import UsageError
-from covey.models.network import Network, layers_of
+from covey.memory import free_bytes, is_out_of_memory
+from covey.models.mapping import mapped_from
+from covey.models.network import Network, layers_of, unwrapped
+from covey.models.precision import Types, recast
+from covey.parallel.engine import NoRoom
 from covey.parallel.world import World
 
 
@@ -18,14 +27,15 @@ def _is_sharded(tensor: Tensor) -> bool:
     return module is not None and isinstance(tensor, module.DTensor)
 
 
-def full(tensor: Tensor) -> Tensor:
+def full(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     """The whole of a weight, whoever sharded it. Every process must call it."""
     if hasattr(tensor, "ds_id"):
         import deepspeed
 
         with deepspeed.zero.GatheredParameters([tensor]):
-            return tensor.detach().clone()
-    return tensor.detach().full_tensor() if _is_sharded(tensor) else tensor.detach()  # type: ignore[attr-defined]
+            return tensor.detach().to(dtype or tensor.dtype, copy=True)
+    cast = tensor.detach().to(dtype or tensor.dtype)  # first, so that less is sent
+    return cast.full_tensor() if _is_sharded(cast) else cast  # type: ignore[attr-defined]
 
 
 def local(tensor: Tensor) -> Tensor:
@@ -41,55 +51,107 @@ def placed_like(whole: Tensor, model: Tensor) -> Tensor:
     return distribute_tensor(whole, model.device_mesh, model.placements, src_data_rank=None)  # type: ignore[attr-defined]
 
 
-def replicate(module: nn.Module, world: World) -> None:
+def replicate(module: nn.Module, world: World, types: Types | None = None) -> None:
     """A model that was quantised or given a device map is in its place already."""
+    recast(module, types or {})
     if not any(
         getattr(part, "is_quantized", False) or getattr(part, "hf_device_map", None) for part in module.modules()
     ):
         module.to(world.device)
 
 
-def shard(module: nn.Module, world: World, engine_name: str) -> None:
-    """With FSDP2, a layer at a time."""
-    from torch.distributed.fsdp import fully_shard
+def shard(
+    module: nn.Module,
+    world: World,
+    engine_name: str,
+    types: Types | None = None,
+    gathered_as: torch.dtype | None = None,
+) -> None:
+    """With FSDP2. One layer at a time is cast to `types`, moved and cut, so no more than that is ever whole."""
+    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
     if any(getattr(part, "is_quantized", False) for part in module.modules()):
         raise UsageError(f"{engine_name} cannot shard quantised weights. Use DDP or ZeRO-2, or load them unquantised.")
-    for unit in (*layers_of(module), module):
-        fully_shard(unit, mesh=world.mesh, reshard_after_forward=True)
+    is_fp64 = any(weight.dtype == torch.float64 for weight in module.parameters())
+    names = {part: name for name, part in module.named_modules()}
+    heads = _value_heads(module)  # each is its own unit, as a value needs more than bf16, and a unit has one type
+    for unit in (*layers_of(module), *heads, module):
+        recast(unit, types or {}, prefix=names[unit])
+        precision = MixedPrecisionPolicy(
+            param_dtype=None if unit in heads else gathered_as,
+            reduce_dtype=None if is_fp64 else torch.float32,
+            cast_forward_inputs=False,
+        )
+        fully_shard(unit, mesh=world.mesh, reshard_after_forward=True, mp_policy=precision)
     if not all(map(_is_sharded, module.parameters())):
         raise UsageError("FSDP2 was asked for, but left weights unsharded.")
+
+
+def _value_heads(module: nn.Module) -> list[nn.Module]:
+    if not isinstance(module, Network):
+        return []
+    head = module.value_head if module.critic is None else unwrapped(module.critic.model).score
+    return [] if head is None else [head]
+
+
+@contextmanager
+def loading_for_shards(world: World) -> Iterator[None]:
+    """Spans one load of a model, which every process makes."""
+    token = world.on_main(lambda: secrets.token_hex(8))
+    folder = Path(tempfile.gettempdir(), f"covey-weights-{token}-{platform.node()}")  # machines may share a disk
+    try:
+        with mapped_from(folder):
+            yield
+    finally:
+        world.max(0)  # all have mapped the files, or failed to
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 class Gatherer:
     """A copy of the policy with no weights and none of an engine's hooks, to be filled when it is needed.
 
-    It must be made before the network is sharded.
+    It must be made before the network is sharded. types: those in which sampling gets some of the weights.
     """
 
-    def __init__(self, network: Network, world: World) -> None:
+    def __init__(self, network: Network, world: World, types: Types) -> None:
         self.network = network
         self.world = world
-        weights = list(network.policy.parameters())
-        self.bytes = sum(weight.nbytes for weight in weights)
-        self.shell = network.frozen_copy({weight: nn.Parameter(weight.new_empty(0)) for weight in weights})
+        weights = dict(network.policy.named_parameters("policy"))
+        self.layout = {name: (weight.shape, types.get(name, weight.dtype)) for name, weight in weights.items()}
+        self.bytes = sum(shape.numel() * dtype.itemsize for shape, dtype in self.layout.values())
+        self.bytes_in_transit = 2 * max(weight.nbytes for weight in weights.values())  # a gather may pad and copy
+        self.shell = network.frozen_copy({weight: nn.Parameter(weight.new_empty(0)) for weight in weights.values()})
         self.shell.to(world.device)
 
-    def fits(self) -> bool:
-        if self.world.device.type != "cuda":
-            return True
-        free = torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
-        return not self.world.max(2 * self.bytes > free)  # the weights, their bf16 copy and a cache
+    def fits(self, beside: int) -> bool:
+        return not self.world.max(self.bytes + max(self.bytes_in_transit, beside) > free_bytes(self.world.device))
 
     @contextmanager
     def filled(self, for_saving: bool) -> Iterator[Network]:
-        hollow = dict(self.shell.policy.named_parameters())
+        hollow = dict(self.shell.named_parameters())
         try:
-            for name, weight in self.network.policy.named_parameters():
-                whole = full(weight)
-                if self.world.is_main or not for_saving:
-                    hollow[name].data = whole.cpu() if for_saving else whole
+            if not for_saving and self.world.max(not self._allocate(hollow)):
+                raise NoRoom(f"The policy's weights, {self.bytes / 1e9:.1f} GB, do not fit whole on every device.")
+            for name, weight in self.network.policy.named_parameters("policy"):
+                whole = full(weight, None if for_saving else hollow[name].dtype)
+                if not for_saving:
+                    hollow[name].copy_(whole)
+                elif self.world.is_main:
+                    hollow[name].data = whole.cpu()
+                del whole  # or it would stay while sampling
             yield self.shell
         finally:
             for weight in hollow.values():
                 weight.data = torch.empty(0, dtype=weight.dtype, device=self.world.device)
+
+    def _allocate(self, hollow: dict[str, nn.Parameter]) -> bool:
+        """All before the first exchange, inside which one process could not fail alone."""
+        try:
+            for name, (shape, dtype) in self.layout.items():
+                hollow[name].data = torch.empty(shape, dtype=dtype, device=self.world.device)
+            torch.empty(self.bytes_in_transit, dtype=torch.uint8, device=self.world.device)
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error):
+                raise
+            return False
+        return True

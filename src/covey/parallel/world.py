@@ -90,9 +90,10 @@ class World:
 
     def broadcast_(self, tensors: list[torch.Tensor]) -> None:
         for tensor in tensors if self.size > 1 else ():
-            here = tensor.detach().to(self.device)
-            dist.broadcast(here, 0)
-            tensor.detach().copy_(here)
+            first = tensor.detach().to(self.device, copy=True)
+            dist.broadcast(first, 0)
+            if not first.equal(tensor.detach().to(self.device)):  # a write would copy a weight that is only mapped
+                tensor.detach().copy_(first)
 
     def mine(self, costs: Sequence[float]) -> list[int]:
         return deal(costs, self.size)[self.rank]

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from covey.errors import UsageError
 from covey.models.network import Network
+from covey.models.precision import Types, kept_in_fp32, matrices, recast
 from covey.models.recurrence import mixers_of
 from covey.parallel.engine import MakeOptimizer, State, trained_weights
 from covey.parallel.masters import load_optimizer, load_weights, state_of
@@ -47,10 +48,11 @@ class ZeRO:
         types = {weight.dtype for weight in network.parameters() if weight.is_floating_point()}
         if network.autocast == torch.float16 or torch.float16 in types:
             raise UsageError("Under DeepSpeed use bf16 or fp32, not fp16.")
-        if torch.bfloat16 in types:
-            network.to(torch.bfloat16)  # DeepSpeed keeps one type, and its own fp32 masters
+        if torch.bfloat16 in types:  # DeepSpeed keeps one type, and its own fp32 masters
+            names = {name for name, weight in network.named_parameters() if weight.is_floating_point()}
+            recast(network, dict.fromkeys(names - kept_in_fp32(network), torch.bfloat16))
         if self.shards_weights:
-            self.gatherer = Gatherer(network, self.world)
+            self.gatherer = Gatherer(network, self.world, self.types_in_use(network))
             for mixer in mixers_of(network):  # how often its parts run depends on a process's rows, so it is one unit
                 self.deepspeed.utils.set_z3_leaf_module(mixer, True)
                 mixer.register_forward_pre_hook(_with_a_watched_input, with_kwargs=True)
@@ -60,6 +62,8 @@ class ZeRO:
         self.trained = trained_weights(network, self.unused)
         self.optimizer = make_optimizer(list(self.trained.values()))
         config = self._config(bf16=torch.bfloat16 in types)
+        if self.shards_weights:
+            self._partition(network, config)
         self.engine = self.deepspeed.initialize(model=network, optimizer=self.optimizer, config=config)[0]
 
         zero = self.engine.optimizer
@@ -74,6 +78,14 @@ class ZeRO:
             masters = zero.single_partition_of_fp32_groups
         self.partitions = {f"partition{number}": master for number, master in enumerate(masters)}
 
+    def _partition(self, network: Network, config: dict[str, Any]) -> None:
+        """A weight at a time. Left to itself, DeepSpeed first moves the whole model to each device."""
+        self.deepspeed.init_distributed()
+        self.deepspeed.zero.Init(module=network, config_dict_or_path=config)
+        for module in network.modules():
+            for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False):
+                setattr(module, name, buffer.to(self.world.device))
+
     def _config(self, bf16: bool) -> dict[str, Any]:
         bucket = min(200_000_000, max(weight.numel() for weight in self.trained.values()) * 2)
         return {
@@ -86,11 +98,14 @@ class ZeRO:
             "zero_force_ds_cpu_optimizer": False,
         }
 
-    def place_frozen(self, module: nn.Module) -> None:
+    def place_frozen(self, module: nn.Module, types: Types | None = None) -> None:
         if self.shards_weights:
-            shard(module, self.world, self.name)
+            shard(module, self.world, self.name, types)
         else:
-            replicate(module, self.world)
+            replicate(module, self.world, types)
+
+    def types_in_use(self, network: Network) -> Types:
+        return matrices(network, network.autocast)
 
     def forward(self, work: Callable[[], Tensor]) -> Tensor:
         return self.engine(work)
@@ -108,8 +123,8 @@ class ZeRO:
         self.engine.step()
         return math.nan if self.engine.optimizer.overflow else float(self.engine.get_global_grad_norm())
 
-    def can_gather(self) -> bool:
-        return not self.shards_weights or self.gatherer.fits()
+    def can_gather(self, beside: int) -> bool:
+        return not self.shards_weights or self.gatherer.fits(beside)
 
     def whole(self, for_saving: bool = False) -> AbstractContextManager[Network]:
         return self.gatherer.filled(for_saving) if self.shards_weights else nullcontext(self.network)

@@ -14,6 +14,7 @@ from covey.memory import Budget
 from covey.models.loading import Loader, context_of, is_name, name_of, too_many_outputs
 from covey.models.network import dropout_mode
 from covey.models.overrides import overridden
+from covey.models.precision import always_under_autocast, matrices, scores_in_fp32
 from covey.models.processors import tokenizer_of
 from covey.models.wrappers import core_of, is_pipeline, reads_tokens
 from covey.parallel.engine import Engine
@@ -24,6 +25,7 @@ class RewardModel:
     """Scores a prompt with its completion, `rows` at a time, for the scorer.
 
     may_read_ids: if it has the policy's tokenizer, it scores the very ids that were sampled, stop token included.
+    autocast: the type of its products. The score is in fp32 all the same.
     """
 
     def __init__(
@@ -35,6 +37,7 @@ class RewardModel:
         engine: Engine,
         rows: int,
         may_read_ids: bool,
+        autocast: torch.dtype | None = None,
     ) -> None:
         self.__name__ = name.rstrip("/").rpartition("/")[2] or "reward_model"
         self.model = model
@@ -44,6 +47,7 @@ class RewardModel:
         self.policy_tokenizer = policy_tokenizer
         self.engine = engine
         self.rows = rows
+        self.autocast = autocast
         self.has_policys_tokenizer = (
             tokenizer.chat_template == policy_tokenizer.chat_template
             and tokenizer.get_vocab() == policy_tokenizer.get_vocab()
@@ -102,7 +106,11 @@ class RewardModel:
         pad = min(set(range(len(rows) + 1)) - {row[-1] for row in rows}) if pad is None else pad
         ids = pad_sequence([torch.tensor(row) for row in rows], True, pad).to(device)
         mask = pad_sequence([torch.ones(len(row), dtype=torch.long) for row in rows], True).to(device)
-        with overridden("pad_token_id", [(config, pad)]):
+        with (
+            overridden("pad_token_id", [(config, pad)]),
+            torch.autocast(device.type, self.autocast, self.autocast is not None, cache_enabled=False),
+            scores_in_fp32(self.model),
+        ):
             output = self.model(input_ids=ids, attention_mask=mask)
         scores = getattr(output, "logits", output).reshape(len(rows), -1)
         if scores.shape[1] != 1:
@@ -149,7 +157,15 @@ def load_reward_model(
     if tokenizer is None:
         is_built_beside_policy = not name and core.config.get_text_config().vocab_size >= len(policy_tokenizer)
         tokenizer = policy_tokenizer if is_built_beside_policy else loader.tokenizer(name, "reward_processing_classes")
-    reward_model = RewardModel(model, name, tokenizer, policy_tokenizer, engine, rows, may_read_ids)
-    engine.place_frozen(model)
+    autocast = engine.network.autocast
+    if not {weight.dtype for weight in model.parameters() if weight.is_floating_point()} <= {torch.float32, autocast}:
+        autocast = None  # it was given a type of its own
+    reward_model = RewardModel(model, name, tokenizer, policy_tokenizer, engine, rows, may_read_ids, autocast)
+    types = {}
+    if is_name(source):  # a model that was passed is still its owner's
+        types = matrices(model.requires_grad_(False), autocast)
+    engine.place_frozen(model, types)
+    if types and autocast:
+        always_under_autocast(model, autocast)
     reward_model.check_outputs()
     return reward_model

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -18,10 +18,18 @@ from covey.generate.protocol import Generator, Key
 from covey.generate.text import StopStrings
 from covey.models.inputs import Inputs
 from covey.models.network import IDLE, Network, dropout_mode
-from covey.parallel.engine import Engine
+from covey.parallel.engine import Engine, NoRoom
 from covey.rollout.agents import Agent, AgentFactory, Episode, single_turns
 from covey.rollout.external import OutputReader
 from covey.trace import Group, Prompt, Trace, traces_of
+
+
+@dataclass(frozen=True)
+class Fallback:
+    """For a rollout at which sharded weights cannot be gathered."""
+
+    generator: Generator  # which samples from the shards
+    room: int  # the bytes that must be free beside the gathered weights
 
 
 @dataclass(frozen=True)
@@ -38,6 +46,7 @@ class Sampler:
     context: int | None  # the most tokens in a prompt with its completion
     rows: int  # decoded at once
     from_shards: bool = False  # token by token, in step with the other processes
+    fallback: Fallback | None = None
     rollout_func: Callable[[list[Any], int], dict[str, Any]] | None = None
     stop_strings: list[str] = field(default_factory=list)
     said: set[str] = field(default_factory=set)  # the run's warnings so far
@@ -60,13 +69,16 @@ class Sampler:
         """
         world = self.engine.world
         prompts = _own(prompts)
+        computed = 0
 
         def work(places: list[int]) -> list[Group]:
+            nonlocal computed
             if self.rollout_func is None:
                 keyed = {(*key, first_place + place): prompts[place] for place in places}
-                groups = self._play(keyed, group_size, rows or self.rows)
+                groups, computed = self._play(keyed, group_size, rows or self.rows)
             else:
                 groups = self._call_rollout_func([prompts[place] for place in places], group_size)
+                computed = self.generator.tokens_computed
             # Every process has the dataset's columns already, and they may be large or impossible to send.
             return [Group(replace(group.prompt, columns={}), group.traces) for group in groups]
 
@@ -76,7 +88,7 @@ class Sampler:
             Group(replace(group.prompt, columns=prompt.columns), group.traces)
             for prompt, group in zip(prompts, found, strict=True)
         ]
-        return groups, sum(world.gather(self.generator.tokens_computed))
+        return groups, sum(world.gather(computed))
 
     def _warn_of_spare_ids(self, traces: list[Trace]) -> None:
         highest = max((max(segment.ids) for trace in traces for segment in trace.segments if segment.ids), default=0)
@@ -101,47 +113,64 @@ class Sampler:
             _check_can_be_sent(traces_of(groups))
         return groups
 
-    def _play(self, prompts: dict[Key, Prompt], group_size: int, rows: int) -> list[Group]:
-        with self._policy() as network:
+    def _play(self, prompts: dict[Key, Prompt], group_size: int, rows: int) -> tuple[list[Group], int]:
+        with self._policy() as (network, generator):
             casts = {key: self.agents(prompt, group_size) for key, prompt in prompts.items()}
             episodes = [
-                (agent, self._episode(prompt, (*key, sibling), network))
+                (agent, self._episode(prompt, (*key, sibling), network, generator))
                 for key, (prompt, agents) in casts.items()
                 for sibling, agent in enumerate(agents)
             ]
-            with self.generator.serving(network, min(rows, len(episodes))):
-                traces = run_all(self._play_one(agent, episode) for agent, episode in episodes)
-        return [
+            with generator.serving(network, min(rows, len(episodes))):
+                traces = run_all(_play_one(agent, episode, generator) for agent, episode in episodes)
+        groups = [
             Group(prompt, tuple(traces[place * group_size : (place + 1) * group_size]))
             for place, (prompt, _) in enumerate(casts.values())
         ]
+        return groups, generator.tokens_computed
 
-    async def _play_one(self, agent: Agent, episode: Episode) -> Trace:
-        try:
-            return await agent(episode)
-        finally:
-            self.generator.forget(episode.key)
-
-    def _episode(self, prompt: Prompt, key: Key, network: Network) -> Episode:
+    def _episode(self, prompt: Prompt, key: Key, network: Network, generator: Generator) -> Episode:
         if (largest := max(prompt.ids)) >= network.policy.config.vocab_size:
             raise UsageError(f"A prompt has the token id {largest}, which the model lacks. Check the tokenizer.")
         max_tokens = min(self.max_tokens, self.context - len(prompt.ids)) if self.context else self.max_tokens
-        return Episode(prompt, key, max_tokens, self.generator, self.stop_ids, self.tokenizer, self._stops)
+        return Episode(prompt, key, max_tokens, generator, self.stop_ids, self.tokenizer, self._stops)
 
     @contextmanager
-    def _policy(self) -> Iterator[Network]:
-        if self.from_shards:
-            with self.engine.world.lockstep(self.engine.network, self._idle):
-                yield self.engine.network
-        else:
-            with self.engine.whole() as network:
-                yield network
+    def _policy(self) -> Iterator[tuple[Network, Generator]]:
+        """Every process makes the same choice, anew for each rollout, since what else is held grows as a run starts."""
+        engine = self.engine
+        with ExitStack() as stack:
+            if not self.from_shards and (whole := self._gathered(stack)) is not None:
+                yield whole, self.generator
+            else:
+                stack.enter_context(engine.world.lockstep(engine.network, self._idle))
+                yield engine.network, self.fallback.generator if self.fallback else self.generator
+
+    def _gathered(self, stack: ExitStack) -> Network | None:
+        if self.fallback is None:
+            return stack.enter_context(self.engine.whole())
+        with suppress(NoRoom):
+            if self.engine.can_gather(beside=self.fallback.room):
+                return stack.enter_context(self.engine.whole())
+        warn_once(
+            self.said,
+            "no room to gather",
+            "The whole policy does not fit beside its cache, so each layer is gathered for each token, which is slow.",
+        )
+        return None
 
     @torch.no_grad()
     def _idle(self) -> None:
         network = self.engine.network
         with dropout_mode(network, False), network.policy.on_layouts():
             network.logits(Inputs.as_forest(IDLE, network.policy.device))
+
+
+async def _play_one(agent: Agent, episode: Episode, generator: Generator) -> Trace:
+    try:
+        return await agent(episode)
+    finally:
+        generator.forget(episode.key)
 
 
 def _own(prompts: list[Prompt]) -> list[Prompt]:

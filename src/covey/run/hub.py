@@ -5,6 +5,7 @@ from typing import Any
 
 import yaml
 
+from covey.errors import UsageError
 from covey.models.processors import PROCESSOR_FILES
 from covey.run.folder import versions
 
@@ -45,6 +46,19 @@ def model_card(
         "\nVersions: " + ", ".join(f"{package} {version}" for package, version in versions().items()) + ".\n",
     ]
     return "\n".join(lines)
+
+
+def create(repository: str, token: str | None, private: bool | None) -> None:
+    """Unless it exists."""
+    from huggingface_hub import HfApi
+
+    try:
+        HfApi(token=token).create_repo(repository, private=private, exist_ok=True)
+    except Exception as error:  # the Hub's client raises those of its HTTP library too
+        raise UsageError(
+            f"push_to_hub is set, but the repository {repository} could not be created: {error} Check hub_model_id, "
+            "and that hub_token or `hf auth login` gives a token that can write."
+        ) from error
 
 
 def upload(

@@ -9,12 +9,12 @@ from pathlib import Path
 from covey.console import log
 from covey.errors import UsageError
 from covey.models.overrides import overridden
-from covey.run import checkpoints, snapshots
+from covey.run import checkpoints, snapshots, trackers
 from covey.run.banner import opening_lines
 from covey.run.folder import RunFolder
 from covey.run.hooks import OpenRunHooks, Owner
 from covey.run.run import Run
-from covey.run.saving import check_can_be_saved
+from covey.run.saving import check_can_be_saved, write_model
 from covey.run.signals import Stop
 
 Resume = bool | str | Path | None
@@ -43,12 +43,15 @@ def opened(run: Run, resume: Resume, owner: Owner) -> Iterator[OpenRunHooks]:
             yield hooks
             hooks.end()
             _load_best(run, folder)
-            run.callbacks.fire("on_train_end")
+            callbacks = run.callbacks.handler.callbacks
+            with trackers.final_model_withheld(callbacks):
+                run.callbacks.fire("on_train_end")
             if has_its_model:
                 log.info(f"No step was left to do, so the model in {folder.path} stays as it is.")
             owner.save_final_model(has_its_model)
             if not has_its_model and run.output.save_strategy != "no":
                 run.world.on_main(lambda: describe(run, folder, has_ended=True))
+            trackers.log_final_model(callbacks, run.world, run.output, lambda path: write_model(run, path))
             run.signals.stop_if_received()
 
 

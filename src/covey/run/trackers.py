@@ -1,20 +1,24 @@
 """The trackers that `report_to` names, which are transformers' callbacks, and their table of completions."""
 
 import importlib
-import os
+import numbers
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
-from transformers.integrations import TensorBoardCallback, get_reporting_integration_callbacks
+from transformers.integrations import TensorBoardCallback, WandbCallback, get_reporting_integration_callbacks
 
 from covey.errors import UsageError
+from covey.models.overrides import overridden
+from covey.parallel.world import World
 from covey.run import files
 
 _WITH_TABLES = {"WandbCallback": "wandb", "TrackioCallback": "trackio"}
 
 
 def trackers(names: list[str], logging_dir: str | None) -> list[Any]:
-    if "wandb" in names and os.environ.get("WANDB_LOG_MODEL", "false").lower() != "false":
-        raise UsageError("WANDB_LOG_MODEL needs transformers' Trainer. Unset it, and log the folder in on_save.")
     try:
         made = [tracker() for name in names if name != "none" for tracker in get_reporting_integration_callbacks(name)]
     except (ValueError, RuntimeError) as error:
@@ -23,6 +27,38 @@ def trackers(names: list[str], logging_dir: str | None) -> list[Any]:
         if logging_dir and isinstance(tracker, TensorBoardCallback):
             tracker.logging_dir = logging_dir
     return made
+
+
+def _logging_the_model(callbacks: list[Any]) -> list[Any]:
+    """Those that WANDB_LOG_MODEL has told to."""
+    return [each for each in callbacks if isinstance(each, WandbCallback) and each._log_model.is_enabled]
+
+
+@contextmanager
+def final_model_withheld(callbacks: list[Any]) -> Iterator[None]:
+    """For `on_train_end`, where the callback would build a Trainer of transformers to save the model with."""
+    with overridden("_log_model", [(each, type(each._log_model)("false")) for each in _logging_the_model(callbacks)]):
+        yield
+
+
+def log_final_model(callbacks: list[Any], world: World, config: Any, write: Callable[[Path], None]) -> None:
+    """Under the name and the alias that the callback would give it. write: which every process must call."""
+    if not world.max(bool(_logging_the_model(callbacks))):
+        return
+    import wandb
+
+    def log(folder: str) -> None:
+        if (run := wandb.run) is None:  # a callback has finished it
+            return
+        figures = {name: x for name, x in dict(run.summary).items() if isinstance(x, numbers.Number) and name[0] != "_"}
+        name = run.id if config.run_name in (None, config.output_dir) else run.name
+        artifact = wandb.Artifact(f"model-{name}", type="model", metadata=figures | {"final_model": True})
+        artifact.add_dir(folder)
+        run.log_artifact(artifact, aliases=["final_model"])
+
+    with tempfile.TemporaryDirectory() as folder:  # output_dir also holds prompts and checkpoints
+        write(Path(folder))
+        world.on_main(lambda: log(folder))
 
 
 def log_completions(callbacks: list[Any], step: int, groups: list[dict[str, Any]], one_per_prompt: bool) -> None:

@@ -1,6 +1,8 @@
-"""The policy, with its adapter and any critic."""
+"""The policy, with its adapter and any critic; and the reference."""
 
+import functools
 import os
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -15,18 +17,22 @@ from covey.models import roles
 from covey.models.adapters import adapted
 from covey.models.loading import Loader, is_name
 from covey.models.network import Network, unwrapped
+from covey.models.precision import Types, always_under_autocast, recast
 from covey.models.probe import probe_training
+from covey.models.quantized import compute_in, four_bit_layers_in_fp32
 from covey.models.towers import unused_weights
 from covey.parallel.engine import Engine, trained_weights
+from covey.parallel.shards import loading_for_shards
 
 
-def loader_of(args: TrainerConfig, given: Arguments, device: torch.device) -> Loader:
+def loader_of(args: TrainerConfig, given: Arguments, engine: Engine) -> Loader:
     options: dict[str, Any] = dict(args.model_init_kwargs or {})  # type: ignore[arg-type]
     if options and not is_name(given.model):
         log.warning("model_init_kwargs does not apply to a model that is already loaded.")
     if quantization := given.quantization_config or options.get("quantization_config"):
-        options = {"device_map": {"": device}} | options | {"quantization_config": quantization}
-    return Loader(args.trust_remote_code, options)
+        options = {"device_map": {"": engine.world.device}} | options | {"quantization_config": quantization}
+    holding = functools.partial(loading_for_shards, engine.world) if engine.shards_weights else nullcontext
+    return Loader(args.trust_remote_code, options, holding)
 
 
 def network_of(
@@ -40,7 +46,7 @@ def network_of(
 ) -> Network:
     """longest: the most tokens that a row can have, if that is known."""
     model = _policy(given, loader)
-    network = Network(model, args.temperature, _compute_type(args, engine.world.device))
+    network = Network(model, args.temperature, compute_type(args, engine.world.device))
     _warn_of_slow_bf16(network, engine.world.device)
     if has_critic and given.value_model is None:
         network.value_head = roles.value_head_for(network.policy)
@@ -58,6 +64,55 @@ def network_of(
     return network
 
 
+def named_type(args: TrainerConfig) -> str | None:
+    """The type of the weights, if the user has named one."""
+    options: dict[str, Any] = args.model_init_kwargs or {}  # type: ignore[assignment]
+    dtype = options.get("dtype") or options.get("torch_dtype")
+    return dtype and str(dtype).removeprefix("torch.")
+
+
+def set_quantised_types(args: TrainerConfig, network: Network, is_own: bool) -> None:
+    """To the run's, where the user has named none. is_own: the model was loaded here, and is not the user's."""
+    model = network.policy.model
+    if network.autocast is None or not getattr(model, "is_quantized", False) or named_type(args) == "float32":
+        return
+    if is_own:
+        compute_in(model, network.autocast, casts_weights=named_type(args) is None)
+    elif four_bit_layers_in_fp32(model):
+        log.warning(f"4-bit layers are slow in float32. Load the model with bnb_4bit_compute_dtype={network.autocast}.")
+
+
+def place_reference(
+    args: TrainerConfig, given: Arguments, engine: Engine, reference: Network, policy: Network
+) -> Types:
+    """It holds in half precision what a pass would cast anyway. Returns those weights."""
+    is_users = given.ref_model is not None and not is_name(given.ref_model)
+    spared = set(engine.unused)
+    if args.sync_ref_model:  # a small share of the policy would be rounded away
+        spared |= set(trained_weights(policy))
+    if not engine.shards_weights:
+        of_the_policy = set(policy.parameters())
+        spared |= {name for name, weight in reference.named_parameters() if weight in of_the_policy}
+    in_fp32 = {name for name, weight in reference.named_parameters() if weight.dtype == torch.float32}
+    types = {
+        name: dtype for name, dtype in engine.types_in_use(reference).items() if name in in_fp32 and name not in spared
+    }
+    if is_users or not (types and reference.autocast):
+        engine.place_frozen(reference)
+        return {}
+    engine.place_frozen(reference, types)
+    always_under_autocast(reference.policy.model, reference.autocast)
+    return types
+
+
+def widen_to_sync(engine: Engine, reference: Network, narrowed: Types) -> None:
+    """For a `sync_ref_model` that is set once the reference has been placed."""
+    followed = narrowed.keys() & engine.trained.keys()
+    if followed and engine.shards_weights:
+        raise UsageError(f"sync_ref_model cannot change now, as {engine.name} has sharded the reference in bf16.")
+    recast(reference, dict.fromkeys(followed, torch.float32))
+
+
 def _policy(given: Arguments, loader: Loader) -> Any:
     model: Any = loader.causal(given.model, given.peft_config)
     # A seed must keep giving an adapter the same start, and a tower's layers draw before the decoder's. So a tower is
@@ -73,7 +128,7 @@ def _warn_of_slow_bf16(network: Network, device: torch.device) -> None:
         log.warning("This CPU has no bf16 instructions, so bf16 will be slow. Use bf16=False and float32 weights.")
 
 
-def _compute_type(args: TrainerConfig, device: torch.device) -> torch.dtype | None:
+def compute_type(args: TrainerConfig, device: torch.device) -> torch.dtype | None:
     if args.fp16:
         return torch.float16
     if args.bf16 is not None:

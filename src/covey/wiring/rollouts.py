@@ -8,6 +8,7 @@ from covey.arguments import Arguments
 from covey.config.common import TrainerConfig
 from covey.console import log
 from covey.errors import UsageError
+from covey.footprint import optimizer_bytes
 from covey.generate import options as sampling
 from covey.generate.graphs import Graphs
 from covey.generate.paged import PagedGenerator, check_cache_budget
@@ -22,9 +23,10 @@ from covey.rollout.chat import ChatFormat
 from covey.rollout.environments import EnvironmentAgents
 from covey.rollout.reward_model import is_reward_model, load_reward_model
 from covey.rollout.rewards import RewardRule
-from covey.rollout.sampler import Sampler
+from covey.rollout.sampler import Fallback, Sampler
 from covey.rollout.scorer import ENVIRONMENT, Scorer, distinct_names
 from covey.rollout.tools import ToolAgents
+from covey.wiring.footprint import room_to_sample, rows_at_once
 from covey.wiring.prompts import Datasets
 from covey.wiring.vllm import vllm_generator
 
@@ -42,11 +44,16 @@ def sampler_of(
     """running: the generator so far, when a run's options have changed. A vLLM engine is started only once."""
     tokenizer = datasets.encoder.tokenizer
     stop_ids = sampling.stop_ids(args, engine.network.policy.model, tokenizer)
-    from_shards = engine.shards_weights and not (args.ds3_gather_for_generation and engine.can_gather())
+    from_shards = engine.shards_weights and not args.ds3_gather_for_generation
     if from_shards and running is None:
         log.info("Sampling from the shards, which gathers each layer once per token.")
+    generator = _generator(args, given, engine, datasets, stop_ids, from_shards, running)
+    fallback = None
+    if engine.shards_weights and not from_shards and _is_paged(args, engine):
+        on_shards = _generator(args, given, engine, datasets, stop_ids, from_shards=True, running=running)
+        fallback = Fallback(on_shards, room_to_sample(args, engine, datasets))
     return Sampler(
-        _generator(args, given, engine, datasets, stop_ids, from_shards, running),
+        generator,
         _agents(args, given, datasets, stop_ids, _said(engine)),
         engine,
         tokenizer,
@@ -54,12 +61,18 @@ def sampler_of(
         stop_ids,
         max_tokens=args.max_completion_length,
         context=min(filter(None, (datasets.context, args.use_vllm and args.vllm_max_model_length)), default=None),
-        rows=args.local_rollout_forward_batch_size or (256 if engine.world.device.type == "cuda" else 64),
+        rows=rows_at_once(args, engine.world.device),
         from_shards=from_shards,
+        fallback=fallback,
         rollout_func=given.rollout_func,
         stop_strings=sampling.stop_strings(args),
         said=_said(engine),
     )
+
+
+def _is_paged(args: TrainerConfig, engine: Engine) -> bool:
+    can_page = engine.network.policy.has(Capability.PAGED_DECODING)
+    return can_page and not (args.use_vllm or sampling.only_in_generate(args))
 
 
 def _generator(
@@ -71,11 +84,10 @@ def _generator(
     from_shards: bool,
     running: Generator | None,
 ) -> Generator:
-    network = engine.network
     longest = datasets.longest_row(args.max_completion_length)
     filters = sampling.filters_of(args)
     only_in_generate = sampling.only_in_generate(args)
-    is_paged = network.policy.has(Capability.PAGED_DECODING) and not (args.use_vllm or only_in_generate)
+    is_paged = _is_paged(args, engine)
     if args.max_cache_tokens and (given.rollout_func or not is_paged):
         raise UsageError("max_cache_tokens is the budget of paged decoding, which this run does not use. Unset it.")
     if is_paged:
@@ -90,13 +102,21 @@ def _generator(
             swaps_linears=not from_shards,
             can_retry=not from_shards,
         )
-    if from_shards:
+    if from_shards or (
+        engine.shards_weights and running is None and not engine.can_gather(_state_to_come(args, engine))
+    ):
         raise UsageError("vLLM and `generate` need the whole model on each device, but its weights are not gathered.")
     if args.use_vllm:
         return vllm_generator(args, engine, filters, stop_ids, longest, running)
     if only_in_generate and running is None:
         log.info(f"Sampling with `generate`, as paged decoding lacks {', '.join(only_in_generate)}.")
     return PlainGenerator(filters, stop_ids, args.temperature, only_in_generate)
+
+
+def _state_to_come(args: TrainerConfig, engine: Engine) -> int:
+    """The optimizer's, on each process. It exists only after the first step."""
+    weights = sum(getattr(weight, "ds_numel", weight.numel()) for weight in engine.trained.values())
+    return optimizer_bytes(args.optim) * weights // engine.world.size
 
 
 def _agents(
