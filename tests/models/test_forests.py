@@ -9,11 +9,13 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from covey.models import attention_tiles, forest_attention, varlen
+from covey import trials
+from covey.gpu.forest_attention_plan import Plan
+from covey.models import attention_tiles, forest_attention
 from covey.models.attention import Layer
 from covey.models.forest import Forest, Reading
-from covey.models.forest_attention import ForestAttention, check_varlen
-from tests import plain, tiny
+from covey.models.forest_attention import ForestAttention
+from tests import plain, plain_attention, tiny
 
 cached_model = functools.cache(tiny.model)
 
@@ -110,51 +112,56 @@ def test_no_tensor_of_tokens_by_tokens_is_made_or_kept(options):
 
 def test_the_fused_cpu_kernel_is_used_and_its_check_can_fail(monkeypatch, said):
     assert attention_tiles._cpu_flash_works()
+    monkeypatch.setattr(trials, "outcomes", {})
     monkeypatch.setattr(attention_tiles.CpuFlashKernel, "_batched", staticmethod(lambda x: 2 * x.transpose(0, 1)[None]))
     assert not attention_tiles._cpu_flash_works.__wrapped__() and "failed its check" in said.text
 
 
-def flash_varlen(query, key, value, query_edges, key_edges, most_queries, most_keys, *, scale, window_size, enable_gqa):
-    """What torch's variable-length attention computes, spelt out."""
-    out = []
-    for i in range(len(query_edges) - 1):
-        q = query[query_edges[i] : query_edges[i + 1]]
-        k, v = (x[key_edges[i] : key_edges[i + 1]].repeat_interleave(2, 1) for x in (key, value))
-        assert len(q) <= most_queries and len(k) <= most_keys
-        back = torch.arange(len(q))[:, None] + len(k) - len(q) - torch.arange(len(k))
-        hidden = (back < -window_size[1]) | ((back > window_size[0]) & (window_size[0] >= 0))
-        weights = (torch.einsum("qhd,khd->hqk", q, k) * scale).masked_fill(hidden, -torch.inf).softmax(-1)
-        out.append(torch.einsum("hqk,khd->qhd", weights, v))
-    return torch.cat(out)
+reaches = st.sampled_from([{}, {"window": 1}, {"window": 11}, {"window": 9, "chunked": True}])
+cached = st.sampled_from([(0, 0), (3, 3), (14, 30)])  # how many keys come before the forest, and its first position
 
 
-def test_the_single_call_layout_equals_the_tiles_and_its_check_can_fail():
-    check_varlen(flash_varlen, torch.device("cpu"), torch.float32, 8)
-    with pytest.raises(AssertionError):
-        check_varlen(
-            lambda *a, **k: flash_varlen(*a, **k | {"window_size": (-1, 0)}), torch.device("cpu"), torch.float32, 8
-        )
+@settings(max_examples=25)
+@given(forests(), reaches, cached, st.sampled_from([None, 2.0]), st.sampled_from([0, 6, 128]))
+def test_tiles_see_what_each_path_sees(sequences, reach, cached, softcap, merged):
+    forest = Forest(sequences)
+    past, start = cached
+    inputs = [x.double() for x in plain_attention.random_inputs(len(forest), past, sinks=True)]
+    with tiles_of(merged, side=7):
+        assert plain_attention.errors(forest, inputs, "attend_by_tiles", start, softcap=softcap, **reach).max() < 1e-12
 
 
-@given(forests(), st.sampled_from([None, 5]), st.integers(0, 3))
-def test_flash_calls_copy_a_bounded_number_of_keys_and_keep_none(sequences, window, past):
-    layout = ForestAttention(forest := Forest(sequences), torch.device("cpu"), start=past)
-    query, _, _ = attention_inputs(len(forest))
-    _, key, value = attention_inputs(past + len(forest))
-    layer, copied, kept = Layer(torch.nn.Identity(), 0.5, window), [], []
+@pytest.mark.parametrize(("way", "value_size"), [("attend", 64), ("attend_by_tiles", 64), ("attend_by_tiles", 32)])
+def test_scores_of_80_000_are_not_rounded_to_bf16(way, value_size):
+    forest = Forest([(0,) * 300 + (1,) * 9, (0,) * 300 + (2,) * 9])
+    inputs = plain_attention.random_inputs(len(forest), size=64, value_size=value_size)
+    inputs = [x.bfloat16() for x in plain_attention.with_huge_scores(inputs, scale=0.125)]
+    with torch.autocast("cpu", torch.bfloat16):
+        out, _, d_key, d_value = plain_attention.errors(forest, inputs, way, scale=0.125)
+    assert max(out, d_key, d_value) < 0.1  # fp32 has steps of 1/128 here, and bf16 of 512
 
-    def kernel(query, key, *rest, **options):
-        copied.append(len(key))
-        return flash_varlen(query, key, *rest, **options)
 
-    def with_gradients(out):
-        return out, *torch.autograd.grad(out, (query, key, value), query.detach())
+@given(forests(), reaches, cached, st.sampled_from([1, 2, 5, 8]), st.sampled_from([1, 3, 4]), st.booleans())
+def test_a_gpu_plan_visits_each_seen_key_once_and_masks_all_that_need_it(
+    sequences, reach, cached, queries, keys, by_keys
+):
+    forest, device = Forest(sequences), torch.device("cpu")
+    past, start = cached
+    seen = plain_attention.visible(forest, past, start, **reach).numpy()
+    plan = Plan(*ForestAttention(forest, device, start)._rule(Layer(None, 1.0, **reach), past), device)
+    query, key = past + torch.arange(len(forest))[:, None], torch.arange(past + len(forest))
+    assert (((plan.firsts[:, None] <= key) & (key <= query) & (query < plan.ends)).numpy() == seen).all()
 
-    noted = torch.autograd.graph.saved_tensors_hooks(lambda x: kept.append(x) or x, lambda x: x)
-    with mock.patch.object(varlen, "_KEYS_PER_CALL", 30), noted:
-        out = layout.attend_by_paths(kernel, layer, query, key, value)
-    assert max(copied) <= max(30, past + max(map(len, sequences)))
-    assert sum(copied) <= sum(past + len(ids) for ids in sequences)
-    inputs = {x.untyped_storage().data_ptr() for x in (query, key, value)}
-    assert len(copied) == 1 or {x.untyped_storage().data_ptr() for x in kept if x.numel()} <= inputs
-    torch.testing.assert_close(with_gradients(out), with_gradients(layout.attend_by_tiles(layer, query, key, value)))
+    schedule = plan.by_keys(queries, keys, key_heads=1) if by_keys else plan.by_queries(queries, keys)
+    visited = 0 * seen
+    edges, visits = schedule.edges.tolist(), schedule.visits.tolist()
+    for task in schedule.order.tolist():
+        block, first, masked_from, stop = schedule.tasks[task].tolist()
+        assert edges[block] <= task < edges[block + 1]
+        for visit in range(first, stop):
+            row, column = (visits[visit], block) if by_keys else (block, visits[visit])
+            part = slice(row * queries, (row + 1) * queries), slice(column * keys, (column + 1) * keys)
+            visited[part] += 1
+            assert (seen[part].sum() == queries * keys) == (visit < masked_from)
+            assert seen[part].any() or reach
+    assert (visited[seen] == 1).all()

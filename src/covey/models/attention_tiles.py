@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from covey.console import log
+from covey import trials
 from covey.models.attention import Layer
 
 
@@ -116,29 +116,30 @@ def tile_kernel(layer: Layer, query: Tensor, value: Tensor) -> TileKernel:
 @functools.cache
 def _cpu_flash_works() -> bool:
     """It is not a public part of torch, so it is held to the products before it is used."""
-    generator = torch.Generator().manual_seed(0)
-    query, key, value = (torch.randn(5, heads, 8, generator=generator, device="cpu") for heads in (4, 2, 2))
     layer = Layer(torch.nn.Identity(), scale=0.3)
-    tile = TileInputs(query, key, value, causal=True)
 
     def results(kernel: TileKernel) -> tuple[Tensor, ...]:
+        generator = torch.Generator().manual_seed(0)
+        query, key, value = (torch.randn(5, heads, 8, generator=generator, device="cpu") for heads in (4, 2, 2))
+        tile = TileInputs(query, key, value, causal=True)
         out, log_sum = kernel.forward(layer, tile)
         return out, log_sum, *kernel.backward(layer, tile, out, log_sum, d_out=query)
 
-    try:
+    def trial() -> None:
         with outside_the_pass():
             torch.testing.assert_close(results(CpuFlashKernel()), results(ProductKernel()), atol=1e-2, rtol=1e-2)
-    except (AssertionError, AttributeError, RuntimeError) as error:
-        log.warning(f"Fused attention failed its check, so it runs as plain products, which is slower: {error}")
-        return False
-    return True
+
+    return trials.passes("Torch's fused attention on a CPU", trial)
 
 
 @contextmanager
 def outside_the_pass() -> Iterator[None]:
-    """For a kernel's check at first use: keeps its tensors out of any activation checkpoint and CPU autocast."""
+    """For a kernel's check at first use: gradients are on, and no activation checkpoint or autocast sees it."""
     with (
+        torch.inference_mode(False),
+        torch.enable_grad(),
         torch.autograd.graph.saved_tensors_hooks(lambda x: x.detach(), lambda x: x),
         torch.autocast("cpu", enabled=False),
+        torch.autocast("cuda", enabled=False),
     ):
         yield

@@ -1,14 +1,14 @@
 """Attention over a forest, in which each token sees the path that leads to it.
 
 A node's keys are seen by its own queries, causally, and by all its descendants, in full. Those are two tiles that
-need no mask and no copy of a key, so memory is linear in the tokens. In half precision on CUDA `varlen.py` stands in,
-and on a CPU `cpu/forest_attention.c`.
+need no mask and no copy of a key, so memory is linear in the tokens. Where they apply, the kernels of
+`gpu/forest_attention.py` or `cpu/forest_attention.c` take the whole forest in place of the tiles.
 """
 
 import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -16,8 +16,10 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from covey import trials
 from covey.console import log
 from covey.cpu.forest_attention import WholeForest, kernels_for
+from covey.gpu.forest_attention_plan import Plan
 from covey.models.attention import Layer
 from covey.models.attention_tiles import (
     ProductKernel,
@@ -33,6 +35,7 @@ from covey.models.varlen import VarlenCall, attend_by_calls, plan_calls
 # A call has a fixed cost. So small subtrees share one masked tile up to this size, and one of twice that stays whole.
 _MERGED_TOKENS = 128
 _TILE_SIDE = {"cpu": 256, "cuda": 2048}  # of a tile whose scores or mask must be held
+_LARGEST_FUSED_HEAD = 256
 
 
 @dataclass(frozen=True)
@@ -56,29 +59,42 @@ class ForestAttention:
         self.start = start
         self._plans: dict[tuple[int, int | None, bool, bool], list[Tile]] = {}
         self._varlen_plans: dict[int, list[VarlenCall]] = {}
+        self._rules: dict[tuple[int, int | None, bool], Tensor] = {}
+        self._fused_plans: dict[tuple[int, int | None, bool], Plan] = {}
 
     def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        if query.is_cuda and (variant := FusedVariant.of(layer, query, key, value)) and fused_works(variant):
+            return self.attend_fused(layer, query, key, value)
         size = value.shape[-1]
-        if size < query.shape[-1]:  # as in latent attention. Fused kernels take one size
+        if query.is_cpu and size < query.shape[-1]:  # as in latent attention. A CPU's kernels take one size
             return self.attend(layer, query, key, F.pad(value, (0, query.shape[-1] - size)))[..., :size]
-        is_plain = layer.softcap is None and not layer.dropout and layer.sinks is None and not self._ends_chunk(layer)
-        fits_flash = is_plain and query.is_cuda and query.dtype != torch.float32 and size == query.shape[-1]
-        if fits_flash and (kernel := varlen_kernel(query.device, query.dtype, query.shape[-1])):
-            return self.attend_by_paths(kernel, layer, query, key, value)
         if layer.softcap is None and not layer.dropout and (kernels := kernels_for(query, key, value)):
-            whole = self._whole(kernels, layer, past=len(key) - len(query))
+            whole = WholeForest(kernels, layer.scale, *self._rule_on_device(layer, past=len(key) - len(query)))
             return _Attention.apply(query, key, value, layer.sinks, whole)
         return self.attend_by_tiles(layer, query, key, value)
 
-    def _whole(self, kernels: Any, layer: Layer, past: int) -> WholeForest:
-        count = len(self.forest)
-        ends = past + np.concatenate([np.full(past, count), self.forest.subtree_ends])
+    def _rule(self, layer: Layer, past: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """For each key its subtree's end and its position, and for each query the first position that it sees."""
+        ends = past + np.concatenate([np.full(past, len(self.forest)), self.forest.subtree_ends])
         positions = self.start + np.concatenate([np.arange(-past, 0), self.forest.positions])
-        indices = (ends, positions, layer.oldest_seen(positions[past:]))
-        return WholeForest(kernels, layer.scale, *(torch.as_tensor(x, dtype=torch.int32) for x in indices))
+        return ends, positions, layer.oldest_seen(positions[past:])
 
-    def _ends_chunk(self, layer: Layer) -> bool:
-        return layer.chunked and layer.oldest_seen(self.start + int(self.forest.positions.max())) > 0
+    def _rule_on_device(self, layer: Layer, past: int) -> tuple[Tensor, ...]:
+        reach = (past, layer.window, layer.chunked)
+        if reach not in self._rules:
+            whole = np.concatenate(self._rule(layer, past), dtype=np.int32)
+            self._rules[reach] = torch.from_numpy(whole).to(self.device, non_blocking=True)
+        return self._rules[reach].split(past + len(self.forest))
+
+    def attend_fused(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        from covey.gpu.forest_attention import FusedForest
+
+        past = len(key) - len(query)
+        reach = (past, layer.window, layer.chunked)
+        if reach not in self._fused_plans:
+            self._fused_plans[reach] = Plan(*self._rule(layer, past), self.device)
+        fused = FusedForest(self._fused_plans[reach], layer.scale, layer.softcap, _precision(query.dtype))
+        return _Attention.apply(query, key, value, layer.sinks, fused)
 
     def attend_by_tiles(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         return _Attention.apply(query, key, value, layer.sinks, _ByTiles(self, layer, tile_kernel(layer, query, value)))
@@ -99,7 +115,7 @@ class ForestAttention:
                 query[queries],
                 key[keys],
                 value[keys],
-                visible=self._visible(tile, layer) if masked else None,
+                visible=self._visible(queries, keys, layer, past) if masked else None,
                 causal=not masked and tile.queries == tile.keys,
                 dropout_seed=dropout_seed + number,
             )
@@ -151,17 +167,11 @@ class ForestAttention:
     def _leaves_window(self, tile: Tile, layer: Layer) -> bool:
         return layer.window is not None and self._oldest_seen(tile, layer).max() > self._positions(tile.keys).min()
 
-    def _visible(self, tile: Tile, layer: Layer) -> Tensor:
-        def tensor(values: np.ndarray) -> Tensor:
-            return torch.as_tensor(values, device=self.device)
-
-        queries = torch.arange(tile.queries.start, tile.queries.stop, device=self.device)[:, None]
-        visible = queries >= torch.arange(tile.keys.start, tile.keys.stop, device=self.device)
-        if tile.forks:
-            visible &= queries < tensor(self.forest.subtree_ends[tile.keys.start : tile.keys.stop])
-        if layer.window is not None:
-            visible &= tensor(self._oldest_seen(tile, layer))[:, None] <= tensor(self._positions(tile.keys))
-        return visible
+    def _visible(self, queries: slice, keys: slice, layer: Layer, past: int) -> Tensor:
+        ends, positions, oldest = self._rule_on_device(layer, past)
+        places = torch.arange(past + queries.start, past + queries.stop, device=self.device)[:, None]
+        is_on_path = (torch.arange(keys.start, keys.stop, device=self.device) <= places) & (places < ends[keys])
+        return is_on_path & (oldest[queries, None] <= positions[keys])
 
     def attend_by_paths(
         self, kernel: Callable[..., Tensor], layer: Layer, query: Tensor, key: Tensor, value: Tensor
@@ -170,6 +180,16 @@ class ForestAttention:
         if past not in self._varlen_plans:
             self._varlen_plans[past] = plan_calls(self.forest, past, self.device)
         return attend_by_calls(self._varlen_plans[past], kernel, layer, query, key, value)
+
+
+class _Way(Protocol):
+    """One layer's attention. Beside the output it gives the log-sum-exp of each query's scores, [tokens, heads]."""
+
+    def forward(self, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None) -> tuple[Tensor, Tensor]: ...
+
+    def backward(
+        self, query: Tensor, key: Tensor, value: Tensor, out: Tensor, log_sum: Tensor, d_out: Tensor
+    ) -> tuple[Tensor, ...]: ...
 
 
 class _ByTiles:
@@ -208,9 +228,7 @@ class _Attention(torch.autograd.Function):
     """It keeps the output and its log-sum-exp, and the backward pass computes the weights again."""
 
     @staticmethod
-    def forward(
-        ctx: Any, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, way: _ByTiles | WholeForest
-    ) -> Tensor:
+    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, way: _Way) -> Tensor:
         ctx.way = way
         with torch.autocast(query.device.type, enabled=False):
             out, log_sum = way.forward(query, key, value, sinks)
@@ -227,6 +245,73 @@ class _Attention(torch.autograd.Function):
         if sinks is not None:
             d_sinks = -((sinks - log_sum).exp() * (at_least_fp32(d_out) * out).sum(-1)).sum(0)
         return *grads, d_sinks, None
+
+
+def _precision(dtype: torch.dtype) -> str:
+    return "tf32" if dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32" else "ieee"
+
+
+@dataclass(frozen=True)
+class FusedVariant:
+    """All that the Triton kernels are compiled for."""
+
+    device: torch.device
+    dtype: torch.dtype
+    size: int
+    value_size: int
+    is_capped: bool = False
+    has_sinks: bool = False
+    precision: str = "ieee"
+
+    @classmethod
+    def of(cls, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> "FusedVariant | None":
+        """None where they do not apply."""
+        size, value_size = key.shape[-1], value.shape[-1]
+        suits_type = query.dtype == key.dtype == value.dtype != torch.float64
+        if layer.dropout or layer.scale <= 0 or not suits_type or max(size, value_size) > _LARGEST_FUSED_HEAD:
+            return None
+        is_capped = layer.softcap is not None
+        has_sinks = layer.sinks is not None
+        return cls(query.device, query.dtype, size, value_size, is_capped, has_sinks, _precision(query.dtype))
+
+
+def check_fused(variant: FusedVariant) -> None:
+    """Raises unless the kernels' output and gradients are those of the tiles in fp32."""
+    with outside_the_pass():
+        _compare(variant, past=3, trunk=7, window=4)  # each key counts, so one that is wrongly seen shows
+        _compare(variant, past=130, trunk=125, window=None)  # there are blocks that need no mask
+
+
+def _compare(variant: FusedVariant, past: int, trunk: int, window: int | None) -> None:
+    forest = Forest([*((0,) * trunk + branch for branch in ((1, 1, 1), (1, 2), (3,))), (4,) * 6])
+    layout = ForestAttention(forest, variant.device, start=past)
+    generator = torch.Generator().manual_seed(0)
+
+    def random(*shape: int) -> Tensor:
+        return torch.randn(shape, generator=generator, device="cpu").to(variant.device, variant.dtype)
+
+    inputs = [random(len(forest), 4, variant.size)]
+    inputs += [random(past + len(forest), 2, size) for size in (variant.size, variant.value_size)]
+    d_out = random(len(forest), 4, variant.value_size)
+    softcap = 5.0 if variant.is_capped else None
+    sinks = random(4) if variant.has_sinks else None
+    layer = Layer(torch.nn.Identity(), 2 * variant.size**-0.5, window, softcap, sinks=sinks)
+
+    def results(attend: Any, dtype: torch.dtype) -> list[Tensor]:
+        leaves = [x.detach().to(dtype).requires_grad_() for x in inputs]
+        out = attend(layer, *leaves)
+        return [x.detach().float() for x in (out, *torch.autograd.grad(out, leaves, d_out.to(dtype)))]
+
+    fused = results(layout.attend_fused, variant.dtype)
+    plain = results(layout.attend_by_tiles, torch.float32)
+    tolerance = 1e-4 if (variant.dtype, variant.precision) == (torch.float32, "ieee") else 0.03
+    for ours, theirs in zip(fused, plain, strict=True):
+        torch.testing.assert_close(ours, theirs, atol=tolerance * theirs.abs().max().item(), rtol=0)
+
+
+@functools.cache
+def fused_works(variant: FusedVariant) -> bool:
+    return trials.passes("Fused attention over forests", lambda: check_fused(variant))
 
 
 def check_varlen(kernel: Callable[..., Tensor], device: torch.device, dtype: torch.dtype, head_size: int) -> None:

@@ -1,0 +1,125 @@
+"""The Triton kernels for forests. Triton is set up once for a process, so each job runs in one of its own."""
+
+import re
+import subprocess
+import sys
+import tempfile
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from covey.models.attention import Layer
+from covey.models.forest import Forest
+from covey.models.forest_attention import ForestAttention
+from tests import plain_attention
+
+pytestmark = pytest.mark.slow
+
+TOLERANCE = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
+SHARED_KB = {80: 99, 89: 99, 90: 227}
+
+
+def run(*arguments, monkeypatch):
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    done = subprocess.run([sys.executable, "-m", *arguments], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-6000:]
+
+
+def test_they_are_right_on_random_forests_in_the_interpreter(monkeypatch):
+    run("tests.pretend", "-m", "tests.engines.test_forest_kernels", "interpret", monkeypatch=monkeypatch)
+
+
+def test_they_fit_each_card_and_are_built_once_for_all_lengths(monkeypatch):
+    run("tests.engines.test_forest_kernels", "build", monkeypatch=monkeypatch)
+
+
+runs = st.lists(st.tuples(st.integers(0, 1), st.sampled_from([1, 3, 15, 16, 17, 40])), min_size=1, max_size=3)
+blocks = st.tuples(st.sampled_from([16, 32]), st.sampled_from([16, 32]))
+
+
+@settings(max_examples=50, deadline=None, derandomize=True, database=None)
+@given(
+    rows=st.lists(runs, min_size=1, max_size=4),
+    heads=st.sampled_from([(1, 1), (2, 1), (1, 3), (2, 2)]),
+    sizes=st.sampled_from([(16, 16), (4, 4), (24, 40), (40, 16), (256, 130)]),
+    reach=st.sampled_from([{}, {}, {"window": 1}, {"window": 5}, {"window": 50}, {"window": 40, "chunked": True}]),
+    cached=st.sampled_from([(0, 0), (0, 0), (3, 3), (32, 32), (60, 100)]),
+    softcap=st.sampled_from([None, 2.0]),
+    sinks=st.booleans(),
+    dtype=st.sampled_from(list(TOLERANCE)),
+    by_heads=st.booleans(),
+    shapes=st.tuples(blocks, blocks, blocks),
+)
+def interpret(rows, heads, sizes, reach, cached, softcap, sinks, dtype, by_heads, shapes):
+    """Blocks are small here, so that small forests meet every kind of visit."""
+    from covey.gpu import forest_attention as fused
+
+    forest = Forest([tuple(token for token, count in row for _ in range(count)) for row in rows])
+    past, start = cached
+    inputs = [x.to("cuda", dtype) for x in plain_attention.random_inputs(len(forest), past, *heads, *sizes, sinks)]
+    if by_heads:
+        inputs[:3] = (x.transpose(0, 1).contiguous().transpose(0, 1) for x in inputs[:3])
+    small = fused.Shapes(*(fused.Shape(*shape, warps=4, stages=2) for shape in shapes))
+    with mock.patch.object(fused, "shapes_for", lambda *_: small):
+        errors = plain_attention.errors(forest, inputs, "attend_fused", start, sizes[0] ** -0.5, softcap, **reach)
+    assert errors.max() < TOLERANCE[dtype], errors
+
+
+def build():
+    """Through Triton's own launcher, so that it specialises as it would on a card, but with nothing launched."""
+    import triton
+    from triton.backends.compiler import GPUTarget
+
+    from covey.gpu import forest_attention as fused
+
+    card = SimpleNamespace(arch=None)
+    driver = SimpleNamespace(
+        get_current_device=lambda: card.arch,
+        get_current_stream=lambda _: 0,
+        get_current_target=lambda: GPUTarget("cuda", card.arch, 32),
+    )
+    triton.runtime.driver.set_active(driver)
+    built = set()
+    launch, choose = triton.JITFunction.run, fused.shapes_for
+    triton.JITFunction.run = lambda *args, warmup, **options: built.add(launch(*args, warmup=True, **options))
+    torch.cuda.get_device_properties = lambda _: SimpleNamespace(major=card.arch // 10)
+    fused.shapes_for = lambda _, *rest: choose(torch.device("cuda"), *rest)
+
+    def attend(tokens, past, heads, dtype, size, softcap):
+        inputs = plain_attention.random_inputs(tokens, past, *heads, size, sinks=bool(softcap))
+        query, key, value, *sinks = (x.to(dtype).requires_grad_() for x in inputs)
+        layout = ForestAttention(Forest([(0,) * tokens]), torch.device("cpu"), past)
+        layer = Layer(None, 0.1, softcap=softcap, sinks=sinks[0] if sinks else None)
+        layout.attend_fused(layer, query, key, value).sum().backward()
+
+    for card.arch, *variant in (
+        *((arch, torch.bfloat16, size, None) for arch in (89, 90) for size in (64, 128)),
+        *((arch, torch.bfloat16, 256, 50.0) for arch in (89, 90)),
+        (80, torch.float16, 80, None),
+        *((80, torch.float32, size, None) for size in (64, 128, 256)),
+    ):
+        built.clear()
+        for tokens, past, heads in ((1, 0, (1, 1)), (256, 1, (2, 6)), (301, 16, (16, 1))):
+            attend(tokens, past, heads, *variant)
+        assert len(built) == 4, (card, variant, [kernel.name for kernel in built])
+        for kernel in built:
+            with tempfile.NamedTemporaryFile() as file:
+                file.write(kernel.asm["cubin"])
+                file.flush()
+                usage = subprocess.check_output(
+                    [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True
+                )
+            spilled = int(re.search(r"STACK:(\d+)", usage)[1])
+            found = f"sm_{card.arch} {variant} {kernel.name}: {kernel.metadata.shared} B shared, {spilled} B spilled"
+            print(found)
+            assert kernel.metadata.shared <= 1024 * SHARED_KB[card.arch] and spilled <= 400, found
+            if kernel.name != "sum_kernel" and variant[0] != torch.float32:
+                assert "mma" in kernel.asm["ptx"] and "cp.async" in kernel.asm["ptx"], found
+
+
+if __name__ == "__main__":
+    globals()[sys.argv[1]]()
