@@ -1,9 +1,8 @@
-"""The Triton kernels for forests. Triton is set up once for a process, so each job runs in one of its own."""
+"""The Triton kernels of the update. Triton is set up once for a process, so each job runs in one of its own."""
 
-import re
 import subprocess
 import sys
-import tempfile
+from contextlib import contextmanager
 from types import SimpleNamespace
 from unittest import mock
 
@@ -12,6 +11,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from covey.functional._tile import LogitTransform
 from covey.models.attention import Layer
 from covey.models.forest import Forest
 from covey.models.forest_attention import ForestAttention
@@ -26,13 +26,14 @@ SHARED_KB = {80: 99, 89: 99, 90: 227}
 def run(*arguments, monkeypatch):
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     done = subprocess.run([sys.executable, "-m", *arguments], capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr[-6000:]
+    assert done.returncode == 0, done.stdout[-500:] + done.stderr[-6000:]
 
 
 def test_they_are_right_on_random_forests_in_the_interpreter(monkeypatch):
     run("tests.pretend", "-m", "tests.engines.test_forest_kernels", "interpret", monkeypatch=monkeypatch)
 
 
+@pytest.mark.triton
 def test_they_fit_each_card_and_are_built_once_for_all_lengths(monkeypatch):
     run("tests.engines.test_forest_kernels", "build", monkeypatch=monkeypatch)
 
@@ -70,55 +71,53 @@ def interpret(rows, heads, sizes, reach, cached, softcap, sinks, dtype, by_heads
 
 
 def build():
-    """Through Triton's own launcher, so that it specialises as it would on a card, but with nothing launched."""
-    import triton
-    from triton.backends.compiler import GPUTarget
+    from covey.functional._triton import TritonTile
+    from tests.engines.kernels import building, resources
 
-    from covey.gpu import forest_attention as fused
-
-    card = SimpleNamespace(arch=None)
-    driver = SimpleNamespace(
-        get_current_device=lambda: card.arch,
-        get_current_stream=lambda _: 0,
-        get_current_target=lambda: GPUTarget("cuda", card.arch, 32),
-    )
-    triton.runtime.driver.set_active(driver)
-    built = set()
-    launch, choose = triton.JITFunction.run, fused.shapes_for
-    triton.JITFunction.run = lambda *args, warmup, **options: built.add(launch(*args, warmup=True, **options))
-    torch.cuda.get_device_properties = lambda _: SimpleNamespace(major=card.arch // 10)
-    fused.shapes_for = lambda _, *rest: choose(torch.device("cuda"), *rest)
-
-    def attend(tokens, past, heads, dtype, size, softcap):
-        inputs = plain_attention.random_inputs(tokens, past, *heads, size, sinks=bool(softcap))
-        query, key, value, *sinks = (x.to(dtype).requires_grad_() for x in inputs)
-        layout = ForestAttention(Forest([(0,) * tokens]), torch.device("cpu"), past)
-        layer = Layer(None, 0.1, softcap=softcap, sinks=sinks[0] if sinks else None)
-        layout.attend_fused(layer, query, key, value).sum().backward()
-
-    for card.arch, *variant in (
-        *((arch, torch.bfloat16, size, None) for arch in (89, 90) for size in (64, 128)),
-        *((arch, torch.bfloat16, 256, 50.0) for arch in (89, 90)),
+    for card, dtype, size, softcap in (
+        *((card, torch.bfloat16, size, None) for card in (89, 90) for size in (64, 128)),
+        *((card, torch.bfloat16, 256, 50.0) for card in (89, 90)),
         (80, torch.float16, 80, None),
         *((80, torch.float32, size, None) for size in (64, 128, 256)),
     ):
-        built.clear()
-        for tokens, past, heads in ((1, 0, (1, 1)), (256, 1, (2, 6)), (301, 16, (16, 1))):
-            attend(tokens, past, heads, *variant)
-        assert len(built) == 4, (card, variant, [kernel.name for kernel in built])
-        for kernel in built:
-            with tempfile.NamedTemporaryFile() as file:
-                file.write(kernel.asm["cubin"])
-                file.flush()
-                usage = subprocess.check_output(
-                    [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True
-                )
-            spilled = int(re.search(r"STACK:(\d+)", usage)[1])
-            found = f"sm_{card.arch} {variant} {kernel.name}: {kernel.metadata.shared} B shared, {spilled} B spilled"
-            print(found)
-            assert kernel.metadata.shared <= 1024 * SHARED_KB[card.arch] and spilled <= 400, found
-            if kernel.name != "sum_kernel" and variant[0] != torch.float32:
-                assert "mma" in kernel.asm["ptx"] and "cp.async" in kernel.asm["ptx"], found
+        with building(card) as built, shapes_of(card):
+            for tokens, past, heads in ((1, 0, (1, 1)), (256, 1, (2, 6)), (301, 16, (16, 1))):
+                attend_and_back(tokens, past, heads, dtype, size, softcap)
+        assert len(set(built)) == 4
+        for kernel in set(built):
+            _, spilled = resources(kernel)
+            print(card, dtype, size, kernel.name, kernel.metadata.shared, spilled)
+            assert kernel.metadata.shared <= 1024 * SHARED_KB[card] and spilled <= 400
+            if kernel.name != "sum_kernel" and dtype != torch.float32:  # tensor cores, and loads that run ahead
+                assert "mma" in kernel.asm["ptx"] and "cp.async.cg" in kernel.asm["ptx"]
+
+    tokens, upstream = torch.zeros(4, dtype=torch.long), torch.zeros(4)
+    with building(90) as built:
+        for start in (0, 1):  # a tile of the head starts at any token
+            raw = torch.zeros(4 - start, 151_936, dtype=torch.bfloat16)
+            TritonTile().forward(raw, tokens[start:], LogitTransform(), True)
+            TritonTile().backward(raw, tokens[start:], LogitTransform(), upstream[start:], upstream[start:])
+    assert len(set(built)) == 2 and all(".v4." in kernel.asm["ptx"] for kernel in built)
+
+
+@contextmanager
+def shapes_of(card):
+    from covey.gpu import forest_attention as fused
+
+    choose = fused.shapes_for
+    with (
+        mock.patch.object(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(major=card // 10)),
+        mock.patch.object(fused, "shapes_for", lambda _, *rest: choose(torch.device("cuda"), *rest)),
+    ):
+        yield
+
+
+def attend_and_back(tokens, past, heads, dtype, size, softcap):
+    inputs = plain_attention.random_inputs(tokens, past, *heads, size, sinks=bool(softcap))
+    query, key, value, *sinks = (x.to(dtype).requires_grad_() for x in inputs)
+    layout = ForestAttention(Forest([(0,) * tokens]), torch.device("cpu"), past)
+    layer = Layer(None, 0.1, softcap=softcap, sinks=sinks[0] if sinks else None)
+    layout.attend_fused(layer, query, key, value).sum().backward()
 
 
 if __name__ == "__main__":

@@ -9,8 +9,9 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
+from covey import trials
 from covey.config.algorithms import LOSS_TYPES
-from covey.functional import chunked_grpo_loss, token_logprobs
+from covey.functional import _tile, chunked_grpo_loss, token_logprobs
 from tests import plain
 
 T = torch.tensor
@@ -202,3 +203,12 @@ def test_bad_arguments_are_named():
 def test_it_needs_no_transformers():
     code = "import sys, covey.functional; assert 'transformers' not in sys.modules"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_a_wrong_kernel_on_a_cpu_is_not_used(monkeypatch, said):
+    monkeypatch.setattr(trials, "outcomes", {})
+    monkeypatch.setattr(_tile.blocks, "are_built", lambda: True)
+    monkeypatch.setattr(_tile.CpuTile, "forward", _tile.TorchTile.forward)
+    monkeypatch.setattr(_tile.CpuTile, "backward", lambda *_: None)
+    assert type(_tile.tile_maths.__wrapped__(torch.device("cpu"), torch.float32)) is _tile.TorchTile
+    assert trials.outcomes["The C kernel for the head"] and "failed its check" in said.text

@@ -1,5 +1,6 @@
 """A language-model head run tile by tile, so that no tokens x vocabulary tensor exists beyond one tile."""
 
+import functools
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -9,11 +10,13 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from covey import trials
 from covey.cpu.products import multiply
 from covey.functional._tile import LogitTransform, tile_maths
 
 # Logits per tile. Fewer tokens in a tile mean more passes over the head's weight, which a GPU feels first.
-_TILE_ELEMENTS = {"cpu": 28 << 20, "cuda": 256 << 20}
+_TILE_ELEMENTS = {"cpu": 28 << 20, "cuda": 512 << 20}
+_ALIGNMENT = 64  # of a row of logits on CUDA. cuBLAS has its fast kernels only for rows that start on 16 bytes
 
 TileLoss = Callable[[slice, Tensor, Tensor], Tensor]
 """(which tokens, their log-probs, their entropy) to their share of the loss."""
@@ -65,7 +68,8 @@ class _Sweep:
             return
         most = self.head.tile_tokens or max(1, _TILE_ELEMENTS.get(self.hidden.device.type, 28 << 20) // vocabulary)
         size = math.ceil(count / math.ceil(count / most))
-        buffer = self.hidden.new_empty(size, vocabulary)
+        padding = -vocabulary % _ALIGNMENT if self.hidden.is_cuda else 0
+        buffer = self.hidden.new_empty(size, vocabulary + padding)[:, :vocabulary]
         for start in range(0, count, size):
             tile = slice(start, min(start + size, count))
             raw = multiply(self.hidden[tile], self.weight.T, buffer[: tile.stop - start])
@@ -76,21 +80,48 @@ class _Sweep:
 
     def backward(self, tile: slice, raw: Tensor, upstream: Tensor, entropy: bool) -> None:
         d_hidden, d_weight, d_bias = self.grads
-        narrow = raw.dtype != self.exact
-        # Half precision would flush a small gradient to zero, so it travels at unit size.
-        unit = upstream.abs().max().clamp(min=1e-30) if narrow else upstream.new_ones(())
-        upstream = upstream / unit
+        unit = None
+        if raw.dtype == torch.float16:  # it would flush a small gradient to zero, so that travels at unit size
+            unit = upstream.abs().max().clamp(min=1e-30)
+            upstream = upstream / unit
         self.maths.backward(raw, self.tokens[tile], self.head.transform, upstream[0], upstream[1] if entropy else None)
-        if d_hidden is not None and narrow:
-            d_hidden[tile] = (raw @ self.weight).to(self.exact) * unit
-        elif d_hidden is not None:
+        if d_hidden is not None and raw.dtype == self.exact:
             multiply(raw, self.weight, d_hidden[tile])
-        if d_weight is not None and narrow:
-            d_weight.addcmul_(raw.T @ self.hidden[tile], unit)
-        elif d_weight is not None:
-            multiply(raw.T, self.hidden[tile], d_weight, add=True)
+        elif d_hidden is not None:
+            _add_product(d_hidden[tile], raw, self.weight, unit)
+        if d_weight is not None:
+            _add_product(d_weight, raw.T, self.hidden[tile], unit)
         if d_bias is not None:
-            d_bias.addcmul_(raw.sum(0, dtype=self.exact), unit)
+            _add(d_bias, raw.sum(0, dtype=self.exact), unit)
+
+
+def _add(total: Tensor, part: Tensor, unit: Tensor | None) -> Tensor:
+    return total.add_(part) if unit is None else total.addcmul_(part, unit)
+
+
+def _add_product(total: Tensor, a: Tensor, b: Tensor, unit: Tensor | None) -> None:
+    """total += unit a @ b. On CUDA half-precision factors give fp32, and bf16 adds within the product's own kernel."""
+    if a.dtype == total.dtype:
+        multiply(a, b, total, add=True)
+    elif not (a.is_cuda and _products_widen(a.device, a.dtype)):
+        _add(total, a @ b, unit)
+    elif unit is None:
+        torch.addmm(total, a, b, out_dtype=total.dtype, out=total)
+    else:
+        _add(total, torch.mm(a, b, out_dtype=total.dtype), unit)
+
+
+@functools.cache
+def _products_widen(device: torch.device, dtype: torch.dtype) -> bool:
+    def trial() -> None:
+        a, b = (torch.arange(16 * 24).view(2, 16, 12) % 61).to(device, dtype)  # whole numbers, which fp32 sums exactly
+        total = torch.mm(a.T, b, out_dtype=torch.float32)
+        torch.addmm(total, a.T, b, out_dtype=torch.float32, out=total)
+        torch.testing.assert_close(total.double(), 2 * a.double().T @ b.double(), atol=0, rtol=0)
+
+    # Older cards have no such product in bf16.
+    is_supported = dtype == torch.float16 or torch.cuda.get_device_properties(device).major >= 8
+    return is_supported and trials.passes("The head's product from half precision to fp32", trial)
 
 
 def _compute_type(hidden: Tensor, weight: Tensor) -> torch.dtype:

@@ -1,16 +1,18 @@
 """The maths on one tile of logits, [tokens, V]: log-probs going forward, and their gradient coming back."""
 
 import functools
-import warnings
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from covey import trials
 from covey.cpu import blocks
 
 _CPU_BLOCK = 1 << 20  # elements; temporaries of this size stay in the cache
+_GPU_BLOCK = 32 << 20  # and of this size stay small beside the tile
 
 
 @dataclass(frozen=True)
@@ -43,7 +45,7 @@ class TorchTile:
 
     @staticmethod
     def _blocks(raw: Tensor) -> list[slice]:
-        rows = max(torch.get_num_threads(), _CPU_BLOCK // raw.shape[1]) if raw.is_cpu else len(raw)
+        rows = max(torch.get_num_threads(), (_CPU_BLOCK if raw.is_cpu else _GPU_BLOCK) // raw.shape[1])
         return [slice(start, start + rows) for start in range(0, len(raw), rows)]
 
     def forward(self, raw: Tensor, tokens: Tensor, transform: LogitTransform, entropy: bool) -> tuple[Tensor, Tensor]:
@@ -96,34 +98,40 @@ class CpuTile(TorchTile):
         raw.mul_(-d_chosen).scatter_add_(1, tokens[:, None], d_chosen)
 
 
-def check_tile(candidate: Any, device: torch.device) -> None:
+def check_tile(candidate: Any, device: torch.device, dtype: torch.dtype = torch.float32) -> None:
     """Raises unless `candidate` agrees with the reference on a small tile."""
     generator = torch.Generator().manual_seed(0)
-    raw = (3 * torch.randn(3, 5000, generator=generator)).to(device)
-    tokens = torch.tensor([0, 2500, 4999], device=device)
-    d_logprobs, d_entropy = torch.randn(2, 3, generator=generator).to(device)
+    raw = (3 * torch.randn(3, 5008, generator=generator, device="cpu")).to(
+        device, dtype
+    )  # like most vocabularies, 16 n
+    tokens = torch.tensor([0, 2500, 5007], device=device)
+    d_logprobs, d_entropy = torch.randn(2, 3, generator=generator, device="cpu").to(device, torch.float32)
     kinds = (LogitTransform(), None), (LogitTransform(0.7, 0.5), None), (LogitTransform(0.7, 0.5, 4.0), d_entropy)
     for transform, d_extra in kinds:
-        results = []
-        for tile in (candidate, TorchTile()):
-            grad = raw.clone()
-            values = tile.forward(grad, tokens, transform, True)
-            tile.backward(grad, tokens, transform, d_logprobs, d_extra)
-            results.append((*values, grad))
-        torch.testing.assert_close(results[0], results[1], atol=1e-4, rtol=1e-4)
+        grad, plain_grad = raw.clone(), raw.clone()
+        values = candidate.forward(grad, tokens, transform, True)
+        torch.testing.assert_close(values, TorchTile().forward(raw, tokens, transform, True), atol=1e-4, rtol=1e-4)
+        candidate.backward(grad, tokens, transform, d_logprobs, d_extra)
+        TorchTile().backward(plain_grad, tokens, transform, d_logprobs, d_extra)
+        torch.testing.assert_close(grad, plain_grad, atol=1e-4, rtol=max(1e-4, torch.finfo(dtype).eps))
+
+
+def _triton_tile() -> Any:
+    from covey.functional._triton import TritonTile
+
+    return TritonTile()
 
 
 @functools.cache
 def tile_maths(device: torch.device, dtype: torch.dtype) -> Any:
     """The fused kernels where they run and are right, else the reference."""
-    if device.type == "cpu" and dtype == torch.float32 and blocks.are_built():
-        return CpuTile()
-    if device.type == "cuda" and dtype != torch.float64:
-        try:
-            from covey.functional._triton import TritonTile
 
-            check_tile(TritonTile(), device)
-            return TritonTile()
-        except Exception as error:
-            warnings.warn(f"Covey's fused head failed its check, so plain torch is used: {error}", stacklevel=2)
+    def tried(language: str, make: Callable[[], Any]) -> Any:
+        is_right = trials.passes(f"The {language} kernel for the head", lambda: check_tile(make(), device, dtype))
+        return make() if is_right else TorchTile()
+
+    if device.type == "cpu" and dtype == torch.float32 and blocks.are_built():
+        return tried("C", CpuTile)
+    if device.type == "cuda" and dtype != torch.float64:
+        return tried("Triton", _triton_tile)
     return TorchTile()

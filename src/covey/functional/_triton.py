@@ -19,6 +19,11 @@ def _shape(raw: tl.tensor, slope: float, cap: float, CAPPED: tl.constexpr) -> tl
 
 
 @triton.jit
+def _at_least(x: tl.tensor, least: float) -> tl.tensor:
+    return tl.where(x < least, least, x)  # a card's own maximum would turn a NaN into a number
+
+
+@triton.jit
 def _summarise(
     row: tl.tensor, size: int, slope: float, cap: float, CAPPED: tl.constexpr, BLOCK: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
@@ -29,7 +34,7 @@ def _summarise(
     for start in range(0, size, BLOCK):
         columns = start + tl.arange(0, BLOCK)
         logits = _shape(tl.load(row + columns, mask=columns < size, other=0), slope, cap, CAPPED)
-        logits = tl.where(columns < size, tl.maximum(logits, -1e30), -1e30)
+        logits = tl.where(columns < size, _at_least(logits, -1e30), -1e30)
         new_top = tl.maximum(top, logits)
         shrink = tl.exp(top - new_top)
         term = tl.exp(logits - new_top)
@@ -42,12 +47,13 @@ def _summarise(
     return peak + tl.log(mass), tl.log(mass) - tl.sum(shrink * (moment + (top - peak) * total), 0) / mass
 
 
-@triton.jit
+@triton.jit(do_not_specialize_on_alignment=["tokens", "logprobs", "entropies"])  # slices, which start anywhere
 def forward_kernel(
     raw: tl.tensor,
     tokens: tl.tensor,
     logprobs: tl.tensor,
     entropies: tl.tensor,
+    stride: int,
     size: int,
     slope: float,
     cap: float,
@@ -55,18 +61,19 @@ def forward_kernel(
     BLOCK: tl.constexpr,
 ) -> None:
     i = tl.program_id(0).to(tl.int64)
-    row = raw + i * size
+    row = raw + i * stride
     normaliser, entropy = _summarise(row, size, slope, cap, CAPPED, BLOCK)
     tl.store(logprobs + i, _shape(tl.load(row + tl.load(tokens + i)), slope, cap, CAPPED) - normaliser)
     tl.store(entropies + i, entropy)
 
 
-@triton.jit
+@triton.jit(do_not_specialize_on_alignment=["tokens", "d_logprobs", "d_entropies"])
 def backward_kernel(
     raw: tl.tensor,
     tokens: tl.tensor,
     d_logprobs: tl.tensor,
     d_entropies: tl.tensor,
+    stride: int,
     size: int,
     slope: float,
     cap: float,
@@ -74,7 +81,7 @@ def backward_kernel(
     BLOCK: tl.constexpr,
 ) -> None:
     i = tl.program_id(0).to(tl.int64)
-    row = raw + i * size
+    row = raw + i * stride
     normaliser, entropy = _summarise(row, size, slope, cap, CAPPED, BLOCK)
     token = tl.load(tokens + i)
     d_chosen = tl.load(d_logprobs + i)
@@ -82,7 +89,7 @@ def backward_kernel(
     for start in range(0, size, BLOCK):
         columns = start + tl.arange(0, BLOCK)
         logits = _shape(tl.load(row + columns, mask=columns < size, other=0), slope, cap, CAPPED)
-        logprobs = tl.maximum(logits - normaliser, -1e4)
+        logprobs = _at_least(logits - normaliser, -1e4)
         grad = tl.where(columns == token, d_chosen, 0) - tl.exp(logprobs) * (
             d_chosen + d_entropy * (logprobs + entropy)
         )
@@ -98,11 +105,10 @@ class TritonTile:
     def _launch(
         kernel: triton.JITFunction, raw: Tensor, tokens: Tensor, a: Tensor, b: Tensor, transform: LogitTransform
     ) -> None:
-        slope = transform.slope
         cap = (transform.softcap or 1.0) / transform.temperature
-        arguments = (raw, tokens.contiguous(), a, b, raw.shape[1], slope, cap, transform.softcap is not None, BLOCK)
+        arguments = (raw, tokens.contiguous(), a, b, raw.stride(0), raw.shape[1], transform.slope, cap)
         with torch.cuda.device_of(raw):
-            kernel[(len(raw),)](*arguments, num_warps=16)
+            kernel[(len(raw),)](*arguments, transform.softcap is not None, BLOCK, num_warps=16, enable_fp_fusion=True)
 
     def forward(self, raw: Tensor, tokens: Tensor, transform: LogitTransform, entropy: bool) -> tuple[Tensor, Tensor]:
         logprobs, entropies = raw.new_empty(2, len(raw), dtype=torch.float32)
