@@ -18,6 +18,7 @@ class Size:
     matrices: int  # that autocast casts and nothing else reads
     linears: int  # in linear layers, the head included
     adapted_or_merged: int  # in those with LoRA, and those that sampling joins: q, k and v; gate and up
+    experts: int  # in tensors that hold all of a layer's
     layer: int  # the largest
     outside_layers: int
     layers: int
@@ -163,14 +164,19 @@ def kv_cache(run: Setup) -> int:
 
 
 def sampling_copy(run: Setup) -> int:
+    """What autocast needs anyway; and the copies that only make it faster, if they are small beside the card."""
     size = run.policy
-    if size.bits or (run.weight_shards > 1 and not run.gathers):
+    if run.weight_shards > 1 and not run.gathers:
         return 0
     is_cast = run.autocast is not None and not run.is_all_half(size)
-    if is_cast and not _is_gathered(run):
-        return 2 * size.linears
-    folded = run.product_bytes(size) * size.adapted_or_merged
-    return (folded if folded <= run.card / 4 else 0) + is_cast * 2 * (size.linears - size.matrices)
+    if is_cast and not (size.bits or _is_gathered(run)):
+        return 2 * (size.linears + size.experts)
+    needed = 2 * (size.experts + (size.head if size.bits else size.linears - size.matrices)) if is_cast else 0
+    if size.bits:
+        optional = 2 * (size.linears - size.head) if size.bits == 4 and run.autocast else 0  # unpacked
+    else:
+        optional = run.product_bytes(size) * size.adapted_or_merged
+    return needed + (optional if optional <= run.card / 4 else 0)
 
 
 def activations(size: Size, run: Setup) -> int:
@@ -194,7 +200,7 @@ def _layer_activations(size: Size, run: Setup) -> int:
     stream = 2 if run.is_all_half(size) else 4
     product = run.product_bytes(size)
     norms = 2 * (4 + stream) * size.hidden  # the input in fp32, and the same normalised
-    inputs = (5 if product < stream else 2) * product * size.hidden  # autocast casts for each of five products
+    inputs = 2 * product * size.hidden  # of attention, and of the MLP
     attention = product * (3 * size.query + size.key_and_value)
     mlp = 4 * product * size.inner  # gate, up, the activation and their product
     return norms + inputs + attention + mlp

@@ -33,6 +33,11 @@ def _count(weights: Any) -> int:
     return sum(getattr(weight, "ds_numel", weight.numel()) for weight in set(weights))
 
 
+def _is_of_experts(weight: Any) -> bool:
+    shape = getattr(weight, "ds_shape", weight.shape)
+    return len(shape) == 3 and shape[1] > 1  # a depthwise convolution has three axes too
+
+
 def size_of(model: Any) -> Size:
     """Of an unquantised model, which may be sharded or on the meta device."""
     core = unwrapped(model)
@@ -58,6 +63,7 @@ def size_of(model: Any) -> Size:
         matrices=_count({named[name] for name in matrices(model, torch.bfloat16)} & base),
         linears=_count(linears.values()),
         adapted_or_merged=_count(w for name, w in linears.items() if name.endswith((*_MERGED, "base_layer"))),
+        experts=_count(weight for weight in base & text if _is_of_experts(weight)),
         layer=max((_count(layer.parameters()) for layer in layers), default=0),
         outside_layers=_count(text - {weight for layer in layers for weight in layer.parameters()}),
         layers=len(layers),
