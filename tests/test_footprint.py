@@ -87,6 +87,14 @@ def test_the_cache_has_the_bytes_of_that_of_transformers(kind):
     assert kv_cache(setup(model, autocast=None, prompts=3, rows=3, prompt_tokens=5, completion_tokens=2)) == expected
 
 
+@pytest.mark.parametrize("kind", families.FAMILIES)
+def test_every_family_has_a_size_from_its_config(kind):
+    model = families.model(kind)
+    run = setup(skeleton(type(model), model.config))
+    assert run.policy == size_of(model) and run.policy.weights == model.num_parameters()
+    assert (run.policy.towers > 0) == (families.FAMILIES[kind].tower is not None) and fits(run)
+
+
 def test_siblings_share_their_prompt_in_the_cache_and_a_window_bounds_it():
     run = setup(tiny.model("qwen2"), prompts=1, rows=4, prompt_tokens=10, completion_tokens=3)
     assert kv_cache(run) == (4 * 5 + 10 + 4 * 3) * 2 * 2 * 8 * 2  # a window of 5; keys and values, of 2 heads of 8

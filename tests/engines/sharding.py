@@ -71,11 +71,17 @@ def mixed_precision(folder):
     return {"kl": kl, "read as": sorted(read_as), "reduced as": sorted(reduced_as), "bytes a weight": sampling}
 
 
-def half_weights(folder):
+def in_half():
+    """But for the last norm, so that one unit has two types."""
     model = tiny.model()
-    frequencies = model.model.rotary_emb.inv_freq.clone()
-    for weight in model.parameters():
+    for weight in set(model.parameters()) - {model.model.norm.weight}:
         weight.data = weight.data.bfloat16()
+    return model
+
+
+def half_weights(folder):
+    model = in_half()
+    frequencies = model.model.rotary_emb.inv_freq.clone()
     trainer = tiny.sgd_trainer("ppo", folder, model=model, bf16=True, prompts_per_step=2, max_steps=1, num_ppo_epochs=1)
     trainer.train()
     head = shards.full(trainer._run.engine.network.value_head.weight)
@@ -102,10 +108,13 @@ def formula(folder):
 
 
 def refusal(folder):
-    try:
-        tiny.trainer("grpo", folder, optim="adamw_8bit")
-    except UsageError as error:
-        return str(error)
+    said = []
+    for options in ({"optim": "adamw_8bit"}, {"model": in_half(), "bf16": False}):
+        try:
+            tiny.trainer("grpo", folder, **options)
+        except UsageError as error:
+            said.append(str(error))
+    return said
 
 
 def crowded_trainer(folder, **options):

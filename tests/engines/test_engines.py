@@ -136,10 +136,11 @@ def test_all_processes_sample_from_the_shards_when_one_has_no_room_to_gather(lau
     torch.testing.assert_close(saved, tiny.weights(expected.model), atol=2e-5, rtol=0)
 
 
-def test_fsdp2_refuses_an_optimizer_of_bitsandbytes_at_the_start(launch):
+def test_bitsandbytes_and_mixed_types_are_refused_at_the_start_where_they_cannot_work(launch):
     if launch[1]["engine"] != "FSDP2":
-        pytest.skip("the optimizer gets plain tensors")
-    assert all("optim=adamw_8bit cannot go with FSDP2" in said for said in findings(launch, "refusal"))
+        pytest.skip("only FSDP2 refuses them")
+    for of_the_optimizer, of_the_types in findings(launch, "refusal"):
+        assert "optim=adamw_8bit cannot go with FSDP2" in of_the_optimizer and "of several types" in of_the_types
 
 
 def test_no_process_holds_a_whole_model_while_loading(launch):

@@ -6,7 +6,6 @@ from unittest import mock
 import huggingface_hub
 import pytest
 import torch
-import wandb
 from safetensors.torch import load_file
 
 from covey import UsageError
@@ -34,6 +33,8 @@ def test_a_token_that_is_refused_stops_the_run_before_it_starts(tmp_path, monkey
 
 @pytest.mark.parametrize(("when", "strategy"), [("end", "no"), ("end", "steps"), ("checkpoint", "steps")])
 def test_wandb_log_model_gets_the_final_model(when, strategy, tmp_path, monkeypatch):
+    import wandb
+
     logged = {}
 
     def artifact(*_, **__):

@@ -74,9 +74,10 @@ def shard(
         raise UsageError(f"{engine_name} cannot shard quantised weights. Use DDP or ZeRO-2, or load them unquantised.")
     is_fp64 = any(weight.dtype == torch.float64 for weight in module.parameters())
     names = {part: name for name, part in module.named_modules()}
-    heads = _value_heads(module)  # each is its own unit, as a value needs more than bf16, and a unit has one type
+    heads = _value_heads(module)  # each is its own unit, as a value needs more than bf16
     for unit in (*layers_of(module), *heads, module):
         recast(unit, types or {}, prefix=names[unit])
+        _give_one_type(unit, can_widen=gathered_as is not None)
         precision = MixedPrecisionPolicy(
             param_dtype=None if unit in heads else gathered_as,
             reduce_dtype=None if is_fp64 else torch.float32,
@@ -85,6 +86,17 @@ def shard(
         fully_shard(unit, mesh=world.mesh, reshard_after_forward=True, mp_policy=precision)
     if not all(map(_is_sharded, module.parameters())):
         raise UsageError("FSDP2 was asked for, but left weights unsharded.")
+
+
+def _give_one_type(unit: nn.Module, can_widen: bool) -> None:
+    """To the weights that train, as FSDP2 needs. Where all are gathered in bf16, widening changes no pass."""
+    trained = [weight for weight in unit.parameters() if weight.requires_grad and not _is_sharded(weight)]
+    if len({weight.dtype for weight in trained}) < 2:
+        return
+    if not can_widen:
+        raise UsageError("FSDP2 cannot train weights of several types together. Load the models in float32.")
+    for weight in trained:
+        weight.data = weight.data.float()
 
 
 def _value_heads(module: nn.Module) -> list[nn.Module]:

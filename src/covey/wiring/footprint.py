@@ -74,9 +74,12 @@ def size_of(model: Any) -> Size:
 
 
 def _widths(config: Any) -> dict[str, Any]:
+    """Where layers differ, the widest's."""
+    layers = list(config.per_layer_config) if getattr(config, "is_heterogeneous", False) else [config]
+
     def setting(name: str, default: int = 0) -> int:
-        value = getattr(config, name, None) or default
-        return max(value) if isinstance(value, list) else value
+        values = (getattr(layer, name, None) or default for layer in layers)
+        return max(max(value) if isinstance(value, list) else value for value in values)
 
     hidden = setting("hidden_size")
     heads = setting("num_attention_heads", 1)
@@ -90,7 +93,7 @@ def _widths(config: Any) -> dict[str, Any]:
         "key_and_value": heads * (key + setting("v_head_dim"))
         if key
         else 2 * head * setting("num_key_value_heads", heads),
-        "windows": tuple(windows_of(config)) if hasattr(config, "num_attention_heads") else (),
+        "windows": tuple(windows_of(config)) if setting("num_attention_heads") else (),
         "vocabulary": config.vocab_size,
     }
 
