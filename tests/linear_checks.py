@@ -91,6 +91,7 @@ class LinearChecks:
     def test_a_checkpoint_is_the_same_and_is_spared_the_last_product(self, lora, per_layer):
         model = self.model(lora)
         with half_linears(model):
+            self.results(model)  # for the trials
             with Operators([]) as once:
                 expected = self.results(model)
             with Operators([]) as twice:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
+from covey.functional._head import _products_widen
 from covey.models.casts import autocast_type, cast_once
 from covey.models.linears import base_of, is_plain_lora, lora_terms
 from covey.models.overrides import overridden
@@ -132,7 +133,6 @@ def _scaled_product(a: Tensor, b: Tensor, scale: float) -> Tensor:
 
 def _weight_gradient(d_out: Tensor, x: Tensor, dtype: torch.dtype) -> Tensor:
     """CUDA can hand over a product's sums in fp32, which spares rounding them and casting them back."""
-    if x.is_cuda and dtype == torch.float32:
-        with torch.autocast("cuda", enabled=False):
-            return torch.mm(d_out.T, x, out_dtype=dtype)
-    return d_out.T @ x
+    with torch.autocast(x.device.type, enabled=False):
+        widens = x.is_cuda and dtype == torch.float32 and _products_widen(x.device, x.dtype)
+        return torch.mm(d_out.T, x, out_dtype=dtype) if widens else d_out.T @ x
