@@ -5,6 +5,7 @@
 
 Its tensors carry the CUDA dispatch key and lie in host memory, and each op runs its CPU kernel. So `.to`, autograd
 and autocast are torch's own. Triton's kernels run in its interpreter. The first use compiles a little C++ with g++.
+A CPU build of torch will do, and so will a CUDA build that sees no card.
 
 It raises where a card would raise, crash or read rubbish:
 - an op on tensors of two devices, or a Triton kernel that is given host memory;

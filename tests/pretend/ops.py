@@ -110,3 +110,6 @@ def install() -> None:
                     _libraries[space].impl(op, functools.partial(op._op_dk, torch._C.DispatchKey.CPU), "CUDA")
             elif has_cpu_kernel or has_kernel(full_name, "CompositeExplicitAutograd"):
                 _libraries[space].impl(op, Kernel(op), "CUDA")
+            elif has_kernel(full_name, "CUDA") and has_kernel(full_name, "CompositeImplicitAutograd"):
+                for key in ("CUDA", "AutogradCUDA"):  # a CUDA build of torch has a real kernel for it
+                    _libraries[space].impl(op, op.decompose, key)

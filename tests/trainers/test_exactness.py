@@ -9,7 +9,7 @@ from peft import LoraConfig
 
 from covey.config.algorithms import LOSS_TYPES
 from covey.models.network import Capability
-from tests import plain, tiny
+from tests import plain, plain_algorithms, tiny
 
 GAP = "sampling/sampling_logp_difference/max"
 
@@ -133,15 +133,8 @@ def test_rloo():
         learning_rate=0.005,
     )
     start, rollouts, rewards, metrics = one_rollout(trainer)
-    rows, expected = plain.pairs(rollouts), copy.deepcopy(start)
-    old = [plain.logprobs(start, p, c).sum().item() for p, c, _ in rows]
-    kl = [o - plain.logprobs(ref, p, c).sum().item() for o, (p, c, _) in zip(old, rows, strict=True)]
-    total = [min(max(r, 0.2), 1.5) - 0.3 * k for r, k in zip(rewards, kl, strict=True)]
-    advantages = [r - (sum(total[i // 4 * 4 : i // 4 * 4 + 4]) - r) / 3 for i, r in enumerate(total)]
-    for _ in range(2):
-        ratios = [(plain.logprobs(expected, p, c).sum() - o).exp() for o, (p, c, _) in zip(old, rows, strict=True)]
-        losses = [-torch.min(q * a, q.clamp(0.8, 1.2) * a) for q, a in zip(ratios, advantages, strict=True)]
-        plain.sgd_step(sum(losses) / 12, expected, rate=0.005)
+    clipped = [min(max(reward, 0.2), 1.5) for reward in rewards]
+    expected, kl = plain_algorithms.rloo(start, ref, rollouts, clipped, beta=0.3, epochs=2, rate=0.005)
     plain.assert_same_update(start, model, expected)
     assert metrics["objective/kl"] == pytest.approx(statistics.mean(kl), abs=1e-5)
 
@@ -166,34 +159,9 @@ def test_ppo(family, separate, whiten, estimator):
     critic = critic or trainer._run.engine.network.value_head
     if not separate:
         torch.nn.init.normal_(critic.weight, std=0.1)
-    first_critic, value = copy.deepcopy(critic), copy.deepcopy(critic)
+    first_critic = copy.deepcopy(critic)
     start, rollouts, rewards, _ = one_rollout(trainer)
-    rows, policy = plain.pairs(rollouts), copy.deepcopy(start)
-
-    def values(prompt, completion):
-        hidden = (value if separate else policy).base_model(torch.tensor([prompt + completion]))[0]
-        return (value.score if separate else value)(hidden)[0, len(prompt) - 1 : -1, 0]
-
-    with torch.no_grad():
-        old, old_values = [plain.logprobs(policy, p, c, 0.7) for p, c, _ in rows], [values(p, c) for p, c, _ in rows]
-        gaps = [plain.logprobs(ref, p, c, 0.7) - o for o, (p, c, _) in zip(old, rows, strict=True)]
-    steps = [-0.05 * (-g if estimator == "k1" else g.exp() - 1 - g) for g in gaps]
-    for row, score in zip(steps, rewards, strict=True):
-        row[-1] += score
-    if whiten:
-        flat = torch.cat(steps)
-        steps = [(row - flat.mean()) / flat.std() + flat.mean() for row in steps]
-    advantages = []
-    for r, v in zip(steps, old_values, strict=True):
-        deltas = r + 0.9 * torch.cat([v[1:], torch.zeros(1)]) - v
-        advantages += [sum((0.9 * 0.95) ** k * d for k, d in enumerate(deltas[t:])) for t in range(len(r))]
-    a, v0, o = torch.stack(advantages), torch.cat(old_values), torch.cat(old)
-    returns, a = a + v0, (a - a.mean()) / a.std()
-    for _ in range(2):
-        q = (torch.cat([plain.logprobs(policy, p, c, 0.7) for p, c, _ in rows]) - o).exp()
-        v = torch.cat([values(p, c) for p, c, _ in rows])
-        value_loss = 0.5 * torch.max((v - returns) ** 2, (v.clamp(v0 - 0.05, v0 + 0.05) - returns) ** 2).mean()
-        plain.sgd_step(torch.max(-a * q, -a * q.clamp(0.8, 1.2)).mean() + 0.5 * value_loss, policy, value)
+    policy, value = plain_algorithms.ppo(start, first_critic, ref, rollouts, rewards, num_ppo_epochs=2, **options)
     plain.assert_same_update(start, model, policy)
     plain.assert_same_update(first_critic, critic, value)
     assert trainer.state.global_step == 1
