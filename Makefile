@@ -2,7 +2,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 PINS := -c constraints.txt
 
-.PHONY: install demo lint test test-slow test-vllm test-gpu bench-gpu install-peers install-deepspeed install-vllm options
+.PHONY: install demo lint test test-slow test-pretend test-floors test-vllm test-gpu bench-gpu install-peers install-deepspeed \
+	install-floors install-vllm options
 
 install: .venv/installed
 .venv/installed: pyproject.toml constraints.txt
@@ -25,6 +26,28 @@ test: install
 # TRL, Triton, the sharding engines, a browser (chromium on PATH) and a built wheel.
 test-slow: install-peers install-deepspeed
 	$(BIN)/pytest -q -m slow
+
+# The GPU tests, on a pretend CUDA device.
+test-pretend: install-peers
+	$(BIN)/python -m tests.pretend -m pytest -q -n 2 -m gpu tests/gpu
+
+# On the oldest releases that we admit: the core tests, the kernels' builds, and some steps on the pretend device.
+# PyPI's torch is a CUDA build, so this takes 5 GB.
+FLOORS := .peers/floors
+CORE := tests/trainers/test_exactness.py tests/functional \
+	$(addprefix tests/generate/test_,generators.py paged.py) \
+	$(addprefix tests/models/test_,adapters.py families.py forests.py wrapped_released.py) \
+	$(addprefix tests/run/test_,resume.py released.py released_experts.py)
+test-floors: install-floors
+	$(FLOORS)/bin/pytest -q -n 2 $(CORE)
+	$(FLOORS)/bin/pytest -q -n 2 -m triton tests/engines
+	$(FLOORS)/bin/python -m tests.pretend -m pytest -q -n 2 -m gpu tests/gpu/test_cuda.py -k 'test_grpo or test_lora or mixtral'
+
+install-floors: $(FLOORS)/installed
+$(FLOORS)/installed: pyproject.toml constraints-floors.txt
+	$(PYTHON) -m venv $(FLOORS)
+	$(FLOORS)/bin/pip install --quiet -c constraints-floors.txt -e '.[math,qlora]' triton hypothesis pytest pytest-xdist scipy
+	touch $@
 
 # TRL 1.9 is the last with PPO, so it has a folder of its own.
 install-peers: .venv/peers-installed
@@ -51,15 +74,18 @@ $(VLLM)/installed:
 	touch $@
 
 test-vllm: install-vllm
-	$(VLLM)/bin/pytest -q -m vllm tests/engines/test_vllm.py
+	$(VLLM)/bin/pytest -q -m vllm tests/engines/test_vllm*.py
 
-# These two use whatever Python has a CUDA build of torch, and download nothing.
+# These two download nothing. They need a Python with torch, transformers, peft, accelerate, Triton and pytest.
 test-gpu:
 	PYTHONPATH=src $(PYTHON) -m pytest -q -m gpu tests/gpu
 
 bench-gpu:
 	PYTHONPATH=src $(PYTHON) benchmarks/synthetic.py gpu
-	for library in covey plain liger; do PYTHONPATH=src $(PYTHON) benchmarks/loss.py $$library; done
+	PYTHONPATH=src $(PYTHON) benchmarks/loss.py covey
+	PYTHONPATH=src $(PYTHON) benchmarks/loss.py plain
+	@if $(PYTHON) -c 'import liger_kernel' 2>/dev/null; then PYTHONPATH=src $(PYTHON) benchmarks/loss.py liger; \
+		else echo "liger is skipped: liger-kernel is not installed."; fi
 
 options: install
 	$(BIN)/python docs/make_options.py > docs/options.md
