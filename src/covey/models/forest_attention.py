@@ -6,7 +6,7 @@ need no mask and no copy of a key, so memory is linear in the tokens. Where they
 """
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -17,7 +17,6 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from covey import trials
-from covey.console import log
 from covey.cpu.forest_attention import WholeForest, kernels_for
 from covey.gpu.forest_attention_plan import Plan
 from covey.models.attention import Layer
@@ -30,7 +29,6 @@ from covey.models.attention_tiles import (
     tile_kernel,
 )
 from covey.models.forest import Forest
-from covey.models.varlen import VarlenCall, attend_by_calls, plan_calls
 
 # A call has a fixed cost. So small subtrees share one masked tile up to this size, and one of twice that stays whole.
 _MERGED_TOKENS = 128
@@ -58,7 +56,6 @@ class ForestAttention:
         self.device = device
         self.start = start
         self._plans: dict[tuple[int, int | None, bool, bool], list[Tile]] = {}
-        self._varlen_plans: dict[int, list[VarlenCall]] = {}
         self._rules: dict[tuple[int, int | None, bool], Tensor] = {}
         self._fused_plans: dict[tuple[int, int | None, bool], Plan] = {}
 
@@ -172,14 +169,6 @@ class ForestAttention:
         places = torch.arange(past + queries.start, past + queries.stop, device=self.device)[:, None]
         is_on_path = (torch.arange(keys.start, keys.stop, device=self.device) <= places) & (places < ends[keys])
         return is_on_path & (oldest[queries, None] <= positions[keys])
-
-    def attend_by_paths(
-        self, kernel: Callable[..., Tensor], layer: Layer, query: Tensor, key: Tensor, value: Tensor
-    ) -> Tensor:
-        past = len(key) - len(query)
-        if past not in self._varlen_plans:
-            self._varlen_plans[past] = plan_calls(self.forest, past, self.device)
-        return attend_by_calls(self._varlen_plans[past], kernel, layer, query, key, value)
 
 
 class _Way(Protocol):
@@ -312,32 +301,3 @@ def _compare(variant: FusedVariant, past: int, trunk: int, window: int | None) -
 @functools.cache
 def fused_works(variant: FusedVariant) -> bool:
     return trials.passes("Fused attention over forests", lambda: check_fused(variant))
-
-
-def check_varlen(kernel: Callable[..., Tensor], device: torch.device, dtype: torch.dtype, head_size: int) -> None:
-    """Raises unless the kernel's output and gradients are those of the tiles."""
-    trunk = (0,) * 7
-    forest = Forest([(*trunk, 1, 1, 1, 1), (*trunk, 1, 2), (*trunk, *(3,) * 8), (4,) * 6])
-    generator = torch.Generator().manual_seed(0)
-    for past, window in ((0, None), (3, 4)):
-        layout = ForestAttention(forest, device, start=past)
-        layer = Layer(torch.nn.Identity(), head_size**-0.5, window)
-        shapes = [(len(forest), 4, head_size), *[(past + len(forest), 2, head_size)] * 2]
-        with torch.enable_grad(), outside_the_pass():
-            inputs = [torch.randn(shape, generator=generator).to(device, dtype).requires_grad_() for shape in shapes]
-            outputs = layout.attend_by_paths(kernel, layer, *inputs), layout.attend_by_tiles(layer, *inputs)
-            fast, plain = ((out, *torch.autograd.grad(out, inputs, inputs[0].detach())) for out in outputs)
-        torch.testing.assert_close(fast, plain, atol=0.1, rtol=0.05)
-
-
-@functools.cache
-def varlen_kernel(device: torch.device, dtype: torch.dtype, head_size: int) -> Callable[..., Tensor] | None:
-    try:
-        from torch.nn.attention.varlen import varlen_attn
-
-        kernel: Callable[..., Tensor] = varlen_attn  # type: ignore[assignment]
-        check_varlen(kernel, device, dtype, head_size)
-    except Exception as error:
-        log.warning(f"Fused attention failed its check, so it runs tile by tile, which is slower: {error}")
-        return None
-    return kernel
