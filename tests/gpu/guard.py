@@ -2,6 +2,7 @@
 
 import logging
 import warnings
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from unittest import mock
@@ -41,17 +42,19 @@ def guarded() -> Iterator[list[str]]:
 
 
 def _step_that_may_not_wait(faults: list[str]):
-    """A rollout's first step is let off, as kernels are tried and buffers made in it. So is a model's probe."""
+    """A capture refuses to wait of itself. Without graphs, torch's debug mode does.
+
+    A model's probe is let off, and so is a rollout's first step, in which kernels are tried and buffers made.
+    """
     usual, warmed = Decoder.step, None
 
     def step(decoder, *args, **kwargs):
         nonlocal warmed
-        if warmed is not decoder.stop_ids or decoder.find_kernel is plain_kernel:
-            warmed = decoder.stop_ids  # to keep the decoder itself would keep its memory
-            return usual(decoder, *args, **kwargs)
+        is_first = warmed is None or warmed() is not decoder
+        warmed = weakref.ref(decoder)
         mode = torch.cuda.get_sync_debug_mode()
-        with warnings.catch_warnings(action="ignore"):  # that the mode is a prototype
-            torch.cuda.set_sync_debug_mode("error")
+        if not (decoder.is_traced or is_first or decoder.find_kernel is plain_kernel):
+            _set_debug_mode("error")
         try:
             return usual(decoder, *args, **kwargs)
         except RuntimeError as error:
@@ -59,6 +62,11 @@ def _step_that_may_not_wait(faults: list[str]):
                 faults.append(f"A decode step waited for the host: {error}")
             raise
         finally:
-            torch.cuda.set_sync_debug_mode(mode)
+            _set_debug_mode(mode)
 
     return step
+
+
+def _set_debug_mode(mode) -> None:
+    with warnings.catch_warnings(action="ignore"):  # that the mode is a prototype
+        torch.cuda.set_sync_debug_mode(mode)

@@ -28,14 +28,16 @@ def test_mixed_devices_are_a_fault_even_if_caught():
     assert len(faults) == 1 and "same device" in faults[0]
 
 
-@pytest.mark.skipif(not pretend.is_installed(), reason="on a card, a broken capture can harm the tests that follow")
-def test_a_host_read_in_a_decode_step_is_a_fault():
+@pytest.mark.parametrize("has_graphs", [True, False])
+def test_a_host_read_in_a_decode_step_is_a_fault(has_graphs):
     def read(module, inputs):
         inputs[0].sum().item()
 
     model = tiny.model(num_hidden_layers=1)
     trainer = tiny.trainer(model=model, use_cpu=False, max_completion_length=4)
+    if not has_graphs:
+        trainer._run.sampler.generator.graphs = None
     model.get_input_embeddings().register_forward_pre_hook(read)
     with guarded() as faults, contextlib.suppress(RuntimeError):
         trainer.sample(["ab"])
-    assert any("A decode step waited" in fault and "test_guard.py" in fault for fault in faults)
+    assert any("A decode step waited" in fault for fault in faults)
