@@ -29,7 +29,7 @@ test-slow: install-peers install-deepspeed
 
 # The GPU tests, on a pretend CUDA device.
 test-pretend: install-peers
-	$(BIN)/python -m tests.pretend -m pytest -q -n 2 -m gpu tests/gpu
+	$(BIN)/python -m tests.pretend -m pytest -q -n 2 --dist worksteal -m gpu tests/gpu
 
 # On the oldest releases that we admit: the core tests, the kernels' builds, and some steps on the pretend device.
 # PyPI's torch is a CUDA build, so this takes 5 GB.
