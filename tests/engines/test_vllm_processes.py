@@ -47,9 +47,12 @@ def on_server(url, folder, **options):
 
 
 def trained(trainer):
+    engine = trainer._run.engine
+    whole = engine.whole
+    engine.whole = lambda for_saving=False: whole(True) if for_saving else pytest.fail("gathered to sample")
     trainer.train()
     assert max(line[GAP] for line in trainer.state.log_history) < 1e-4
-    return {name: full(weight).clone() for name, weight in trainer._run.engine.trained.items()}
+    return {name: full(weight).clone() for name, weight in engine.trained.items()}
 
 
 def with_lora(url, folder, **options):

@@ -51,9 +51,7 @@ def verdict(run: Setup) -> str:
         return f"It fits in {room}, but {' and '.join(costs)}."
     if can_run(run):
         return "It fits only by sampling from the shards, which is slow. The whole policy needs a larger card."
-    needed = min(
-        footprint(replace(least, gathers=gathers)).peak for gathers in (run.gathers, run.vllm_share is not None)
-    )
+    needed = min(footprint(replace(least, gathers=gathers)).peak for gathers in (run.gathers, False))
     remedies = [flags for flags, changed in _changes(run) if can_run(changed)]
     advice = (
         f"Any one of these would do: {'; '.join(remedies)}." if remedies else "Use a smaller model or a larger card."

@@ -46,6 +46,7 @@ class Sampler:
     context: int | None  # the most tokens in a prompt with its completion
     rows: int  # decoded at once
     from_shards: bool = False  # token by token, in step with the other processes
+    generator_gathers: bool = False  # vLLM is sent the weights a layer at a time, so they are never whole here
     fallback: Fallback | None = None
     rollout_func: Callable[[list[Any], int], dict[str, Any]] | None = None
     stop_strings: list[str] = field(default_factory=list)
@@ -140,7 +141,9 @@ class Sampler:
         """Every process makes the same choice, anew for each rollout, since what else is held grows as a run starts."""
         engine = self.engine
         with ExitStack() as stack:
-            if not self.from_shards and (whole := self._gathered(stack)) is not None:
+            if self.generator_gathers:
+                yield engine.network, self.generator
+            elif not self.from_shards and (whole := self._gathered(stack)) is not None:
                 yield whole, self.generator
             else:
                 stack.enter_context(engine.world.lockstep(engine.network, self._idle))

@@ -134,7 +134,7 @@ def setup_of(args: TrainerConfig, engine: Engine, datasets: Datasets, policy: Si
         checkpointing=device.type == "cuda" if args.gradient_checkpointing is None else args.gradient_checkpointing,
         copies_reference=bool(args.beta),
         syncs_reference=args.sync_ref_model,
-        gathers=args.ds3_gather_for_generation,
+        gathers=args.ds3_gather_for_generation and not args.use_vllm,
         vllm_share=args.vllm_gpu_memory_utilization * is_colocated if args.use_vllm else None,
         vllm_sleeps=args.vllm_enable_sleep_mode,
     )

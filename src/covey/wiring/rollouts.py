@@ -44,7 +44,7 @@ def sampler_of(
     """running: the generator so far, when a run's options have changed. A vLLM engine is started only once."""
     tokenizer = datasets.encoder.tokenizer
     stop_ids = sampling.stop_ids(args, engine.network.policy.model, tokenizer)
-    from_shards = engine.shards_weights and not args.ds3_gather_for_generation
+    from_shards = engine.shards_weights and not (args.ds3_gather_for_generation or args.use_vllm)
     if from_shards and running is None:
         log.info("Sampling from the shards, which gathers each layer once per token.")
     generator = _generator(args, given, engine, datasets, stop_ids, from_shards, running)
@@ -63,6 +63,7 @@ def sampler_of(
         context=min(filter(None, (datasets.context, args.use_vllm and args.vllm_max_model_length)), default=None),
         rows=rows_at_once(args, engine.world.device),
         from_shards=from_shards,
+        generator_gathers=args.use_vllm,
         fallback=fallback,
         rollout_func=given.rollout_func,
         stop_strings=sampling.stop_strings(args),
@@ -102,12 +103,12 @@ def _generator(
             swaps_linears=not from_shards,
             can_retry=not from_shards,
         )
+    if args.use_vllm:
+        return vllm_generator(args, engine, filters, stop_ids, longest, running)
     if from_shards or (
         engine.shards_weights and running is None and not engine.can_gather(_state_to_come(args, engine))
     ):
-        raise UsageError("vLLM and `generate` need the whole model on each device, but its weights are not gathered.")
-    if args.use_vllm:
-        return vllm_generator(args, engine, filters, stop_ids, longest, running)
+        raise UsageError("`generate` needs the whole model on each device, but its weights are not gathered.")
     if only_in_generate and running is None:
         log.info(f"Sampling with `generate`, as paged decoding lacks {', '.join(only_in_generate)}.")
     return PlainGenerator(filters, stop_ids, args.temperature, only_in_generate)
