@@ -7,7 +7,7 @@ import tempfile
 from pathlib import Path
 
 import covey
-from covey.cli import _COMMANDS, demo, evaluate, train
+from covey.cli import _COMMANDS, check, demo, evaluate, train
 from covey.compat.names import PATHS
 from covey.config.spellings import ALIASES, NO_JOB
 from tests import tiny
@@ -39,7 +39,7 @@ def names_and_arguments():
     yield from (f"spelling {old} = {new}" for old, new in ALIASES.items())
     yield from (f"accepted {name}" for name in (*NO_JOB, *WITH_A_JOB_NOW))
     yield from (f"covey.{path}.{name}" for path, names in PATHS.items() for name in names.split())
-    for owner in (train.TrainInputs, evaluate.EvalInputs, demo.DemoModel):
+    for owner in (train.TrainInputs, evaluate.EvalInputs, demo.DemoModel, check.CheckOptions):
         yield from (f"flag --{field.name}" for field in dataclasses.fields(owner))
     for module in (covey, covey.functional, covey.rewards):
         for short in module.__all__:

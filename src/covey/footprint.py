@@ -3,6 +3,8 @@
 from dataclasses import dataclass, replace
 
 USABLE = 0.9  # of a card. The rest goes to CUDA, NCCL and the allocator's gaps
+CACHE_SHARE = 0.7  # of what is free on a card, which is all that the KV cache takes
+SHARE_FOR_COPIES = 0.25  # of a card, for the copies of weights that sampling could do without
 _STATES = {"sgd": 0, "adafactor": 0, "adagrad": 1, "rmsprop": 1, "lion": 1, "adamw": 2, "ademamix": 3}  # per weight
 _QUANTISED_BYTES = {4: 0.5 + 4 / 64, 8: 1.0}  # a block of 64 has an fp32 scale
 
@@ -176,7 +178,7 @@ def sampling_copy(run: Setup) -> int:
         optional = 2 * (size.linears - size.head) if size.bits == 4 and run.autocast else 0  # unpacked
     else:
         optional = run.product_bytes(size) * size.adapted_or_merged
-    return needed + (optional if optional <= run.card / 4 else 0)
+    return needed + (optional if optional <= SHARE_FOR_COPIES * run.card else 0)
 
 
 def activations(size: Size, run: Setup) -> int:

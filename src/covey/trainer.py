@@ -215,12 +215,6 @@ class Trainer(TrainerSurface):
         with opened(self._run, self.args.resume_from_checkpoint if resume is None else resume, owner) as hooks:
             yield hooks
 
-    @property
-    def _repository(self) -> str:
-        assigned = vars(self).get("hub_model_id")
-        named = self.args.hub_model_id if assigned == self._run.output.hub_model_id else assigned
-        return named or self._output_dir.resolve().name
-
     def _create_repository(self) -> None:
         """So that a wrong token shows before the first step, and not after the last."""
         args = self.args

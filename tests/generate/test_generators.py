@@ -159,6 +159,15 @@ def test_a_draw_inverts_the_distribution_over_any_vocabulary(vocabulary, kept, s
     assert (share > 0).all() and (end - share - 1e-6 <= uniforms).all() and (uniforms <= end + 1e-6).all()
 
 
+@pytest.mark.parametrize("is_traced", [False, True])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_raw_logits_in_half_precision_are_drawn_from_as_if_widened_and_scaled(dtype, is_traced):
+    torch.manual_seed(0)
+    raw, uniforms = (3 * torch.randn(30, 500)).to(dtype), torch.rand(30)
+    logits = raw.float() / 0.7
+    torch.testing.assert_close(draw(raw, raw, uniforms, is_traced, 1 / 0.7), draw(logits, logits, uniforms))
+
+
 @pytest.mark.parametrize("family", ["llama", "bloom"])
 def test_the_checkpoints_generation_config_gives_stop_ids_and_nothing_else(family):
     clean, loaded = tiny.model(family), tiny.model(family)

@@ -122,7 +122,7 @@ def test_graphs_stay_on_with_experts(autocast, tolerance):
 @pytest.mark.parametrize("room", [0.25, 0])
 def test_graphs_stay_on_with_4_bit_weights_unpacked_or_not(room, tmp_path, monkeypatch):
     bitsandbytes = pytest.importorskip("bitsandbytes")
-    monkeypatch.setattr("covey.generate.linears._SHARE_FOR_COPIES", room)
+    monkeypatch.setattr("covey.generate.linears.SHARE_FOR_COPIES", room)
     expected = tiny.model(num_hidden_layers=1, hidden_size=64, head_dim=16, intermediate_size=64, initializer_range=0.1)
     bits = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_compute_dtype=torch.bfloat16)
     folder = tiny.saved(tmp_path, expected)
@@ -139,7 +139,7 @@ def test_graphs_stay_on_with_4_bit_weights_unpacked_or_not(room, tmp_path, monke
 
 
 def test_a_model_too_large_to_copy_keeps_its_own_weights(monkeypatch):
-    monkeypatch.setattr("covey.generate.linears._SHARE_FOR_COPIES", 0)
+    monkeypatch.setattr("covey.generate.linears.SHARE_FOR_COPIES", 0)
     monkeypatch.setattr("covey.generate.linears.dithered", None)
     model = get_peft_model(tiny.model(num_hidden_layers=1).bfloat16(), LoraConfig(init_lora_weights=False))
     assert_samples_are_the_models(model, torch.bfloat16, tolerance=0.1)

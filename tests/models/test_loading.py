@@ -138,3 +138,19 @@ def test_tf32_is_read_and_set_as_transformers_sets_it(tf32, precision, request):
     policy = tiny.trainer(tf32=tf32)._run.engine.network.policy
     assert not policy.lacks and products.fp32_precision == precision
     assert (mismatch(policy, torch.zeros(1), torch.full((1,), 0.01)) is None) == (precision == "tf32")
+
+
+@pytest.mark.parametrize("asked", [{}, {"use_kernels": True}])
+def test_the_hubs_kernels_are_fetched_only_if_asked_for(asked, tmp_path, monkeypatch):
+    wanted = []
+    monkeypatch.setattr(transformers.PreTrainedModel, "set_use_kernels", lambda _, on, *rest: wanted.append(on))
+    Loader(options=asked).causal(tiny.saved(tmp_path))
+    assert wanted == [bool(asked)]
+
+
+def test_a_model_that_comes_with_the_hubs_kernels_gets_those_for_training(monkeypatch):
+    model, modes = tiny.model(), []
+    model._use_kernels = True
+    monkeypatch.setattr(model, "set_use_kernels", lambda *_, **__: modes.append(model.training))
+    Loader().causal(model)
+    assert modes == [True] and not any(part.training for part in model.modules())

@@ -31,17 +31,13 @@ class Timing(NamedTuple):
         return self.least_seconds and self.least_seconds / self.seconds
 
 
-def compute_type(network: Network) -> torch.dtype:
-    return network.autocast or next(network.parameters()).dtype
-
-
 class Roofline:
     """One network's weights, and the measured rates of its device."""
 
     def __init__(self, network: Network) -> None:
         model = network.policy.model
         self.network = network
-        self.dtype = compute_type(network)
+        self.dtype = network.compute_type
         self.matrix_rate = matrix_rate(self.dtype, network.policy.device)
         self.memory_rate = memory_rate(network.policy.device)
         self.trunk, self.head = matrix_weights(model)

@@ -74,7 +74,6 @@ def _check(model: ModelConfig, args: GRPOConfig, named: set[str]) -> int:
     from covey import trials
     from covey.check import exactness, machine
     from covey.check.paths import paths_of
-    from covey.check.speed import compute_type
     from covey.parallel.choosing import world_of
 
     device = world_of(args.use_cpu, args.ddp_backend, args.ddp_timeout).device
@@ -83,7 +82,7 @@ def _check(model: ModelConfig, args: GRPOConfig, named: set[str]) -> int:
     trainer = _trainer(model, args, named, work)
     network = trainer._run.engine.network
     name = model.model_name_or_path or f"Random weights in the shape {work.shape}"
-    precision = f"{next(network.parameters()).dtype} weights, computed in {compute_type(network)}"
+    precision = f"{next(network.parameters()).dtype} weights, computed in {network.compute_type}"
     _say(f"{name}, on {device}, {precision.replace('torch.', '')}", "", "Speed")
     try:
         _time(trainer, network, work)

@@ -36,6 +36,12 @@ class TrainerSurface:
             advice = f" In Covey, {NEVER_USED[name]}." if name in NEVER_USED else ""
             raise AttributeError(f"{type(self).__name__} has no attribute {name!r}.{advice}")
 
+    @property
+    def _repository(self) -> str:
+        assigned = vars(self).get("hub_model_id")
+        named = self.args.hub_model_id if assigned == self._run.output.hub_model_id else assigned
+        return named or self._output_dir.resolve().name
+
     # Processes
 
     @functools.cached_property
@@ -196,9 +202,7 @@ class TrainerSurface:
             "private": args.hub_private_repo,
         }
         options |= {name: value for name, value in chosen.items() if value is not None}
-        assigned = vars(self).get("hub_model_id")
-        named = args.hub_model_id if assigned == self._run.output.hub_model_id else assigned
-        repository = named or self._output_dir.resolve().name
+        repository = self._repository
         signals = self._run.signals
         with signals.interruptible() if signals.alone else nullcontext():
             upload = functools.partial(hub.upload, folder, repository, message, whole_as, **options)

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 import psutil
 import torch
 
+from covey.footprint import CACHE_SHARE
 from covey.generate.pages import NO_PAGE, PAGE, Content, Match, PagePool, contents_of, pages_for
 from covey.generate.states import Snapshot, StateStore
 
@@ -17,10 +18,10 @@ Tables = dict[WindowSize, "array[int]"]  # a sequence's pages in each pool, in o
 
 
 def default_budget(device: torch.device) -> int:
-    """In bytes: 70% of what is free on a GPU, and otherwise a quarter of the machine's memory over its processes."""
+    """In bytes: most of what is free on a GPU, and otherwise a quarter of the machine's memory over its processes."""
     if device.type == "cuda":
         reusable = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        return int(0.7 * (torch.cuda.mem_get_info(device)[0] + reusable))
+        return int(CACHE_SHARE * (torch.cuda.mem_get_info(device)[0] + reusable))
     return psutil.virtual_memory().total // 4 // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 
 

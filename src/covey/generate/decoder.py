@@ -13,13 +13,13 @@ import torch
 from torch import Tensor
 
 from covey.generate.cache import PagedCache, Placement, Tables, WindowSize
-from covey.generate.draws import Draws, Filters, draw, draw_on_gpu, has_gpu_kernel
+from covey.generate.draws import Draws, Filters, draw
 from covey.generate.layouts import Decode, Prefill
 from covey.generate.paged_attention import KernelFinder
 from covey.generate.parts import Table
 from covey.generate.protocol import Job
 from covey.generate.states import Snapshot, StateStore
-from covey.generate.tapes import Tapes, raw_logits
+from covey.generate.tapes import Tapes
 from covey.models.inputs import Inputs
 from covey.models.network import Network
 from covey.trace import Ids
@@ -104,7 +104,7 @@ class Decoder:
             prefill = Prefill(cache, [(tuple(row.ids), placement) for row, placement in rest], self.device)
             reads, which = np.unique([places[-1] for places in prefill.places], return_inverse=True)
             self.network.kept.before_pass(prefill.length, [row.ids for row, _ in rest], prefill.places)
-            distinct = raw_logits(self.network, prefill.inputs(reads))
+            distinct = self.network.raw_logits(prefill.inputs(reads))
             logits |= {row: distinct[index] for (row, _), index in zip(rest, which.tolist(), strict=True)}
             computed = prefill.length
             snapshots = prefill.snapshots
@@ -151,7 +151,7 @@ class Decoder:
         if self.tapes:
             raw = self.tapes.raw_logits(self.network, state.ids, layout, steps_left=int(state.room.max()))
         else:
-            raw = raw_logits(self.network, Inputs.all_read(state.ids, state.positions, layout))
+            raw = self.network.raw_logits(Inputs.all_read(state.ids, state.positions, layout))
         draws = self._draw(raw, state.seen, state.uniforms.index_select(1, state.step)[:, 0])
         for kept, new in zip(state.draws, draws, strict=True):
             kept.index_copy_(1, state.step, new[:, None])
@@ -167,8 +167,8 @@ class Decoder:
 
     def _draw(self, raw: Tensor, seen: Tensor | None, uniforms: Tensor) -> Draws:
         transform = self.network.logit_transform
-        if raw.is_cuda and self.filters == Filters() and transform.softcap is None and has_gpu_kernel(raw.device):
-            return draw_on_gpu(raw, raw, uniforms, transform.slope)  # with no copy of the logits in fp32
+        if self.filters == Filters() and transform.softcap is None:  # which needs no copy of the logits in fp32
+            return draw(raw, raw, uniforms, self.is_traced, transform.slope)
         logits = transform(raw).float()
         return draw(logits, self.filters(logits, seen), uniforms, self.is_traced)
 

@@ -11,8 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from covey import trials
-from covey.cpu.blocks import are_built, softmax
-from covey.cpu.products import are_plain_fp32
+from covey.cpu import blocks
 
 _BLOCK = 128  # tokens of the vocabulary
 
@@ -62,16 +61,17 @@ class Draws(NamedTuple):
     entropy: Tensor
 
 
-def draw(logits: Tensor, filtered: Tensor, uniforms: Tensor, is_traced: bool = False) -> Draws:
-    """One token per row, by inverting the filtered distribution at the row's uniform.
+def draw(raw: Tensor, filtered: Tensor, uniforms: Tensor, is_traced: bool = False, slope: float = 1.0) -> Draws:
+    """One token per row of the logits slope x raw, by inverting the filtered distribution at the row's uniform.
 
     is_traced: torch's operations will be recorded, which would miss a kernel in C.
     """
-    if not is_traced and are_plain_fp32(logits, filtered) and are_built():
-        return _draw_on_cpu(logits, filtered, uniforms)
-    if logits.is_cuda and has_gpu_kernel(logits.device):
-        return draw_on_gpu(logits, filtered, uniforms)
-    return _draw_plainly(logits, filtered, uniforms)
+    if raw.is_cpu and {raw.dtype, filtered.dtype} <= {*blocks.TYPES} and not is_traced and blocks.are_built():
+        return _draw_on_cpu(raw, filtered, uniforms, slope)
+    if raw.is_cuda and _has_gpu_kernel(raw.device):
+        return draw_on_gpu(raw, filtered, uniforms, slope)
+    logits = raw.float() * slope
+    return _draw_plainly(logits, logits if filtered is raw else filtered.float() * slope, uniforms)
 
 
 def _draw_plainly(logits: Tensor, filtered: Tensor, uniforms: Tensor) -> Draws:
@@ -84,14 +84,13 @@ def _draw_plainly(logits: Tensor, filtered: Tensor, uniforms: Tensor) -> Draws:
 
 
 def draw_on_gpu(raw: Tensor, filtered: Tensor, uniforms: Tensor, slope: float = 1.0) -> Draws:
-    """For the logits slope x raw, of any type."""
     from covey.gpu import draws
 
     return Draws(*draws.draw(raw, filtered, uniforms, slope))
 
 
 @functools.cache
-def has_gpu_kernel(device: torch.device) -> bool:
+def _has_gpu_kernel(device: torch.device) -> bool:
     def trial() -> None:
         raw = 3 * torch.randn(3, 4500, generator=torch.Generator().manual_seed(0))
         filtered = Filters(top_k=9)(raw)
@@ -103,22 +102,22 @@ def has_gpu_kernel(device: torch.device) -> bool:
     return trials.passes("The fused draw", trial)
 
 
-def _draw_on_cpu(logits: Tensor, filtered: Tensor, uniforms: Tensor) -> Draws:
-    probabilities = filtered.new_empty(filtered.shape)
-    found = softmax(filtered, probabilities)
-    if filtered is not logits:
-        found = softmax(logits, None)
+def _draw_on_cpu(raw: Tensor, filtered: Tensor, uniforms: Tensor, slope: float) -> Draws:
+    probabilities = filtered.new_empty(filtered.shape, dtype=torch.float32)
+    found = blocks.softmax(filtered, probabilities, slope)
+    if filtered is not raw:
+        found = blocks.softmax(raw, None, slope)
     tokens = _inverse(probabilities, uniforms)
-    return Draws(tokens[:, 0], found.logprobs(logits.gather(1, tokens)[:, 0]), found.entropy)
+    return Draws(tokens[:, 0], found.logprobs(raw.gather(1, tokens)[:, 0].float() * slope), found.entropy)
 
 
 def _inverse(weights: Tensor, uniforms: Tensor) -> Tensor:
     """[rows, 1]. A running sum is slow, so one over blocks of the vocabulary finds the block, and another the token."""
     rows, vocabulary = weights.shape
     spare = -vocabulary % _BLOCK
-    blocks = (F.pad(weights, (0, spare)) if spare else weights).view(rows, -1, _BLOCK)
-    block, share = _place_among(blocks.sum(-1), uniforms[:, None])
-    within, _ = _place_among(blocks.take_along_dim(block[..., None], 1)[:, 0], share)
+    by_block = (F.pad(weights, (0, spare)) if spare else weights).view(rows, -1, _BLOCK)
+    block, share = _place_among(by_block.sum(-1), uniforms[:, None])
+    within, _ = _place_among(by_block.take_along_dim(block[..., None], 1)[:, 0], share)
     return (block * _BLOCK + within).clamp(max=vocabulary - 1)
 
 

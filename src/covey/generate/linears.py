@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from covey import trials
 from covey.cpu.linear import few_rows_linear
+from covey.footprint import SHARE_FOR_COPIES
 from covey.generate.merged import Flow, SharedProduct, flow_of, leading_to, trial_pass
 from covey.models.linears import base_of, is_4bit, is_plain, is_plain_lora, lora_terms, matrix_of
 from covey.models.network import Backbone, Network, layers_of
@@ -23,7 +24,6 @@ from covey.models.overrides import overridden
 Forward = Callable[[Tensor], Tensor]
 
 _MOST_WIDENING = 12  # outputs per input. An MLP's first layer stays below it, and LoRA's B matrix does not
-_SHARE_FOR_COPIES = 0.25  # of a GPU's memory, for the copies that sampling could do without
 
 
 class DecodingLinears:
@@ -56,7 +56,7 @@ class DecodingLinears:
         known = set(linears)
         siblings = [modules for modules in self._flow.siblings if known.issuperset(modules)]
         copied = {module for module in linears if not is_plain(module)}.union(*siblings)
-        room = _SHARE_FOR_COPIES * torch.cuda.get_device_properties(network.policy.device).total_memory
+        room = SHARE_FOR_COPIES * torch.cuda.get_device_properties(network.policy.device).total_memory
         if sum(_bytes_of_copy(base_of(module), network) for module in copied) > room:
             linears = list(_linears_of(model, is_plain))
             siblings = []

@@ -13,18 +13,11 @@ from covey.cpu.recording import Recording
 from covey.generate.layouts import Decode
 from covey.models.attention import Layer
 from covey.models.inputs import Inputs
-from covey.models.network import Backbone, Capability, Network
+from covey.models.network import Backbone, Network
 from covey.models.overrides import is_hooked
 from covey.models.recurrence import Mixer
 
 _LEAST_STEPS = 16  # that make up for recording
-
-
-def raw_logits(network: Network, inputs: Inputs) -> Tensor:
-    """[reads, V], before `Network.logit_transform`."""
-    if network.policy.has(Capability.TILED_HEAD):
-        return network(lambda: network.output_layer(network.policy.hidden(inputs)))
-    return network(lambda: network.policy.logits(inputs))[0]
 
 
 def can_tape(policy: Backbone) -> bool:
@@ -48,7 +41,7 @@ class Tape:
         self.recording = Recording(room)
         inputs = Inputs.all_read(self.ids, self.positions, self)
         with self.recording.taking():
-            self.logits = raw_logits(network, inputs)
+            self.logits = network.raw_logits(inputs)
 
     def _load(self, ids: Tensor, layout: Decode) -> None:
         self.rows = len(ids)
@@ -116,7 +109,7 @@ class Tapes:
             self._check(self._tape, ids, layout)
         if self._tape and rows <= room:
             return self._tape.play(ids, layout)
-        return raw_logits(network, Inputs.all_read(ids, layout.positions, layout))
+        return network.raw_logits(Inputs.all_read(ids, layout.positions, layout))
 
     def _record(self, network: Network, ids: Tensor, layout: Decode, room: int) -> Tensor:
         self.clear()
@@ -130,7 +123,7 @@ class Tapes:
         with layout.cache.on_trial():
             played = tape.play(ids, layout)
         with layout.cache.on_trial():
-            plain = raw_logits(tape.network, Inputs.all_read(ids, layout.positions, layout))
+            plain = tape.network.raw_logits(Inputs.all_read(ids, layout.positions, layout))
         tolerance = 1e-3 if tape.network.is_fp32 else 0.3
         compare = functools.partial(torch.testing.assert_close, played, plain, rtol=0, atol=tolerance, equal_nan=True)
         if not trials.passes("Decoding from a recorded pass", compare):

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from covey.functional._balance import balance_loss
 from covey.functional._loss import head_loss
@@ -18,7 +18,7 @@ from covey.learn.measurer import GAP, Measurer
 from covey.learn.microbatches import Microbatch
 from covey.learn.passes import Passes
 from covey.models.forest import Reading
-from covey.models.network import IDLE, Capability
+from covey.models.network import IDLE
 from covey.models.overrides import overridden
 from covey.parallel.engine import Engine
 
@@ -110,16 +110,6 @@ class Learner:
         self.before_optimizer_step()
         norm = self.engine.step()
         return _metrics(sums, step_tokens=int(batch.mask[minibatch.rows].sum())) | {"grad_norm": norm}
-
-    def tokens_to_keep(self, longest_row: int) -> int:
-        """How many tokens' outputs the next step can take from sampling: two micro-batches', or none."""
-        network = self.engine.network
-        is_fit = network.policy.device.type == "cpu" and network.is_fp32 and not self.engine.shards_weights
-        drops = self.dropout and any(isinstance(part, nn.Dropout) and part.p for part in network.policy.modules())
-        is_as_sampled = network.policy.has(Capability.SHARED_PREFIXES) and not drops
-        if not (is_fit and is_as_sampled) or self.checkpointing is not None or self.compiled:
-            return 0
-        return 2 * self.passes.usual_tokens(longest_row)
 
     def losses_at_rest(self, experience: Experience) -> dict[str, float]:
         """Those of a whole rollout under the weights that sampled it. Only a balance loss takes a pass."""

@@ -120,9 +120,7 @@ def _attention(
         sinks=s_aux,
         lender=_lender_of(module, key, value),
     )
-    if query.dtype != value.dtype:  # under autocast, rotary embeddings leave queries and keys in fp32
-        query = query.to(value.dtype)
-        key = key.to(value.dtype)
+    query, key = (x.to(value.dtype) for x in (query, key))  # under autocast, rotary embeddings leave them in fp32
     # squeeze, as its backward is a view where that of indexing is a fill and a copy
     query, key, value = (x.squeeze(0).transpose(0, 1) for x in (query, key, value))
     return covey_layout.attend(layer, query, key, value)[None], None

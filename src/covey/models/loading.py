@@ -28,6 +28,7 @@ from covey.models.classes import has_classifier, own_class, refuse_encoder_decod
 from covey.models.leftovers import Leftovers
 from covey.models.mapping import environment
 from covey.models.network import unwrapped
+from covey.models.overrides import overridden
 from covey.models.processors import processor_files, processors_template
 from covey.models.quantized import prepare_quantized_layers
 from covey.models.towers import is_wrapped, text_only_name
@@ -112,6 +113,7 @@ class Loader:
         return self._sources[name, with_options]
 
     def _from_pretrained(self, kind: Any, name: str, **options: Any) -> tuple[Any, dict[str, Any]]:
+        options.setdefault("use_kernels", "kernel_config" in options)  # on a GPU it would run code from the Hub unasked
         # Under this flag of accelerate's, transformers leaves weights or buffers at zero on all but the first process.
         with environment("FSDP_CPU_RAM_EFFICIENT_LOADING", "false"), self.holding():
             return kind.from_pretrained(
@@ -151,7 +153,7 @@ class Loader:
         if is_name(model):
             with _explained("model", str(model)):
                 model = self._load_causal(str(model), self.class_of(str(model), peft_config, like))
-        prepare_quantized_layers(model)
+        _prepare(model)
         return model
 
     def class_of(self, name: str, peft_config: Any = None, like: Any = None) -> Any:
@@ -220,7 +222,7 @@ class Loader:
     def classifier(self, model: Any, role: str) -> Any:
         """A model with one output per sequence. role: "reward model" or "value model"."""
         model = self._load_classifier(str(model), role) if is_name(model) else bare(model)
-        prepare_quantized_layers(model)
+        _prepare(model)
         return model
 
     def _load_classifier(self, name: str, role: str) -> Any:
@@ -255,6 +257,14 @@ class Loader:
             )
         with _explained(role, name):
             return load_adapter(loaded, adapter, is_trainable=role == "value model") if adapter else loaded
+
+
+def _prepare(model: nn.Module) -> None:
+    """For training in evaluation mode, which is how Covey turns dropout off."""
+    prepare_quantized_layers(model)
+    if getattr(core := unwrapped(model), "use_kernels", False):
+        with overridden("training", [(part, part.training) for part in core.modules()]):
+            core.train()  # which swaps any of the Hub's kernels that have no backward pass
 
 
 def _head_weights(classifier: nn.Module) -> list[str]:

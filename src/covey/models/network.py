@@ -197,6 +197,10 @@ class Network(nn.Module):
         return self.autocast is None and all(p.dtype in (torch.float32, torch.float64) for p in self.parameters())
 
     @property
+    def compute_type(self) -> torch.dtype:
+        return self.autocast or next(self.parameters()).dtype
+
+    @property
     def output_layer(self) -> Any:
         return unwrapped(self.policy.model).get_output_embeddings()
 
@@ -212,12 +216,14 @@ class Network(nn.Module):
         return LogitsHead(self.logit_transform)
 
     def logits(self, inputs: Inputs) -> Tensor:
-        """[reads, V] in fp32, over the temperature, to draw from. Unlike `head`, it calls the output layer."""
+        """[reads, V] in fp32, over the temperature, to draw from."""
+        return self.logit_transform(self.raw_logits(inputs)).float()
+
+    def raw_logits(self, inputs: Inputs) -> Tensor:
+        """Before `logit_transform`. Unlike `head`, it calls the output layer."""
         if self.policy.has(Capability.TILED_HEAD):
-            raw = self(lambda: self.output_layer(self.policy.hidden(inputs)))
-        else:
-            raw, _ = self(lambda: self.policy.logits(inputs))
-        return self.logit_transform(raw).float()
+            return self(lambda: self.output_layer(self.policy.hidden(inputs)))
+        return self(lambda: self.policy.logits(inputs))[0]
 
     def read(self, readings: Sequence[Reading], policy: bool = True, values: bool = False) -> tuple[Any, Any]:
         """At each position that is read: the policy's features, and the critic's value. Each only if asked for."""

@@ -64,7 +64,7 @@ def _load(model: str | os.PathLike[str]) -> tuple[Any, Any]:
 
     try:
         network, loading = AutoModelForSequenceClassification.from_pretrained(
-            model, trust_remote_code=False, output_loading_info=True
+            model, trust_remote_code=False, use_kernels=False, output_loading_info=True
         )
         tokenizer = AutoTokenizer.from_pretrained(model, trust_remote_code=False)
     except (OSError, ValueError) as error:

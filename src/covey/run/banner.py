@@ -9,7 +9,7 @@ from covey.run.run import Run
 def opening_lines(run: Run, steps: int) -> list[str]:
     network = run.engine.network
     world = run.world
-    precision = str(network.autocast or next(network.parameters()).dtype).removeprefix("torch.")
+    precision = str(network.compute_type).removeprefix("torch.")
     processes = f", {world.size} processes under {run.engine.name}" if world.size > 1 else ""
     sampler = run.sampler.generator
     generator = f"; sampling with {sampler.description}" if isinstance(sampler, VLLMGenerator | ServerGenerator) else ""

@@ -15,7 +15,6 @@ from covey.errors import TrainingError
 from covey.learn.batch import Experience
 from covey.learn.learner import Learner, Minibatch
 from covey.learn.measurer import Measurer
-from covey.learn.microbatches import distinct_tokens
 from covey.learn.reference import Reference
 from covey.learn.schedule import Schedule
 from covey.models.leftovers import Leftovers
@@ -26,6 +25,7 @@ from covey.rollout.sampler import Sampler
 from covey.rollout.scorer import Scorer
 from covey.run.callbacks import Callbacks
 from covey.run.folder import RunFolder
+from covey.run.keeping_outputs import tokens_to_keep
 from covey.run.logbook import Logbook
 from covey.run.metrics import Meter, Metrics, RunningMeans, describe, group_records
 from covey.run.randomness import SAMPLING, SPLITTING, random_state, set_random_state
@@ -34,7 +34,6 @@ from covey.run.signals import Signals
 from covey.trace import Group, Prompt, ScoredGroup, prompts_of, traces_of
 
 _MOST_SKIPS = 8  # in a row
-_WORTH_TRYING = 4  # times the room for kept outputs. A rollout that may be longer is unlikely to keep any
 
 
 @dataclass(frozen=True)
@@ -184,14 +183,9 @@ class Run:
             return self.sampler.sample(prompts, group_size, key=(self.seed, SAMPLING, number))
 
     def _tokens_to_keep(self, prompts: list[Prompt], group_size: int) -> int:
-        if self.refill_factor or self.sampler.rollout_func:  # `sample_again` could not repeat these
+        if self.refill_factor:  # `sample_again` could not repeat several draws
             return 0
-        max_tokens = self.sampler.max_tokens
-        room = self.learner.tokens_to_keep(longest_row=max(len(prompt.ids) for prompt in prompts) + max_tokens)
-        if not room:
-            return 0
-        longest_rollout = distinct_tokens(tuple(each.ids) for each in prompts) + len(prompts) * group_size * max_tokens
-        return min(room, longest_rollout) if longest_rollout <= _WORTH_TRYING * room else 0
+        return tokens_to_keep(self.sampler, self.learner, prompts, group_size)
 
     def score(self, groups: Sequence[Group]) -> tuple[list[ScoredGroup], Metrics]:
         with self.signals.interruptible(), self.meter.timing("score"):

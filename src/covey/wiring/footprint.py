@@ -12,7 +12,7 @@ from transformers.pytorch_utils import Conv1D
 from covey.arguments import Arguments
 from covey.config.common import TrainerConfig
 from covey.config.plan import Plan
-from covey.footprint import Setup, Size, kv_cache, sampling_copy
+from covey.footprint import CACHE_SHARE, Setup, Size, kv_cache, sampling_copy
 from covey.functional._head import _TILE_ELEMENTS
 from covey.models.attention import windows_of
 from covey.models.loading import Loader, is_name
@@ -26,7 +26,6 @@ from covey.wiring.prompts import Datasets
 
 _MERGED = ("q_proj", "k_proj", "v_proj", "gate_proj", "up_proj")
 _FEW_ROWS = 4
-_CACHE_SHARE = 0.7  # of what is free, which is all that the cache takes
 
 
 def _count(weights: Any) -> int:
@@ -145,7 +144,7 @@ def room_to_sample(args: TrainerConfig, engine: Engine, datasets: Datasets) -> i
     run = setup_of(args, engine, datasets, size_of(engine.network.policy.model), prompts=1, rows=_FEW_ROWS)
     if args.max_cache_tokens:
         run = dataclasses.replace(run, prompts=0, rows=1, completion_tokens=args.max_cache_tokens)
-    return sampling_copy(run) + int(kv_cache(run) / _CACHE_SHARE)
+    return sampling_copy(run) + int(kv_cache(run) / CACHE_SHARE)
 
 
 def planned_setup(
