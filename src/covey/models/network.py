@@ -23,7 +23,7 @@ from covey.models.fused import fused_blocks
 from covey.models.half_linears import half_linears
 from covey.models.inputs import Inputs
 from covey.models.kept import KeptOutputs
-from covey.models.overrides import overridden
+from covey.models.overrides import overridden, without_cudnn_attention
 from covey.models.recurrence import counters_of, following_the_layout, mixers_of
 from covey.models.scan_choice import cpu_scans
 
@@ -184,6 +184,7 @@ class Network(nn.Module):
         self.autocast = autocast
         self.kept = KeptOutputs()
 
+    @without_cudnn_attention()
     def forward(self, work: Callable[[], Result]) -> Result:
         with torch.autocast(self.policy.device.type, self.autocast, self.autocast is not None, cache_enabled=False):
             return work()
@@ -255,6 +256,7 @@ class Network(nn.Module):
         """
         with ExitStack() as stack:
             stack.enter_context(dropout_mode(self, dropout))
+            stack.enter_context(without_cudnn_attention())  # here too, for the checkpoints of padded rows
             if self.autocast is not None:
                 stack.enter_context(half_linears(self, keeps_casts))
             for backbone in self.backbones:

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import torch
 from torch import nn
 
 _ABSENT = object()
@@ -32,3 +33,14 @@ def overridden(name: str, values: Iterable[tuple[Any, Any]]) -> Iterator[None]:
             vars(target)[name] = value
             if value is _ABSENT:
                 del vars(target)[name]
+
+
+@contextmanager
+def without_cudnn_attention() -> Iterator[None]:
+    """On an H100 torch's SDPA tries cuDNN first, which builds a plan for each new shape, and lengths are always new."""
+    was_on = torch.backends.cuda.cudnn_sdp_enabled()
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    try:
+        yield
+    finally:
+        torch.backends.cuda.enable_cudnn_sdp(was_on)

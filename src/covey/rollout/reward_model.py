@@ -13,7 +13,7 @@ from covey.generate.text import decoded
 from covey.memory import Budget
 from covey.models.loading import Loader, context_of, is_name, name_of, too_many_outputs
 from covey.models.network import dropout_mode
-from covey.models.overrides import overridden
+from covey.models.overrides import overridden, without_cudnn_attention
 from covey.models.precision import always_under_autocast, matrices, scores_in_fp32
 from covey.models.processors import tokenizer_of
 from covey.models.wrappers import core_of, is_pipeline, reads_tokens
@@ -110,6 +110,7 @@ class RewardModel:
             overridden("pad_token_id", [(config, pad)]),
             torch.autocast(device.type, self.autocast, self.autocast is not None, cache_enabled=False),
             scores_in_fp32(self.model),
+            without_cudnn_attention(),
         ):
             output = self.model(input_ids=ids, attention_mask=mask)
         scores = getattr(output, "logits", output).reshape(len(rows), -1)
