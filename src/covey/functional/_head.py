@@ -103,6 +103,9 @@ def _add_product(total: Tensor, a: Tensor, b: Tensor, unit: Tensor | None) -> No
     """total += unit a @ b. On CUDA half-precision factors give fp32, and bf16 adds within the product's own kernel."""
     if a.dtype == total.dtype:
         multiply(a, b, total, add=True)
+    elif a.is_cpu:  # in blocks, or two temporaries as large as the head are paged in
+        for part, rows in zip(total.split(2048), a.split(2048), strict=True):
+            _add(part, rows @ b, unit)
     elif not (a.is_cuda and _products_widen(a.device, a.dtype)):
         _add(total, a @ b, unit)
     elif unit is None:

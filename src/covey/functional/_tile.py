@@ -79,7 +79,7 @@ class TorchTile:
 
 
 class CpuTile(TorchTile):
-    """In fp32, the usual cases by a kernel that reads each row from memory once."""
+    """The usual cases by a kernel that reads each row from memory once."""
 
     def forward(self, raw: Tensor, tokens: Tensor, transform: LogitTransform, entropy: bool) -> tuple[Tensor, Tensor]:
         if transform.softcap is not None:
@@ -93,17 +93,18 @@ class CpuTile(TorchTile):
     ) -> None:
         if transform.softcap is not None or d_entropy is not None:
             return super().backward(raw, tokens, transform, d_logprobs, d_entropy)
-        d_chosen = d_logprobs[:, None] * transform.slope
-        blocks.softmax(raw, raw, transform.slope)
-        raw.mul_(-d_chosen).scatter_add_(1, tokens[:, None], d_chosen)
+        chosen = transform(raw.gather(1, tokens[:, None])[:, 0])
+        factors = -d_logprobs * transform.slope
+        found = blocks.softmax(raw, raw, transform.slope, factors)
+        at_token = factors * found.logprobs(chosen).expm1()  # p - 1 would cancel in bf16
+        raw.scatter_(1, tokens[:, None], at_token[:, None].to(raw.dtype))
 
 
 def check_tile(candidate: Any, device: torch.device, dtype: torch.dtype = torch.float32) -> None:
     """Raises unless `candidate` agrees with the reference on a small tile."""
     generator = torch.Generator().manual_seed(0)
-    raw = (3 * torch.randn(3, 5008, generator=generator, device="cpu")).to(
-        device, dtype
-    )  # like most vocabularies, 16 n
+    vocabulary = 5008  # a multiple of 16, like most, for which Triton builds the same kernel
+    raw = (3 * torch.randn(3, vocabulary, generator=generator, device="cpu")).to(device, dtype)
     tokens = torch.tensor([0, 2500, 5007], device=device)
     d_logprobs, d_entropy = torch.randn(2, 3, generator=generator, device="cpu").to(device, torch.float32)
     kinds = (LogitTransform(), None), (LogitTransform(0.7, 0.5), None), (LogitTransform(0.7, 0.5, 4.0), d_entropy)
@@ -130,7 +131,7 @@ def tile_maths(device: torch.device, dtype: torch.dtype) -> Any:
         is_right = trials.passes(f"The {language} kernel for the head", lambda: check_tile(make(), device, dtype))
         return make() if is_right else TorchTile()
 
-    if device.type == "cpu" and dtype == torch.float32 and blocks.are_built():
+    if device.type == "cpu" and dtype in blocks.TYPES and blocks.are_built():
         return tried("C", CpuTile)
     if device.type == "cuda" and dtype != torch.float64:
         return tried("Triton", _triton_tile)

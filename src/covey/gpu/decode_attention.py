@@ -75,8 +75,8 @@ def _attend_to_part(
     top = tl.full([QUERIES], NEVER, tl.float32)
     total = tl.zeros([QUERIES], tl.float32)
     mixed = tl.zeros([QUERIES, WIDTH], tl.float32)
-    # That keeps two blocks in shared memory: the table's load takes stages too, and a large product holds one more.
-    for page in tl.range(first_page, end_page, BLOCK // PAGE, num_stages=5 if QUERIES < 64 else 3):
+    # Five stages keep two blocks on their way, as the load from the table takes some too.
+    for page in tl.range(first_page, end_page, BLOCK // PAGE, num_stages=5):
         places = page + in_block // PAGE
         is_page = places < end_page  # whole pages are loaded, as a finer mask would break up the vectors
         starts = (tl.load(own_pages + places, is_page, 0) * KEY_HEADS + key_head) * PAGE
@@ -85,12 +85,13 @@ def _attend_to_part(
         at_values = values + ((starts + in_page) * VALUE_SIZE)[:, None] + dims[None, :]
         value = tl.load(at_values, is_page[:, None] & (dims < VALUE_SIZE)[None, :], 0)
 
-        held = (page * PAGE + in_block)[None, :]
-        is_seen = (held >= oldest[:, None]) & (held < newest[:, None])
-        scores = tl.where(is_seen, _scores(tl.dot(query, key, input_precision="ieee"), scale, cap, CAPPED), NEVER)
+        held = in_block[None, :]
+        is_seen = (held >= (oldest - page * PAGE)[:, None]) & (held < (newest - page * PAGE)[:, None])
+        scores = _scores(tl.dot(query, key, input_precision="ieee"), scale, cap, CAPPED)
+        scores = tl.where(is_seen, scores, -float("inf"))
         new_top = tl.maximum(top, tl.max(scores, 1))
         shrink = tl.exp(top - new_top)
-        weights = tl.where(is_seen, tl.exp(scores - new_top[:, None]), 0)
+        weights = tl.exp(scores - new_top[:, None])
         mixed = tl.dot(weights.to(value.dtype), value, mixed * shrink[:, None], input_precision="ieee")
         total = total * shrink + tl.sum(weights, 1)
         top = new_top
@@ -256,7 +257,7 @@ def attend(layer: Any, query: Tensor, key: Tensor, value: Tensor, store: Any, ta
         *query.stride()[:2],
         window=layer.window or 1 << 30,
         CHUNKED=layer.chunked,
-        BLOCK=max(page, min(64, 16384 // head_bytes)),
+        BLOCK=max(page, min(64, 8192 // head_bytes)),
         QUERIES=max(16, min(64, 16384 // head_bytes)),
         **common,
     )
