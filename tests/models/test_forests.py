@@ -165,3 +165,25 @@ def test_a_gpu_plan_visits_each_seen_key_once_and_masks_all_that_need_it(
             assert (seen[part].sum() == queries * keys) == (visit < masked_from)
             assert seen[part].any() or reach
     assert (visited[seen] == 1).all()
+
+
+@pytest.mark.parametrize("spread", [1, 100])
+def test_the_tiles_gradient_is_right_also_with_pythias_scores(spread):
+    """At the largest spread scores are around 50,000, and differ by a few units."""
+    torch.manual_seed(0)
+    shared = spread * torch.randn(24)
+    inputs = [
+        torch.randn(300, 2, 24) / spread + shared,
+        torch.randn(300, 2, 24) / spread + shared,
+        torch.randn(300, 2, 24),
+    ]
+    upstream = torch.randn(300, 2, 24)
+    query, key, value = (x.double().requires_grad_() for x in inputs)
+    scores = torch.einsum("qhd,khd->hqk", query, key) * 24**-0.5 + torch.full((300, 300), -torch.inf).triu(1)
+    expected = torch.autograd.grad(torch.einsum("hqk,khd->qhd", scores.softmax(-1), value), (query, key), upstream)
+
+    inputs = [x.requires_grad_() for x in inputs]
+    layout = ForestAttention(Forest([(0,) * 300]), torch.device("cpu"))
+    found = torch.autograd.grad(layout.attend_by_tiles(Layer(None, 24**-0.5), *inputs), inputs[:2], upstream)
+    for ours, exact in zip(found, expected, strict=True):
+        assert (ours - exact).norm() < 1e-3 * exact.norm()

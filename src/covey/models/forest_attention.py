@@ -94,6 +94,10 @@ class ForestAttention:
         return _Attention.apply(query, key, value, layer.sinks, fused)
 
     def attend_by_tiles(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        if key.dtype == torch.float32 and layer.softcap is None and layer.sinks is None:
+            # A softmax ignores what all keys have in common. Pythia's have so much that scores reach 80,000, and the
+            # rounding of such a log-sum-exp would put the gradient off by half.
+            key = key - key.detach().mean(0)
         return _Attention.apply(query, key, value, layer.sinks, _ByTiles(self, layer, tile_kernel(layer, query, value)))
 
     def tiles(
@@ -258,6 +262,9 @@ class FusedVariant:
         size, value_size = key.shape[-1], value.shape[-1]
         suits_type = query.dtype == key.dtype == value.dtype != torch.float64
         if layer.dropout or layer.scale <= 0 or not suits_type or max(size, value_size) > _LARGEST_FUSED_HEAD:
+            return None
+        if query.is_cuda and torch.cuda.get_device_properties(query.device).major < 8:
+            trials.do_without("Fused attention over forests", "Triton uses no tensor cores on a card before sm_80")
             return None
         is_capped = layer.softcap is not None
         has_sinks = layer.sinks is not None
