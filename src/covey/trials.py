@@ -8,6 +8,18 @@ from covey.console import log
 
 outcomes: dict[str, str | None] = {}
 """By the name of each fast path that has been tried in this process: why it is off, or None if it never failed."""
+unused: dict[str, str] = {}
+"""The fast paths that are off through no fault, each with the reason."""
+
+
+class DoesNotApply(Exception):
+    """A trial raises it to give such a reason. The message goes on from "as"."""
+
+
+def do_without(name: str, reason: str) -> None:
+    if name not in unused:
+        log.info(f"{name} is off, as {reason}.")
+    unused[name] = reason
 
 
 def passes(name: str, trial: Callable[[], object]) -> bool:
@@ -16,6 +28,9 @@ def passes(name: str, trial: Callable[[], object]) -> bool:
         trial()
     except torch.OutOfMemoryError:
         raise
+    except DoesNotApply as reason:
+        do_without(name, str(reason))
+        return False
     except Exception as error:
         outcomes[name] = str(error) or type(error).__name__
         log.warning(f"{name} failed its check, so a slower way is used: {outcomes[name]}")

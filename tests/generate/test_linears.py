@@ -36,10 +36,15 @@ def test_an_adapter_too_small_for_the_weights_last_place_still_reaches_sampling(
 
 @pytest.mark.parametrize(
     ("family", "siblings", "before_norms"),
-    [("llama", ["q_proj k_proj v_proj", "gate_proj up_proj"], "o_proj down_proj"), ("gpt2", [], "")],
+    [
+        ("llama", ["q_proj k_proj v_proj", "gate_proj up_proj"], "o_proj down_proj"),
+        ("gpt2", [], ""),
+        ("gemma2", ["q_proj k_proj v_proj", "gate_proj up_proj"], ""),
+    ],
 )
 def test_a_trial_finds_the_layers_with_one_input_and_those_before_a_norm(family, siblings, before_norms):
-    model = tiny.model(family, num_hidden_layers=1)
+    model = tiny.model(family)
+    del model.base_model.get_submodule("h" if family == "gpt2" else "layers")[1]
     names = {module: name.rpartition(".")[2] for name, module in model.named_modules() if name.endswith("proj")}
     flow = flow_of(tiny.network(model), names)
     assert [" ".join(map(names.get, modules)) for modules in flow.siblings] == siblings

@@ -147,3 +147,8 @@ def test_generate_pads_no_row_of_a_model_that_would_count_the_padding():
     model, prompts = families.model("llama4"), [[4], [5, 6] * 9, [7]]
     for place, segment in enumerate(sample(model, prompts, 1, 6, generator=by_generate())[0]):
         assert_sampled_from(model, Request(Segment(tuple(prompts[place])), 6, (0, place, 0)), segment)
+
+
+def test_a_model_in_bf16_that_keeps_its_stream_in_fp32_has_every_fast_path():
+    trainer = tiny.trainer(model=families.model("mamba2").bfloat16())
+    assert not trainer._run.engine.network.policy.lacks

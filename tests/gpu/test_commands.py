@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from covey import trials
 from covey.check import speed, stand_ins
 from covey.cli import check, main
 
@@ -15,6 +16,7 @@ pytestmark = pytest.mark.gpu
 @pytest.fixture(autouse=True)
 def small_and_quick(monkeypatch):
     monkeypatch.setitem(stand_ins.SHAPES, "tiny", (64, 32, 48, 1, 2, 1))
+    monkeypatch.setattr(trials, "unused", {})
     monkeypatch.setattr(speed, "_STEPS", 18)
     monkeypatch.setattr(speed, "matrix_rate", lambda *_: 1e12)
     monkeypatch.setattr(speed, "memory_rate", lambda *_: 1e9)

@@ -6,6 +6,7 @@ import torch
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
+from covey import trials
 from covey.concurrency import run_all
 from covey.generate.draws import Filters, draw_on_gpu
 from covey.generate.graphs import Graphs
@@ -143,3 +144,4 @@ def test_a_model_too_large_to_copy_keeps_its_own_weights(monkeypatch):
     monkeypatch.setattr("covey.generate.linears.dithered", None)
     model = get_peft_model(tiny.model(num_hidden_layers=1).bfloat16(), LoraConfig(init_lora_weights=False))
     assert_samples_are_the_models(model, torch.bfloat16, tolerance=0.1)
+    assert "over a quarter of the card" in trials.unused["Merging linear layers and folding LoRA"]

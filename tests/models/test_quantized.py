@@ -155,3 +155,9 @@ def test_a_resumed_run_saves_the_adapter_of_an_unbroken_one(folder, tmp_path, st
 
     after_one_step = train("parts", 1)
     plain.assert_same_update(after_one_step, train("parts", 2, resume=True), train("whole", 2))
+
+
+def test_an_8_bit_model_is_not_played_from_a_tape_as_its_outliers_change_with_each_token(folder):
+    trainer = tiny.trainer(model=load(folder, EIGHT_BITS), peft_config=LoraConfig(), max_completion_length=20)
+    trainer.sample()
+    assert not trainer._run.sampler.generator.tapes.usable

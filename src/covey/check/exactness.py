@@ -1,15 +1,20 @@
 """A trainer's sampling and update, held to the model's own code on one sequence at a time."""
 
-from collections.abc import Sequence
+import functools
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from covey.models.network import Network, dropout_mode
 
 LEARNING_RATE = 1024.0  # of plain SGD: so large that the change in a weight is its gradient, also in half precision
 _COMPARED = 4096  # numbers of each weight, so that a second gradient need not fit
+_TELLING = 0.5
 _TRIES = 16  # fp16 skips steps until its loss scale has come down
 
 
@@ -19,8 +24,11 @@ class Gap(NamedTuple):
     limit: float
 
     @property
-    def is_small(self) -> bool:
-        return self.size <= self.limit
+    def verdict(self) -> str:
+        """There is none where the model's own code is so far off at this precision that a wrong result would pass."""
+        if self.limit >= _TELLING and math.isfinite(self.size):
+            return "unsure"
+        return "ok" if self.size <= self.limit else "WRONG"
 
 
 class _Results(NamedTuple):
@@ -35,15 +43,23 @@ class _Results(NamedTuple):
 def gaps_of(trainer: Any, network: Network, rollouts: Any) -> list[Gap]:
     """It spoils the weights. The trainer takes plain SGD steps on the mean over tokens, with rewards unscaled.
 
-    Under autocast the yardstick is fp32, and Covey may be twice as far from it as the model's own code is.
+    The yardstick is fp32. In half precision Covey may be twice as far from it as the model's own code is.
     """
     rewards = [(-1.0) ** row for row in range(len(rollouts.completions))]
     weights = [weight for weight in network.parameters() if weight.requires_grad]
-    truth = _plain(network, weights, rollouts, rewards, autocast=None)
-    limits = (1e-3, 1e-2) if network.is_fp32 else (0.1, 0.2)
-    if network.autocast and all(weight.dtype == torch.float32 for weight in network.parameters()):
-        theirs = _plain(network, weights, rollouts, rewards, network.autocast).gaps(truth)
-        limits = (max(0.01, 2 * theirs[0]), max(0.03, 2 * theirs[1]))
+    plain = functools.partial(_plain, network, weights, rollouts, rewards)
+    halves = [weight for weight in network.parameters() if weight.dtype in (torch.bfloat16, torch.float16)]
+    limits = (0.1, 0.2)  # where there is no yardstick in fp32
+    truth = own = plain(network.autocast)
+    if not any(weight.dtype == torch.int8 for weight in network.parameters()):  # those round by the batch
+        if network.autocast or halves:
+            with suppress(torch.OutOfMemoryError), _widened(halves):
+                truth = plain(None)
+                in_logprobs, in_gradient = own.gaps(truth)
+                limits = (max(0.01, 2 * in_logprobs), max(0.03, 2 * in_gradient))
+            network.zero_grad()
+        else:
+            limits = (1e-3, 1e-2)
 
     before = _some_of(weights)
     trainer.args.learning_rate = LEARNING_RATE
@@ -56,13 +72,32 @@ def gaps_of(trainer: Any, network: Network, rollouts: Any) -> list[Gap]:
     return list(map(Gap, ("Sampled log-probs, mean gap", "The gradient, relative gap"), gaps, limits))
 
 
+def wake_adapters(network: Network) -> None:
+    """A new adapter adds zero, so a path that left it out would pass."""
+    for weight in network.parameters():
+        if weight.requires_grad and weight.ndim == 2 and not weight.any():
+            nn.init.normal_(weight, std=0.01)
+
+
+@contextmanager
+def _widened(weights: Sequence[Tensor]) -> Iterator[None]:
+    types = [weight.dtype for weight in weights]
+    try:
+        for weight in weights:
+            weight.data = weight.data.float()
+        yield
+    finally:
+        for weight, dtype in zip(weights, types, strict=True):
+            weight.data = weight.data.to(dtype)
+
+
 def _plain(
     network: Network, weights: list[Any], rollouts: Any, rewards: Sequence[float], autocast: torch.dtype | None
 ) -> _Results:
     device = network.policy.device
     tokens = sum(len(completion.ids) for completion in rollouts.completions)
     found = []
-    with dropout_mode(network, False):
+    with dropout_mode(network, False), sdpa_kernel(SDPBackend.MATH):  # the fused ones go wrong on large scores
         for prompt, completion, reward in zip(rollouts.prompts, rollouts.completions, rewards, strict=True):
             ids = torch.tensor([prompt.ids + completion.ids], device=device)
             with torch.autocast(device.type, autocast, autocast is not None):

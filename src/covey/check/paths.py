@@ -15,4 +15,5 @@ def paths_of(network: Network) -> dict[str, str | None]:
         paths["Kernels in C"] = None if blocks.are_built() else "they need a C compiler with OpenMP"
     elif policy.device.type == "cuda":
         paths["Kernels in Triton"] = None if importlib.util.find_spec("triton") else "it is not installed"
-    return paths | {name: why and f"it failed its check: {why}" for name, why in trials.outcomes.items()}
+    tried = {name: why and f"it failed its check: {why}" for name, why in trials.outcomes.items()}
+    return paths | tried | trials.unused

@@ -49,7 +49,7 @@ def run(command: str, words: list[str]) -> None:
             **vars(options),
             num_generations=_GROUP,
             max_steps=100,
-            logging_strategy="no",
+            log_level="warning",
             optim="sgd",
             learning_rate=1e-30,
             lr_scheduler_type="constant",
@@ -60,7 +60,7 @@ def run(command: str, words: list[str]) -> None:
         faults = _check(model, args, parser.from_flags | parser.from_recipe)
     if faults:
         raise TrainingError(f"{faults} of these checks failed. Please put all that it printed in a bug report.")
-    _say("Every check passed.")
+    _say("No check failed.")
 
 
 def _say(*lines: str) -> None:
@@ -81,6 +81,7 @@ def _check(model: ModelConfig, args: GRPOConfig, named: set[str]) -> int:
     _say(*machine.description(device))
     trainer = _trainer(model, args, named, work)
     network = trainer._run.engine.network
+    exactness.wake_adapters(network)
     name = model.model_name_or_path or f"Random weights in the shape {work.shape}"
     precision = f"{next(network.parameters()).dtype} weights, computed in {network.compute_type}"
     _say(f"{name}, on {device}, {precision.replace('torch.', '')}", "", "Speed")
@@ -92,10 +93,12 @@ def _check(model: ModelConfig, args: GRPOConfig, named: set[str]) -> int:
     _say("", "Against the model's own code, one sequence at a time")
     trainer.args.max_completion_length = 24
     gaps = exactness.gaps_of(trainer, network, trainer.sample(_prompts(network, count=2, length=40, shared=10)))
-    _say(*(f"  {'ok' if gap.is_small else 'WRONG':6}{gap.what}: {gap.size:.2g}, limit {gap.limit:.2g}" for gap in gaps))
+    _say(*(f"  {gap.verdict:7}{gap.what}: {gap.size:.2g}, limit {gap.limit:.2g}" for gap in gaps))
+    if any(gap.verdict == "unsure" for gap in gaps):
+        _say("  At this precision the model's own code is far from its fp32 result. Train it in fp32.")
     _say("", "Fast paths")
-    _say(*(f"  off   {path}: {why}" if why else f"  on    {path}" for path, why in paths_of(network).items()), "")
-    return sum(not gap.is_small for gap in gaps) + sum(map(bool, trials.outcomes.values()))
+    _say(*(f"  off    {path}: {why}" if why else f"  on     {path}" for path, why in paths_of(network).items()), "")
+    return sum(gap.verdict == "WRONG" for gap in gaps) + sum(map(bool, trials.outcomes.values()))
 
 
 def _trainer(model: ModelConfig, args: GRPOConfig, named: set[str], work: Work) -> Any:
@@ -113,8 +116,8 @@ def _trainer(model: ModelConfig, args: GRPOConfig, named: set[str], work: Work) 
         arguments |= {"model": built, "processing_class": numbered_words(built.config.vocab_size)}
         args.model_init_kwargs = None
     arguments["reward_funcs"] = lambda completions, **_: [0.0] * len(completions)  # each update is given its own
-    args.max_completion_length = work.tokens // 2
-    return covey.GRPOTrainer(**arguments, train_dataset=[{"input_ids": [1] * (work.tokens // 2)}])
+    args.max_completion_length = work.tokens // 4
+    return covey.GRPOTrainer(**arguments, train_dataset=[{"input_ids": [1]}])
 
 
 def _prompts(network: Any, count: int, length: int, shared: int = 0) -> list[dict[str, list[int]]]:
@@ -125,6 +128,7 @@ def _prompts(network: Any, count: int, length: int, shared: int = 0) -> list[dic
 
 
 def _time(trainer: Any, network: Any, work: Work) -> None:
+    from covey.check.limits import has_instructions_for
     from covey.check.speed import Roofline, Timing
     from covey.models.loading import context_of
     from covey.models.network import Capability
@@ -133,6 +137,8 @@ def _time(trainer: Any, network: Any, work: Work) -> None:
         share = "" if timing.share is None else f", {timing.share:.2f} of the speed that the device allows"
         _say(f"  {what}: {1000 * timing.seconds:,.1f} ms{share}")
 
+    if network.policy.device.type == "cpu" and not has_instructions_for(network.compute_type):
+        return _say("  Not timed, as this CPU has no instructions for that type. fp32 is far faster on it.")
     roofline = Roofline(network)
     rates = f"{roofline.matrix_rate / 1e12:.3g} TFLOP/s, and reads {roofline.memory_rate / 1e9:,.0f} GB/s"
     _say(f"  The device multiplies at {rates}")

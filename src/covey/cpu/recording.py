@@ -94,6 +94,8 @@ def _is_view(op: Any, args: Any, out: Any) -> bool:
 
 
 def _is_unrepeatable(op: Any, args: Any, out: Any) -> bool:
+    if op.namespace == "bitsandbytes" and "int8" in op.name():  # they look for outliers, and have no tag that says so
+        return True
     if op is aten.index.Tensor:
         return any(index is not None and index.dtype in (torch.bool, torch.uint8) for index in args[1])
     outputs = out if isinstance(out, list | tuple) else [out]

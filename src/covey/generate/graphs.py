@@ -35,6 +35,10 @@ def _refusing_host_reads() -> Iterator[None]:
         torch.cuda.set_sync_debug_mode("error")
     try:
         yield
+    except RuntimeError as error:
+        if "synchronizing" in str(error):
+            raise trials.DoesNotApply("the model has the host read the device, as 8-bit layers do") from error
+        raise
     finally:
         torch.cuda.set_sync_debug_mode(before)
 

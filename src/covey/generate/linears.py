@@ -23,6 +23,7 @@ from covey.models.overrides import overridden
 
 Forward = Callable[[Tensor], Tensor]
 
+_MERGING = "Merging linear layers and folding LoRA"
 _MOST_WIDENING = 12  # outputs per input. An MLP's first layer stays below it, and LoRA's B matrix does not
 
 
@@ -36,7 +37,7 @@ class DecodingLinears:
     def swapped_in(self, network: Network) -> AbstractContextManager[None]:
         """Takes the present weights, and has the model use them this way for the length of the block."""
         device = network.policy.device.type
-        with torch.no_grad():
+        with torch.inference_mode(False), torch.no_grad():  # an inference tensor has no version to compare
             if device == "cuda":
                 return _swapped(self._on_gpu(network))
             return _swapped(_on_cpu(network, by_kernel=self.use_cpu_kernel and device == "cpu"))
@@ -51,13 +52,15 @@ class DecodingLinears:
                 with _swapped(self._on_gpu(network)):
                     trial_pass(network)
 
-            if not trials.passes("Merging linear layers", trial):
+            if not trials.passes(_MERGING, trial):
                 self._flow = Flow()
         known = set(linears)
         siblings = [modules for modules in self._flow.siblings if known.issuperset(modules)]
         copied = {module for module in linears if not is_plain(module)}.union(*siblings)
         room = SHARE_FOR_COPIES * torch.cuda.get_device_properties(network.policy.device).total_memory
-        if sum(_bytes_of_copy(base_of(module), network) for module in copied) > room:
+        if (needed := sum(_bytes_of_copy(base_of(module), network) for module in copied)) > room:
+            reason = f"its copies of the weights would take {needed / 1e9:.1f} GB, over a quarter of the card"
+            trials.do_without(_MERGING, reason)
             linears = list(_linears_of(model, is_plain))
             siblings = []
 

@@ -34,21 +34,28 @@ def trial_pass(network: Network) -> None:
 
 
 def flow_of(network: Network, linears: Collection[nn.Module]) -> Flow:
-    calls: list[tuple[nn.Module, Any]] = []
+    inputs: dict[nn.Module, Any] = {}  # in the order of the calls
+    outputs: dict[nn.Module, Any] = {}
+
+    def note(module: nn.Module, arguments: tuple[Any, ...], out: Any) -> None:
+        if arguments:
+            inputs[module] = arguments[0]
+            outputs[module] = out
+
     norms = {module for module in network.policy.modules() if norm_of(module)}
     with ExitStack() as stack:
         for module in (*linears, *norms):
-            stack.enter_context(module.register_forward_pre_hook(lambda *call: calls.append(call)))
+            stack.enter_context(module.register_forward_hook(note))
         trial_pass(network)
     by_input: dict[int, list[nn.Module]] = {}
     in_mixers = {part for mixer in network.policy.mixers for part in mixer.modules()}  # whose kernels take no slices
-    for module, arguments in dict(calls).items():
-        if module not in norms and module not in in_mixers and arguments:
-            by_input.setdefault(id(arguments[0]), []).append(module)
-    order = itertools.pairwise(module for module, _ in calls)
+    for module, x in inputs.items():
+        if module not in norms and module not in in_mixers:
+            by_input.setdefault(id(x), []).append(module)
+    pairs = [(first, second) for first, second in itertools.pairwise(inputs) if first not in norms and second in norms]
     return Flow(
         siblings=[modules for modules in by_input.values() if len(modules) > 1],
-        norm_after={first: second for first, second in order if first not in norms and second in norms},
+        norm_after={linear: norm for linear, norm in pairs if inputs[norm] is not outputs[linear]},
     )
 
 

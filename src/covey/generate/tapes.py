@@ -1,6 +1,5 @@
 """What a CUDA graph is to a GPU. A small model's Python takes as long as its arithmetic, so a pass is played back."""
 
-import functools
 from collections.abc import Callable, Sequence
 
 import torch
@@ -121,11 +120,13 @@ class Tapes:
 
     def _check(self, tape: Tape, ids: Tensor, layout: Decode) -> None:
         with layout.cache.on_trial():
-            played = tape.play(ids, layout)
-        with layout.cache.on_trial():
             plain = tape.network.raw_logits(Inputs.all_read(ids, layout.positions, layout))
         tolerance = 1e-3 if tape.network.is_fp32 else 0.3
-        compare = functools.partial(torch.testing.assert_close, played, plain, rtol=0, atol=tolerance, equal_nan=True)
+
+        def compare() -> None:
+            with layout.cache.on_trial():
+                torch.testing.assert_close(tape.play(ids, layout), plain, rtol=0, atol=tolerance, equal_nan=True)
+
         if not trials.passes("Decoding from a recorded pass", compare):
             self.usable = False
             self.clear()

@@ -252,6 +252,8 @@ def attend(layer: Any, query: Tensor, key: Tensor, value: Tensor, store: Any, ta
         "PAGE": page,
     }
     head_bytes = width * query.element_size()  # the blocks must fit shared memory, and their sums the registers
+    if query.is_cuda and torch.cuda.get_device_properties(query.device).major < 8:
+        head_bytes = 1024  # the least blocks, as Triton uses no tensor cores there
     parts_kernel[key_heads, len(parts.extents)](
         *(query, *cache, parts.extents, parts.rows, outputs, summaries),
         *query.stride()[:2],

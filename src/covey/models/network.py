@@ -223,8 +223,13 @@ class Network(nn.Module):
     def raw_logits(self, inputs: Inputs) -> Tensor:
         """Before `logit_transform`. Unlike `head`, it calls the output layer."""
         if self.policy.has(Capability.TILED_HEAD):
-            return self(lambda: self.output_layer(self.policy.hidden(inputs)))
+            return self(lambda: self._by_output_layer(self.policy.hidden(inputs)))
         return self(lambda: self.policy.logits(inputs))[0]
+
+    def _by_output_layer(self, hidden: Tensor) -> Tensor:
+        """Some models keep their stream in fp32, whatever their weights' type."""
+        layer = self.output_layer
+        return layer(hidden if self.autocast else hidden.to(layer.weight.dtype))
 
     def read(self, readings: Sequence[Reading], policy: bool = True, values: bool = False) -> tuple[Any, Any]:
         """At each position that is read: the policy's features, and the critic's value. Each only if asked for."""
