@@ -15,6 +15,8 @@ from covey.cli.footprint import can_run, verdict
 from covey.footprint import Setup, fits, footprint, kv_cache, sampling_copy, saved_for_backward
 from covey.models.classes import skeleton
 from covey.models.forest import Reading
+from covey.models.network import Network
+from covey.parallel.fsdp import FSDP2
 from covey.wiring.footprint import size_of
 from tests import families, held, tiny
 
@@ -153,6 +155,23 @@ def test_worked_numbers_for_a_model_of_known_size():
     in_half = replace(run, policy=replace(run.policy, weight_bytes=2))
     merged = 2 * 28 * 1536 * (1536 + 2 * 256 + 2 * 8960)
     assert [sampling_copy(replace(in_half, card=card)) for card in (4 * merged, 4 * merged - 1)] == [merged, 0]
+
+
+@pytest.mark.parametrize("kind", ["llama", "deepseek_v3"])
+def test_the_gathered_weights_are_those_of_the_engine(kind):
+    model = families.model(kind)
+    model._keep_in_fp32_modules_strict = ["model.norm"] if kind != "llama" else None
+    network = Network(model, 1.0, torch.bfloat16)
+    types = FSDP2(None, 0).types_in_use(network)
+    expected = sum(x.numel() * types.get(name, x.dtype).itemsize for name, x in network.named_parameters())
+    found = footprint(setup(model, engine="FSDP2", processes=2, copies_reference=True))
+    assert found.sampling["gathered weights"] == 2 * found.held["reference"] == expected
+
+
+def test_the_users_limit_on_the_cache_counts_and_no_refused_change_is_advised():
+    assert kv_cache(setup(hollow("Qwen2.5-1.5B"), cache_tokens=100)) == 100 * 28_672
+    said = verdict(setup(hollow("Qwen3-32B"), optimizer="adafactor", gathers=False))
+    assert said.startswith("IT WILL NOT FIT") and "--fsdp" not in said
 
 
 def test_the_verdict_says_what_the_run_will_do_or_what_to_change():

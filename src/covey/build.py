@@ -145,8 +145,9 @@ class Builder:
             "leftovers": self.loader.leftovers(given.model, network.policy.model),
         }
         # Only now is anything cast, since checkpoints hold the fingerprints of the weights as they were loaded.
-        set_quantised_types(args, network, is_own=is_name(given.model))
+        set_quantised_types(args, network, is_own=is_name(given.model), is_policy=True)
         self.narrowed: Types = {}
+        self.reference_masters: dict[str, torch.Tensor] = {}
         if self.frozen is not None:
             set_quantised_types(args, self.frozen, is_own=is_name(given.ref_model or given.model))
             if is_name(given.ref_model) or (given.ref_model is None and engine.shards_weights):
@@ -179,7 +180,7 @@ class Builder:
             "reward_rule": rule,
             "measurer": measurer,
             "learner": learning.learner_of(args, measurer, algorithm, callbacks, running.learner if running else None),
-            "reference": learning.reference_of(args, self.frozen, engine),
+            "reference": learning.reference_of(args, self.frozen, engine, self.reference_masters),
             "length": args,
             "output": args,
             "refill_factor": args.dynamic_sampling_max_factor if args.dynamic_sampling else None,
@@ -248,7 +249,7 @@ class Builder:
         run = self.run
         engine = self.engine
         if args.sync_ref_model and self.frozen is not None:
-            widen_to_sync(engine, self.frozen, self.narrowed)
+            widen_to_sync(engine, self.frozen, self.narrowed, self.reference_masters)
         rows = _rows_of(args, given) if changed & {"train_dataset", "prompt_column"} else self.rows
         datasets = self._datasets(args, given, rows) if changed & edits.OF_THE_PROMPTS else self.datasets
         plan = learning.plan_of(args, self.algorithm, engine.world.size) if changed & edits.OF_THE_PLAN else run.plan

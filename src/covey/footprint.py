@@ -33,6 +33,7 @@ class Size:
     trains_head: bool
     weight_bytes: int = 4
     bits: int | None = None  # if quantised
+    keeps_fp32: bool = False  # some of its weights, even in a bf16 model
 
     @property
     def head(self) -> int:
@@ -61,6 +62,8 @@ class Setup:
     syncs_reference: bool = False
     critic: Size | None = None
     reward_models: tuple[Size, ...] = ()
+    narrows_rewards: bool = True  # under autocast
+    cache_tokens: int | None = None  # the most
     gathers: bool = True  # sharded weights, for sampling
     vllm_share: float | None = None  # of the card, if vLLM samples
     vllm_sleeps: bool = False
@@ -75,7 +78,11 @@ class Setup:
 
     @property
     def gathers_in_bf16(self) -> bool:
-        return self.engine == "FSDP2" and self.autocast == "bfloat16"
+        return self.casts_whole_layers(*self.learners)
+
+    def casts_whole_layers(self, *sizes: Size) -> bool:
+        """Of models that are sharded together."""
+        return self.engine == "FSDP2" and self.autocast == "bfloat16" and not any(size.keeps_fp32 for size in sizes)
 
     @property
     def learners(self) -> list[Size]:
@@ -120,7 +127,7 @@ def footprint(run: Setup) -> Footprint:
     policy = run.policy
     trained = sum(size.trained + size.adapter for size in run.learners) / run.state_shards
     in_half = sum(_trained_in_half(size, run) for size in run.learners) / run.state_shards
-    rewards = sum(_narrowed(size, run) for size in run.reward_models)
+    rewards = sum((_narrowed if run.narrows_rewards else _stored)(size, run) for size in run.reward_models)
     held = {
         "weights": _stored(policy, run) / run.weight_shards,
         "critic": _stored(run.critic, run) / run.weight_shards if run.critic else 0,
@@ -161,6 +168,7 @@ def kv_cache(run: Setup) -> int:
     """Siblings share their prompt, and a window forgets."""
     size = run.policy
     whole = run.prompts * run.prompt_tokens + run.rows * run.completion_tokens
+    whole = min(whole, run.cache_tokens or whole)
     tokens = sum(min(whole, run.rows * window) if window else whole for window in size.windows)
     return tokens * size.key_and_value * run.product_bytes(size)
 
@@ -254,9 +262,8 @@ def _reference(run: Setup) -> float:
     text = replace(size, weights=size.weights - size.towers)
     if run.syncs_reference and not size.adapter:
         return _stored(text, run)
-    return (
-        _narrowed(replace(text, adapter=0), run, run.gathers_in_bf16) + (2 if run.gathers_in_bf16 else 4) * size.adapter
-    )
+    casts_all = run.casts_whole_layers(size)
+    return _narrowed(replace(text, adapter=0), run, casts_all) + (2 if casts_all else 4) * size.adapter
 
 
 def _in_flight(size: Size, run: Setup, learns: bool = False) -> int:

@@ -180,6 +180,7 @@ def test_a_dry_run_says_what_will_not_fit_before_it_loads_a_weight(covey, tmp_pa
     lines = [" ".join(line.split()) for line in said.splitlines()]
     assert {"weights 27.78 27.78", "reference 13.89 13.89", "optimizer 55.57 55.57", "gradients 27.78"} <= {*lines}
     assert "147,456 bytes a token" in said and "IT WILL NOT FIT" in said and "--use_peft --dtype bfloat16" in said
+    assert "The model was not loaded" in said and "Could not load" not in said
     _, said = covey(f"{TRAIN} --dry_run --bf16 --beta 0.1 --use_peft --load_in_4bit")
     assert "It fits: " in said and "weights 3.9" in " ".join(said.split())
 

@@ -177,3 +177,12 @@ def test_flags_override_the_recipe(tmp_path):
 def test_a_recipe_that_cannot_be_read_names_the_cause(tmp_path, text, message):
     with pytest.raises(UsageError, match=message):
         parse(tmp_path, text)
+
+
+@pytest.mark.parametrize("name", ["vllm_server_timeout", "vllm_server_port", "vllm_group_port"])
+def test_a_servers_options_are_held_to_their_limits_only_if_there_is_one(name):
+    server = {"use_vllm": True, "vllm_mode": "server"}
+    assert getattr(GRPOConfig(**{name: 0}), name) == 0
+    assert repr(getattr(GRPOConfig(**server, **{name: "8000"}), name)) in ("8000", "8000.0")
+    with pytest.raises(UsageError, match=name):
+        GRPOConfig(**server, **{name: 0})

@@ -40,7 +40,7 @@ def same_completions(prompts, trainer):
 
 def mixed_precision_trainer(folder, **more):
     options = {"bf16": True, "beta": 0.1, "prompts_per_step": 2, "max_steps": 1, "rollout_func": same_completions}
-    return tiny.sgd_trainer("grpo", folder, **options, **more)
+    return tiny.sgd_trainer("grpo", folder, **options | more)
 
 
 def mixed_precision(folder):
@@ -68,7 +68,24 @@ def mixed_precision(folder):
         sampling = sum(weight.nbytes for weight in whole.parameters()) / tiny.model().num_parameters()
     (uncast := mixed_precision_trainer(folder / "uncast", sync_ref_model=True)).train()
     kl = [each.state.log_history[0]["kl"] for each in (trainer, uncast)]
+    assert_sync_can_be_set_later(mixed_precision_trainer(folder / "later", max_steps=2))
     return {"kl": kl, "read as": sorted(read_as), "reduced as": sorted(reduced_as), "bytes a weight": sampling}
+
+
+def assert_sync_can_be_set_later(trainer):
+    """With moves that bf16 would round away, and an edit between them."""
+    run = trainer._run
+    expected = {name: shards.full(x).float().clone() for name, x in run.reference.network.named_parameters()}
+    trainer.args.sync_ref_model = True
+    trainer.args.ref_model_sync_steps = 1
+    for share in (1e-2, 2e-2):
+        trainer.args.ref_model_mixup_alpha = share
+        trainer.update(trainer.sample())
+        expected = {name: x.lerp(shards.full(run.engine.trained[name]), share) for name, x in expected.items()}
+    stored = run.reference.state()
+    for name, weight in run.reference.network.named_parameters():
+        assert shards.full(weight).equal(expected[name].to(weight.dtype))
+        assert not run.world.is_main or stored[f"reference/{name}"].equal(expected[name])
 
 
 def in_half():

@@ -326,3 +326,8 @@ def test_a_broadcast_that_nobody_receives_is_given_up(server, nccl, server_hangs
 def test_an_option_with_no_job_in_the_mode_is_told_of(said, options, told):
     tell_of_unused_options(GRPOConfig(**{"use_vllm": True} | options))
     assert told in said.text and len(said.messages) == bool(told)
+
+
+@pytest.mark.parametrize(("dtype", "limit"), [("torch.float32", 0.01), ("torch.bfloat16", 0.2)])
+def test_the_limit_of_the_gap_allows_for_the_servers_type(serve, dtype, limit):
+    assert trainer_on(serve(dtype=dtype))._run.measurer.trust.largest_gap == limit

@@ -3,6 +3,8 @@
 import collections
 import functools
 import shutil
+import signal
+import tempfile
 from unittest import mock
 
 import huggingface_hub
@@ -17,6 +19,8 @@ from covey.config.scripts import ModelConfig
 from covey.models import mapping
 from covey.models.loading import Loader
 from covey.models.probe import mismatch
+from covey.parallel.shards import loading_for_shards
+from covey.rewards import _classifier
 from tests import held, tiny
 
 WIDE = {"hidden_size": 128, "intermediate_size": 160}
@@ -69,6 +73,7 @@ def test_every_process_gets_the_weights_whatever_accelerates_flag_says(tmp_path,
     for name in ("ACCELERATE_USE_FSDP", "FSDP_CPU_RAM_EFFICIENT_LOADING", "LOCAL_RANK"):
         monkeypatch.setenv(name, "1")
     folder = tiny.saved(tmp_path)
+    judges = tiny.saved(tmp_path / "judge", tiny.classifier())
     with (
         mock.patch("torch.distributed.is_initialized", lambda: True),
         mock.patch("torch.distributed.get_rank", lambda *_: 1),
@@ -76,7 +81,9 @@ def test_every_process_gets_the_weights_whatever_accelerates_flag_says(tmp_path,
     ):
         model = Loader().causal(folder)
         critic = Loader().classifier(folder, "value model")
+        judge, _ = _classifier._load(judges)
         assert transformers.modeling_utils.is_fsdp_enabled()
+    torch.testing.assert_close(tiny.weights(judge), tiny.weights(tiny.classifier()), atol=0, rtol=0)
     torch.testing.assert_close(tiny.weights(model), tiny.weights(tiny.model()), atol=0, rtol=0)
     assert critic.score.weight.any() and model.model.rotary_emb.inv_freq.all()
 
@@ -154,3 +161,33 @@ def test_a_model_that_comes_with_the_hubs_kernels_gets_those_for_training(monkey
     monkeypatch.setattr(model, "set_use_kernels", lambda *_, **__: modes.append(model.training))
     Loader().causal(model)
     assert modes == [True] and not any(part.training for part in model.modules())
+
+
+def test_under_accelerates_flag_all_of_each_passed_model_comes_from_the_first_process(monkeypatch):
+    monkeypatch.setenv("FSDP_CPU_RAM_EFFICIENT_LOADING", "true")
+    sent = set()
+    monkeypatch.setattr("covey.parallel.world.World.broadcast_", lambda _, tensors: sent.update(tensors))
+    models = {"model": tiny.model(), "ref_model": tiny.model(), "value_model": tiny.classifier()}
+    models["reward_funcs"] = tiny.classifier()
+    tiny.trainer("ppo", beta=0.1, **models)
+    for role, model in models.items():
+        assert {*model.parameters(), *model.buffers()} <= sent, role
+
+
+@pytest.mark.parametrize("is_terminated", [False, True])
+def test_a_load_that_is_cut_short_leaves_no_files(is_terminated, tmp_path, monkeypatch):
+    def end(_):
+        left.append(list(tmp_path.iterdir()))
+        raise RuntimeError("ended")
+
+    left = []
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    monkeypatch.setattr(signal, "raise_signal", end)
+    world = mock.Mock(on_main=lambda work: work(), max=mock.Mock(side_effect=RuntimeError("ended")))
+    with pytest.raises(RuntimeError, match="ended"), loading_for_shards(world):
+        torch.nn.Linear(256, 256)
+        assert list(tmp_path.iterdir())
+        if is_terminated:
+            signal.getsignal(signal.SIGTERM)(signal.SIGTERM, None)
+    assert left == [[]] * is_terminated and not list(tmp_path.iterdir())
+    assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL

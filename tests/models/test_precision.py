@@ -9,7 +9,8 @@ from safetensors.torch import load_file
 from transformers import AutoModelForSequenceClassification, BitsAndBytesConfig
 
 from covey import GRPOConfig, GRPOTrainer
-from covey.models.precision import matrices, recast
+from covey.models.overrides import is_hooked
+from covey.models.precision import matrices, recast, widen_when_called
 from tests import families, tiny
 
 IDS = torch.tensor([[4, 5, 6, 7, 8, 9, 4, 11]])
@@ -41,8 +42,25 @@ def with_lora(**options):
 def test_matrices_in_bf16_give_the_same_bits_under_autocast(kind):
     model = families.model(kind) if kind in families.FAMILIES else with_lora(use_dora=kind == "DoRA")
     expected = logits_under_autocast(model)
-    recast(model, matrices(model, torch.bfloat16))
+    hooked = list(map(is_hooked, model.modules()))
+    recast(model, narrowed := matrices(model, torch.bfloat16))
+    widen_when_called(model, narrowed)
     assert in_bf16(model) and logits_under_autocast(model).equal(expected)
+    assert list(map(is_hooked, model.modules())) == hooked
+    with torch.no_grad():  # and with none, it is the fp32 model with those weights
+        found, plain = (each(input_ids=IDS, use_cache=False).logits for each in (model, copy.deepcopy(model).float()))
+    rounds_its_heads_input = kind == "mamba2"  # to the type of the head's weight
+    torch.testing.assert_close(found, plain, **{"atol": 0.02, "rtol": 0} if rounds_its_heads_input else {})
+
+
+def test_any_part_of_a_reference_or_of_its_copy_can_be_called_and_gives_fp32():
+    reference = tiny.trainer(bf16=True, beta=0.1).ref_model
+    expected = tiny.model()
+    expected.load_state_dict(reference.state_dict())
+    twin = copy.deepcopy(reference)
+    assert reference.lm_head(reference.model(IDS)[0]).equal(expected(IDS).logits)
+    reference.lm_head.weight.zero_()
+    assert twin(IDS).logits.equal(expected(IDS).logits)
 
 
 @pytest.mark.parametrize("tied", [False, True])
@@ -54,7 +72,7 @@ def test_the_reference_is_held_in_bf16_and_the_kl_starts_at_zero(tied, tmp_path)
     trainer.train()
     first, second = (line["kl"] for line in trainer.state.log_history[:2])
     assert first == 0 < second
-    assert trainer.ref_model(input_ids=IDS).logits.equal(expected)  # with no autocast of the caller's
+    assert logits_under_autocast(trainer.ref_model).equal(expected)
     trainer.save_model()
     assert {weight.dtype for weight in load_file(tmp_path / "model.safetensors").values()} == {torch.float32}
 
@@ -95,23 +113,31 @@ def test_the_fingerprint_is_that_of_the_weights_as_loaded(tmp_path):
     assert fingerprint == pytest.approx(sum(w.double().abs().sum().item() for w in tiny.model().parameters()), 1e-9)
 
 
-@pytest.mark.parametrize("is_named", [False, True])
-def test_a_reward_model_computes_in_the_runs_type_and_scores_in_fp32(is_named, tmp_path):
+@pytest.mark.parametrize(
+    ("is_named", "options", "is_cast"),
+    [
+        (True, {"bf16": True}, True),
+        (False, {"bf16": True}, False),
+        (True, {"bf16": True, "model_init_kwargs": {"dtype": "float32"}}, False),
+        (True, {"fp16": True}, False),
+    ],
+)
+def test_a_reward_model_computes_in_bf16_only_if_its_type_was_left_open(is_named, options, is_cast, tmp_path):
     classifier = tiny.classifier()
     untouched = copy.deepcopy(classifier)
     source = tiny.saved(tmp_path, classifier) if is_named else classifier
-    trainer = tiny.trainer(bf16=True, reward_funcs=source, local_rollout_forward_batch_size=1)
+    trainer = tiny.trainer(reward_funcs=source, local_rollout_forward_batch_size=1, **options)
     (model,) = trainer.reward_funcs
-    assert in_bf16(model) == (projections(model) if is_named else set())
+    assert in_bf16(model) == (projections(model) if is_cast else set())
     rollouts = trainer.sample(["cab"])
     expected = []
     for completion in rollouts.completions:
         ids = torch.tensor([trainer.processing_class("cab" + completion.text)["input_ids"]])
-        with torch.no_grad(), torch.autocast("cpu", torch.bfloat16):
+        with torch.no_grad(), torch.autocast("cpu", torch.bfloat16, is_cast):
             hidden = untouched.model(ids).last_hidden_state[0, -1]
         expected.append(float(hidden @ untouched.score.weight[0].detach()))
     assert trainer.score(rollouts) == pytest.approx(expected, abs=1e-5)
-    assert model(input_ids=IDS).logits.isfinite().all()
+    assert model(input_ids=IDS).logits.dtype == model.model(IDS)[0].dtype == torch.float32
 
 
 def test_a_reward_model_in_half_precision_scores_in_fp32(tmp_path):
@@ -139,8 +165,9 @@ def four_bit_types(model):
     return (*computes, *frozen)
 
 
-def test_a_four_bit_model_takes_the_runs_type_unless_one_is_named(tmp_path):
+def test_a_four_bit_model_takes_the_runs_type_unless_one_is_named(tmp_path, said):
     trainer = four_bit_trainer(tmp_path)
+    assert said.text.count("--dtype float32") == 1
     assert four_bit_types(trainer.model) == four_bit_types(trainer.ref_model) == (torch.bfloat16, torch.bfloat16)
     assert {weight.dtype for weight in trainer.model.parameters() if weight.requires_grad} == {torch.float32}
     metrics = trainer.update(trainer.sample())

@@ -20,6 +20,10 @@ from covey.run.terminal import completion_rows, show_completions
 _PERCENTILES = {"shortest": 0, "median": 50, "90%": 90, "99%": 99, "longest": 100}
 
 
+class _WillNotFit(Exception):
+    """Ends the dry run before the model is loaded."""
+
+
 def _show(*lines: str) -> None:
     if is_main_process():
         print(printable("\n".join(lines)), flush=True)
@@ -27,17 +31,20 @@ def _show(*lines: str) -> None:
 
 def dry_run(trainer_class: Any, arguments: dict[str, Any]) -> None:
     """Memory comes first, since a model that does not fit may not load."""
-    setups = []
 
     class Trainer(trainer_class):
         def _before_loading(self, setup: Setup, device: torch.device) -> None:
             card = torch.cuda.get_device_name(device) if device.type == "cuda" else "a GPU as large as this machine"
             _show(*table(setup, card), verdict(setup))
-            setups.append(setup)
+            if not can_run(setup):
+                raise _WillNotFit
 
-    _show_one_group(Trainer(**arguments)._run)
-    outcome = "The checks passed" if can_run(setups[0]) else "The other checks passed, but the run will not fit"
-    _show(f"{outcome}. Nothing was trained.")
+    try:
+        run = Trainer(**arguments)._run
+    except _WillNotFit:
+        return _show("The model was not loaded, so the other checks were not made. Nothing was trained.")
+    _show_one_group(run)
+    _show("The checks passed. Nothing was trained.")
 
 
 def _show_one_group(run: Run) -> None:

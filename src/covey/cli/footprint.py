@@ -18,6 +18,7 @@ def table(run: Setup, device: str) -> list[str]:
     parts |= {name: (found.sampling.get(name, 0), found.update.get(name, 0)) for name in found.sampling | found.update}
     parts["total"] = (found.while_sampling, found.while_updating)
     per_token = kv_cache(replace(run, prompts=0, rows=1, completion_tokens=1))
+    limit = f", up to {run.cache_tokens:,} tokens" if run.cache_tokens else ""
     return [
         f"Memory per process in GB, estimated, for {device} with {_gigabytes(run.card)}:",
         f"  {'':<18}{'sampling':>10}{'update':>10}",
@@ -27,7 +28,7 @@ def table(run: Setup, device: str) -> list[str]:
             if any(counts)
         ),
         f"The cache is for {run.rows} rows of {run.prompt_tokens} + {run.completion_tokens} tokens, at {per_token:,} "
-        f"bytes a token. A micro-batch has {run.microbatch_tokens:,} tokens.",
+        f"bytes a token{limit}. A micro-batch has {run.microbatch_tokens:,} tokens.",
     ]
 
 
@@ -74,7 +75,7 @@ def _changes(run: Setup) -> Iterator[tuple[str, Setup]]:
     yield f"{lora}--dtype bfloat16", replace(run, policy=adapted)
     if run.weight_shards == 1 and run.vllm_share is None:
         yield f"{lora}--load_in_4bit", replace(run, policy=replace(adapted, bits=4))
-    if not (policy.bits or run.optimizer.endswith("bit")):
+    if not (policy.bits or run.optimizer.endswith(("bit", "adafactor"))):
         sharded = (replace(run, engine="FSDP2", processes=2**power) for power in range(1, 11))
         if enough := next(filter(can_run, sharded), None):
             yield f"--fsdp full_shard on {enough.processes} GPUs", enough

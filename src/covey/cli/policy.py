@@ -116,8 +116,8 @@ def loading_options(model: ModelConfig, args: TrainerConfig, named: set[str]) ->
         options.setdefault("dtype", options.pop("torch_dtype"))
     for name, key in _LOADING.items():
         value = getattr(model, name)
-        if name == "dtype" and name not in named and (model.load_in_4bit or model.load_in_8bit):
-            continue  # the run's type is then the default
+        if name == "dtype" and name not in named:
+            continue  # fp32 is the default anyway, and naming it would keep 4-bit layers and reward models in it too
         if value and options.setdefault(key, value) != value and name in named:
             raise UsageError(f"--{name} is {value}, but model_init_kwargs has {key} {options[key]}. Keep one.")
     return options

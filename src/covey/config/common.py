@@ -13,7 +13,6 @@ POSITIVE = "(0, inf)"
 COUNT = "[1, inf)"
 SHARE = "[0, 1]"
 NOT_NEGATIVE = "[0, inf)"
-PORT = "[1, 65535]"
 WHEN = ("no", "steps", "epoch")
 OPTIMIZERS = (
     *("adamw_torch", "adamw_torch_fused", "sgd", "adafactor", "adagrad", "rmsprop"),
@@ -162,9 +161,9 @@ class ScalingOut(Options):
     vllm_mode: str = option("colocate", "colocate: in the training processes. server: from `vllm serve`.", free=True)
     vllm_server_base_url: str | None = option(None, "Such as http://node2:8000. It replaces the next two.", free=True)
     vllm_server_host: str = option("0.0.0.0", "The server's host; by default this machine.", free=True)
-    vllm_server_port: int = option(8000, "Its port.", PORT, free=True)
-    vllm_server_timeout: float = option(240.0, "Seconds to wait for it to start or to go on.", POSITIVE, free=True)
-    vllm_group_port: int = option(51216, "Where its workers meet the trainer, for NCCL.", PORT, free=True)
+    vllm_server_port: int = option(8000, "Its port.", free=True)
+    vllm_server_timeout: float = option(240.0, "Seconds to wait for it to start or to go on.", free=True)
+    vllm_group_port: int = option(51216, "Where its workers meet the trainer, for NCCL.", free=True)
     vllm_tensor_parallel_size: int = option(1, "The processes that share one colocated engine.", COUNT, free=True)
     vllm_model_impl: str = option("vllm", "vLLM's model code, or transformers'.", ("vllm", "transformers"), free=True)
     vllm_gpu_memory_utilization: float = option(0.3, "vLLM's share of the device's memory.", "(0, 1]", free=True)
@@ -179,7 +178,7 @@ class ScalingOut(Options):
     vllm_importance_sampling_clip_min: float | None = option(None, "Its lower bound.", NOT_NEGATIVE)
     vllm_max_logprob_gap: float | None = option(
         None,
-        "A larger mean gap to the trainer stops the run. By default 0.01 in fp32, else 0.2.",
+        "A larger mean gap to the trainer stops the run. By default 0.01 if both are fp32, else 0.2.",
         "(0, inf]",
         free=True,
     )
@@ -243,8 +242,12 @@ class TrainerConfig(
     def _check(self) -> None:
         self.output_dir = self.output_dir or "trainer_output"
         for name in _NONE_IS_THE_DEFAULT:
-            if getattr(self, name) is None:
-                setattr(self, name, getattr(ScalingOut, name))
+            value = getattr(self, name)
+            default = getattr(ScalingOut, name)
+            if value is None:
+                setattr(self, name, default)
+            elif isinstance(value, str) and not isinstance(default, str) and re.fullmatch(r"\d+(\.\d*)?", value):
+                setattr(self, name, float(value))  # as from an environment variable
         super()._check()
 
     def _conflicts(self) -> list[str]:
@@ -277,11 +280,16 @@ class TrainerConfig(
         return [rule for rule, broken in rules.items() if broken]
 
     def _vllm_rules(self) -> dict[str, Any]:
-        url = self.vllm_server_base_url if self.vllm_mode == "server" else None
+        has_server = self.vllm_mode == "server"
+        url = self.vllm_server_base_url if has_server else None
+        ports = ("vllm_group_port",) if url else ("vllm_group_port", "vllm_server_port")
         engine = self.vllm_engine_kwargs if isinstance(self.vllm_engine_kwargs, dict) else {}
         size = self.vllm_tensor_parallel_size
         return {
             "vllm_mode must be colocate or server": self.vllm_mode not in ("colocate", "server"),
+            **{f"{name} must lie in [1, 65535]": has_server and not 0 < getattr(self, name) < 65536 for name in ports},
+            "vllm_server_timeout must be above 0 and finite": has_server
+            and not 0 < self.vllm_server_timeout < float("inf"),
             "vllm_server_base_url must start with http:// or https://": url and not re.match(r"https?://[^/]", url),
             "vllm_server_base_url is saved with the run, so it cannot hold a password: use VLLM_API_KEY": (
                 url and "@" in url

@@ -99,7 +99,10 @@ def adapter_folder(name: str, hub_options: dict[str, Any]) -> str | None:
         config = cached_file(name, _CONFIG, **hub_options)
     except (OSError, ValueError):  # if no model has the name either, loading it will say why
         return None
-    cached_file(name, "adapter_model.safetensors", **hub_options)
+    try:
+        cached_file(name, "adapter_model.safetensors", **hub_options)
+    except OSError as error:
+        raise UsageError(f"Could not load the adapter {name!r}, which must be in safetensors: {error}") from error
     processor_files(name, hub_options, ("generation_config.json", "tokenizer_config.json"))  # which it may lack
     return str(Path(str(config)).parent)
 

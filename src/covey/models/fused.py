@@ -20,7 +20,7 @@ from covey.models import formulas
 from covey.models.block_trials import blocks_for, gates, norms, rotations
 from covey.models.blocks import Blocks
 from covey.models.casts import autocast_type
-from covey.models.overrides import overridden
+from covey.models.overrides import has_own_forward, overridden
 
 Forward = Callable[..., Any]
 
@@ -34,7 +34,7 @@ def fused_blocks(model: nn.Module, device: torch.device, is_traced: bool = False
 
     is_traced: torch's operations will be recorded. A CUDA graph has Triton's launches too, but a kernel in C is missed.
     """
-    modules = [module for module in model.modules() if "forward" not in vars(module)]
+    modules = [module for module in model.modules() if not has_own_forward(module)]
     forwards = [(module, _gelu) for module in modules if formulas.activation_of(module) == formulas.GELU_TANH]
     rotaries = []
     has_kernels = not (is_traced and device.type == "cpu")

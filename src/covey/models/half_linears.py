@@ -15,7 +15,7 @@ from torch.autograd.function import once_differentiable
 from covey.functional._head import _products_widen
 from covey.models.casts import autocast_type, cast_once
 from covey.models.linears import base_of, is_plain_lora, lora_terms
-from covey.models.overrides import overridden
+from covey.models.overrides import has_own_forward, overridden
 
 Cast = Callable[[Tensor, torch.dtype], Tensor]
 
@@ -33,7 +33,7 @@ class _Weights(NamedTuple):
 
 def half_linears(model: nn.Module, keeps_casts: bool = False) -> AbstractContextManager[None]:
     """keeps_casts: each weight is cast once for the whole block. The weights must then be whole, and not be stepped."""
-    linears = [module for module in model.modules() if type(module) is nn.Linear and "forward" not in vars(module)]
+    linears = [module for module in model.modules() if type(module) is nn.Linear and not has_own_forward(module)]
     # A sharded weight is a plain one only while its layer runs, so its type is looked at then.
     any_weight = nn.Parameter(torch.empty(0))
     with overridden("weight", [(layer, any_weight) for layer in linears]):

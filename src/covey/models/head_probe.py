@@ -7,6 +7,7 @@ from covey.functional._tile import LogitTransform
 from covey.models.forest import Reading
 from covey.models.inputs import Inputs
 from covey.models.network import Backbone, Network
+from covey.models.overrides import has_own_forward
 
 _SMALL = 2.0**-20  # no cap shows on this
 _LARGE = 2.0**24  # and on this only a cap does
@@ -16,8 +17,8 @@ def head_fault(network: Network) -> str | None:
     """Sets the policy's `after_head`. Each config has its own words for a scale and a cap, so they are measured."""
     policy = network.policy
     head = network.output_layer
-    has_own_forward = "forward" in vars(head) and not hasattr(head, "_hf_hook")  # accelerate's only moves tensors
-    if type(head) is not nn.Linear or has_own_forward:
+    is_patched = has_own_forward(head) and not hasattr(head, "_hf_hook")  # accelerate's only moves tensors
+    if type(head) is not nn.Linear or is_patched:
         return "its output head is adapted, or is not a plain linear layer"
     if head._forward_hooks or head._forward_pre_hooks or head._backward_hooks or head._backward_pre_hooks:
         return "its output head has a hook"

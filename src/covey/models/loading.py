@@ -26,13 +26,13 @@ from covey.models.adapters import (
 )
 from covey.models.classes import has_classifier, own_class, refuse_encoder_decoder, skeleton, text_only_class
 from covey.models.leftovers import Leftovers
-from covey.models.mapping import environment
 from covey.models.network import unwrapped
 from covey.models.overrides import overridden
 from covey.models.processors import processor_files, processors_template
 from covey.models.quantized import prepare_quantized_layers
 from covey.models.towers import is_wrapped, text_only_name
 from covey.models.wrappers import bare
+from covey.variables import loading_every_weight
 
 _HUB_OPTIONS = ("revision", "token", "cache_dir", "local_files_only")
 
@@ -91,11 +91,13 @@ class Loader:
 
     options: what `from_pretrained` gets for the policy and the reference.
     holding: spans each load of weights, and decides where they lie.
+    adopt: is given each model that the user has loaded.
     """
 
     trust_remote_code: bool = False
     options: dict[str, Any] = field(default_factory=dict)
     holding: Callable[[], AbstractContextManager[None]] = nullcontext
+    adopt: Callable[[nn.Module], None] = lambda _: None
     _sources: dict[tuple[str, bool], _Source] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -114,8 +116,7 @@ class Loader:
 
     def _from_pretrained(self, kind: Any, name: str, **options: Any) -> tuple[Any, dict[str, Any]]:
         options.setdefault("use_kernels", "kernel_config" in options)  # on a GPU it would run code from the Hub unasked
-        # Under this flag of accelerate's, transformers leaves weights or buffers at zero on all but the first process.
-        with environment("FSDP_CPU_RAM_EFFICIENT_LOADING", "false"), self.holding():
+        with loading_every_weight(), self.holding():
             return kind.from_pretrained(
                 name, **options | {"trust_remote_code": self.trust_remote_code, "output_loading_info": True}
             )
@@ -153,6 +154,8 @@ class Loader:
         if is_name(model):
             with _explained("model", str(model)):
                 model = self._load_causal(str(model), self.class_of(str(model), peft_config, like))
+        else:
+            self.adopt(model)
         _prepare(model)
         return model
 
@@ -221,7 +224,10 @@ class Loader:
 
     def classifier(self, model: Any, role: str) -> Any:
         """A model with one output per sequence. role: "reward model" or "value model"."""
-        model = self._load_classifier(str(model), role) if is_name(model) else bare(model)
+        if is_name(model):
+            model = self._load_classifier(str(model), role)
+        else:
+            self.adopt(model := bare(model))
         _prepare(model)
         return model
 

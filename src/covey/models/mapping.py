@@ -7,7 +7,6 @@ one for peft and the probes, and its memory is the system's file cache: one copy
 
 import ctypes
 import itertools
-import os
 import shutil
 import sys
 from collections.abc import Iterator
@@ -19,20 +18,10 @@ from filelock import FileLock
 from torch import Tensor, nn
 
 from covey.console import log
+from covey.variables import environment
 
 _LEAST_BYTES = 1 << 16
 _SPARE_BYTES = 1 << 30  # left free on the disk
-
-
-@contextmanager
-def environment(name: str, value: str) -> Iterator[None]:
-    before = os.environ.get(name)
-    os.environ[name] = value
-    try:
-        yield
-    finally:
-        del os.environ[name]
-        os.environ.update({} if before is None else {name: before})
 
 
 @contextmanager

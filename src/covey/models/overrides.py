@@ -1,5 +1,6 @@
 """Temporary changes to a model, so that it is an ordinary one again whenever user code sees it."""
 
+import functools
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -16,7 +17,15 @@ def is_hooked(module: Any) -> bool:
     own = [getattr(module, f"_{kind}_hooks") for kind in _HOOKS]
     of_all = [getattr(nn.modules.module, f"_global_{kind}_hooks") for kind in _HOOKS]
     names = {getattr(hook, "__name__", "") for hooks in own + of_all for hook in hooks.values()}
-    return bool(names - {"output_capturing_hook"}) or "forward" in vars(module)
+    return bool(names - {"output_capturing_hook"}) or has_own_forward(module)
+
+
+class IdleForward(functools.partial[Any]):
+    """An instance's `forward` that does just what its class's does in Covey's passes, so they may stand in for it."""
+
+
+def has_own_forward(module: Any) -> bool:
+    return "forward" in vars(module) and not isinstance(module.forward, IdleForward)
 
 
 @contextmanager

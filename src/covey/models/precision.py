@@ -1,25 +1,24 @@
 """Which weights can be held in the run's half-precision type, at 2 bytes each, and what that changes."""
 
 import re
-import types
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
-from functools import partial, wraps
+from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from covey.models.network import layers_of, unwrapped
-from covey.models.overrides import overridden
+from covey.models.network import layers_of
+from covey.models.overrides import IdleForward, overridden
 
 Types = dict[str, torch.dtype]  # by the names of a module's weights
 
 _ROUTERS = ("gate", "router", "wg")  # which many models run in their weight's type, with autocast off
+_READ_DIRECTLY = ("dt_proj",)  # by Mamba's mixers, which do not call the layer
 
 
 def kept_in_fp32(module: nn.Module) -> set[str]:
@@ -49,7 +48,7 @@ def matrices(module: nn.Module, autocast: torch.dtype | None) -> Types:
 def _products(module: nn.Module) -> Iterator[Any]:
     for name, child in module.named_children():
         layer: Any = child.base_layer if _is_lora(child) else child
-        if name in _ROUTERS or hasattr(layer, "base_layer"):  # another adapter may read the weight, as DoRA does
+        if name in (*_ROUTERS, *_READ_DIRECTLY) or hasattr(layer, "base_layer"):  # DoRA, for one, reads the weight
             continue
         if type(layer) is Conv1D or (type(layer) is nn.Linear and layer.out_features > 1):
             yield layer
@@ -68,17 +67,19 @@ def recast(module: nn.Module, wanted: Types, prefix: str = "") -> None:
             weight.data = weight.data.to(wanted[name])
 
 
-def always_under_autocast(model: nn.Module, autocast: torch.dtype) -> None:
-    """A model of mixed types needs it, and a user may call `trainer.ref_model` or a reward model."""
-    model = unwrapped(model)
-    own_forward = type(model).forward
+def widen_when_called(module: nn.Module, narrowed: Types) -> None:
+    """A user may call `trainer.ref_model`, a reward model or any part of one, with no autocast."""
+    for name, layer in module.named_modules():
+        if f"{name}.weight" in narrowed and "forward" not in vars(layer):
+            layer.forward = IdleForward(_widened, layer)
 
-    @wraps(own_forward)
-    def forward(self: PreTrainedModel, *args: Any, **keywords: Any) -> Any:
-        with torch.autocast(self.device.type, autocast, cache_enabled=False):
-            return own_forward(self, *args, **keywords)
 
-    model.forward = types.MethodType(forward, model)  # type: ignore[method-assign]
+def _widened(layer: Any, input: Tensor) -> Tensor:
+    if torch.is_autocast_enabled(input.device.type):
+        return type(layer).forward(layer, input)
+    dtype = input.dtype if layer.bias is None else layer.bias.dtype  # some models cast the input to the weight's
+    with overridden("weight", [(layer, layer.weight.to(dtype))]):
+        return type(layer).forward(layer, input.to(dtype))
 
 
 def scores_in_fp32(classifier: nn.Module) -> AbstractContextManager[None]:

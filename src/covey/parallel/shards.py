@@ -3,8 +3,10 @@
 import platform
 import secrets
 import shutil
+import signal
 import sys
 import tempfile
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -111,12 +113,37 @@ def loading_for_shards(world: World) -> Iterator[None]:
     """Spans one load of a model, which every process makes."""
     token = world.on_main(lambda: secrets.token_hex(8))
     folder = Path(tempfile.gettempdir(), f"covey-weights-{token}-{platform.node()}")  # machines may share a disk
-    try:
-        with mapped_from(folder):
-            yield
-    finally:
-        world.max(0)  # all have mapped the files, or failed to
+    with _removed_afterwards(folder):
+        try:
+            with mapped_from(folder):
+                yield
+        finally:
+            world.max(0)  # all have mapped the files, or failed to
+
+
+@contextmanager
+def _removed_afterwards(folder: Path) -> Iterator[None]:
+    """Also if a launcher or a scheduler ends the process, which by default runs no `finally`."""
+
+    def remove_and_end(*_: object) -> None:
         shutil.rmtree(folder, ignore_errors=True)
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        signal.raise_signal(signal.SIGTERM)
+
+    is_main_thread = threading.current_thread() is threading.main_thread()
+    if listens := is_main_thread and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
+        signal.signal(signal.SIGTERM, remove_and_end)
+    try:
+        yield
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+        if listens:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+
+def fill_from_the_first(world: World, model: nn.Module) -> None:
+    """Gives every process the first one's weights and buffers. Every process must call it."""
+    world.broadcast_([tensor for tensor in (*model.parameters(), *model.buffers()) if not _is_sharded(tensor)])
 
 
 class Gatherer:

@@ -90,7 +90,7 @@ class World:
 
     def broadcast_(self, tensors: list[torch.Tensor]) -> None:
         for tensor in tensors if self.size > 1 else ():
-            first = tensor.detach().to(self.device, copy=True)
+            first = tensor.detach().to(self.device, copy=True).contiguous()
             dist.broadcast(first, 0)
             if not first.equal(tensor.detach().to(self.device)):  # a write would copy a weight that is only mapped
                 tensor.detach().copy_(first)

@@ -5,6 +5,7 @@ from typing import Any
 
 from covey.errors import UsageError
 from covey.rewards._contract import Reward, Text, answer_text
+from covey.variables import loading_every_weight
 
 
 def classifier(
@@ -63,9 +64,10 @@ def _load(model: str | os.PathLike[str]) -> tuple[Any, Any]:
     from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
     try:
-        network, loading = AutoModelForSequenceClassification.from_pretrained(
-            model, trust_remote_code=False, use_kernels=False, output_loading_info=True
-        )
+        with loading_every_weight():
+            network, loading = AutoModelForSequenceClassification.from_pretrained(
+                model, trust_remote_code=False, use_kernels=False, output_loading_info=True
+            )
         tokenizer = AutoTokenizer.from_pretrained(model, trust_remote_code=False)
     except (OSError, ValueError) as error:
         raise UsageError(f"Cannot load {model} as a text classifier: {error}") from error

@@ -14,7 +14,7 @@ from covey.memory import Budget
 from covey.models.loading import Loader, context_of, is_name, name_of, too_many_outputs
 from covey.models.network import dropout_mode
 from covey.models.overrides import overridden, without_cudnn_attention
-from covey.models.precision import always_under_autocast, matrices, scores_in_fp32
+from covey.models.precision import matrices, scores_in_fp32, widen_when_called
 from covey.models.processors import tokenizer_of
 from covey.models.wrappers import core_of, is_pipeline, reads_tokens
 from covey.parallel.engine import Engine
@@ -147,9 +147,16 @@ def is_reward_model(source: Any) -> bool:
 
 
 def load_reward_model(
-    source: Any, tokenizer: Any, policy_tokenizer: Any, loader: Loader, engine: Engine, rows: int, may_read_ids: bool
+    source: Any,
+    tokenizer: Any,
+    policy_tokenizer: Any,
+    loader: Loader,
+    engine: Engine,
+    rows: int,
+    may_read_ids: bool,
+    autocast: torch.dtype | None,
 ) -> RewardModel:
-    """tokenizer: the reward model's own, if the user gave one."""
+    """tokenizer: the reward model's own, if the user gave one. autocast: for one that is named."""
     model = loader.classifier(source, "reward model")
     core = core_of(model)
     name = name_of(source if is_name(source) else core)
@@ -158,15 +165,14 @@ def load_reward_model(
     if tokenizer is None:
         is_built_beside_policy = not name and core.config.get_text_config().vocab_size >= len(policy_tokenizer)
         tokenizer = policy_tokenizer if is_built_beside_policy else loader.tokenizer(name, "reward_processing_classes")
-    autocast = engine.network.autocast
-    if not {weight.dtype for weight in model.parameters() if weight.is_floating_point()} <= {torch.float32, autocast}:
-        autocast = None  # it was given a type of its own
+    stored = {weight.dtype for weight in model.parameters() if weight.is_floating_point()}
+    if not (is_name(source) and stored <= {torch.float32, autocast}):
+        autocast = None  # the user has chosen its type
     reward_model = RewardModel(model, name, tokenizer, policy_tokenizer, engine, rows, may_read_ids, autocast)
     types = {}
     if is_name(source):  # a model that was passed is still its owner's
         types = matrices(model.requires_grad_(False), autocast)
     engine.place_frozen(model, types)
-    if types and autocast:
-        always_under_autocast(model, autocast)
+    widen_when_called(model, types)
     reward_model.check_outputs()
     return reward_model

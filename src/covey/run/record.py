@@ -35,10 +35,17 @@ class Record:
 
     def note_changes(self, step: int, before: dict[str, Any], after: dict[str, Any]) -> list[str]:
         """Notes each entry that differs, and returns a phrase for each."""
-        names = [name for name in before | after if not _is_same(before.get(name), after.get(name))]
+        was, now = _without_default_type(before), _without_default_type(after)
+        names = [name for name in before | after if not _is_same(was.get(name), now.get(name))]
         found = [{"step": step, "name": name, "was": before.get(name), "is": after.get(name)} for name in names]
         self.changes += found[: _MOST_CHANGES - len(self.changes)]
         return [f"{name} was {before.get(name)!r:.200} and is {after.get(name)!r:.200}" for name in names]
+
+
+def _without_default_type(options: dict[str, Any]) -> dict[str, Any]:
+    """The commands of earlier releases stored it."""
+    loading = (options.get("model_init_kwargs") or {}).items()
+    return options | {"model_init_kwargs": dict(item for item in loading if item != ("dtype", "float32"))}
 
 
 def _is_same(before: Any, after: Any) -> bool:

@@ -17,11 +17,11 @@ from covey.functional._head import _TILE_ELEMENTS
 from covey.models.attention import windows_of
 from covey.models.loading import Loader, is_name
 from covey.models.network import layers_of, unwrapped
-from covey.models.precision import matrices
+from covey.models.precision import kept_in_fp32, matrices
 from covey.models.towers import is_wrapped
 from covey.parallel.engine import Engine
 from covey.wiring import learning
-from covey.wiring.models import compute_type, named_type
+from covey.wiring.models import compute_type, named_type, reward_type
 from covey.wiring.prompts import Datasets
 
 _MERGED = ("q_proj", "k_proj", "v_proj", "gate_proj", "up_proj")
@@ -68,6 +68,7 @@ def size_of(model: Any) -> Size:
         layers=len(layers),
         trains_head=head is not None and any(weight.requires_grad for weight in head.parameters()),
         weight_bytes=core.get_input_embeddings().weight.element_size(),
+        keeps_fp32=bool(kept_in_fp32(model)),
         **_widths(config),
     )
 
@@ -133,6 +134,8 @@ def setup_of(args: TrainerConfig, engine: Engine, datasets: Datasets, policy: Si
         checkpointing=device.type == "cuda" if args.gradient_checkpointing is None else args.gradient_checkpointing,
         copies_reference=bool(args.beta),
         syncs_reference=args.sync_ref_model,
+        narrows_rewards=reward_type(args, device) is not None,
+        cache_tokens=args.max_cache_tokens,
         gathers=args.ds3_gather_for_generation and not args.use_vllm,
         vllm_share=args.vllm_gpu_memory_utilization * is_colocated if args.use_vllm else None,
         vllm_sleeps=args.vllm_enable_sleep_mode,

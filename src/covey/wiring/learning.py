@@ -4,6 +4,8 @@ import dataclasses
 import functools
 from typing import Any
 
+import torch
+
 from covey.algorithms.base import Algorithm
 from covey.arguments import Arguments
 from covey.config.common import TrainerConfig
@@ -23,7 +25,7 @@ from covey.models.routers import NO_ROUTER, find_routers
 from covey.parallel.choosing import launcher_flag
 from covey.parallel.engine import Engine
 from covey.run.callbacks import Callbacks
-from covey.wiring.vllm import check_tensor_parallel_size
+from covey.wiring.vllm import check_tensor_parallel_size, samples_coarsely
 
 _ONLY_IN_SOME_PLANS = ("generation_batch_size", "steps_per_generation", "num_mini_batches")
 
@@ -57,9 +59,11 @@ def retune_optimizer(args: TrainerConfig, engine: Engine, only_the_rate: bool) -
         group["lr"] = group["initial_lr"] = args.learning_rate
 
 
-def reference_of(args: TrainerConfig, frozen: Network | None, engine: Engine) -> Reference | None:
+def reference_of(
+    args: TrainerConfig, frozen: Network | None, engine: Engine, masters: dict[str, torch.Tensor]
+) -> Reference | None:
     sync = Sync(args.ref_model_sync_steps, args.ref_model_mixup_alpha) if args.sync_ref_model else None
-    return None if frozen is None else Reference(frozen, engine, sync)
+    return None if frozen is None else Reference(frozen, engine, sync, masters)
 
 
 def passes_of(args: TrainerConfig, engine: Engine, running: Passes | None) -> Passes:
@@ -83,11 +87,12 @@ def measurer_of(
         lowest=args.vllm_importance_sampling_clip_min,
         highest=args.vllm_importance_sampling_clip_max,
     )
+    usual_gap = 0.01 if is_fp32 and not samples_coarsely(args, generator) else 0.2
     trust = GeneratorTrust(
         is_exact=is_fp32 and not network.policy.rows_alone,
         temperature=generator.logprob_temperature,
         correction=correction if (args.use_vllm if corrects is None else corrects) else None,
-        largest_gap=(args.vllm_max_logprob_gap or (0.01 if is_fp32 else 0.2)) if args.use_vllm else None,
+        largest_gap=(args.vllm_max_logprob_gap or usual_gap) if args.use_vllm else None,
     )
     return Measurer(engine, passes, reference, trust, args.mask_truncated_completions)
 

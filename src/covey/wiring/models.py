@@ -17,12 +17,14 @@ from covey.models import roles
 from covey.models.adapters import adapted
 from covey.models.loading import Loader, is_name
 from covey.models.network import Network, unwrapped
-from covey.models.precision import Types, always_under_autocast, recast
+from covey.models.precision import Types, recast, widen_when_called
 from covey.models.probe import probe_training
 from covey.models.quantized import compute_in, four_bit_layers_in_fp32
 from covey.models.towers import unused_weights
+from covey.parallel.choosing import launcher_flag
 from covey.parallel.engine import Engine, trained_weights
-from covey.parallel.shards import loading_for_shards
+from covey.parallel.shards import fill_from_the_first, loading_for_shards
+from covey.variables import LOADS_ON_ONE_PROCESS
 
 
 def loader_of(args: TrainerConfig, given: Arguments, engine: Engine) -> Loader:
@@ -32,7 +34,10 @@ def loader_of(args: TrainerConfig, given: Arguments, engine: Engine) -> Loader:
     if quantization := given.quantization_config or options.get("quantization_config"):
         options = {"device_map": {"": engine.world.device}} | options | {"quantization_config": quantization}
     holding = functools.partial(loading_for_shards, engine.world) if engine.shards_weights else nullcontext
-    return Loader(args.trust_remote_code, options, holding)
+    loader = Loader(args.trust_remote_code, options, holding)
+    if launcher_flag(LOADS_ON_ONE_PROCESS):  # so a model that the user has loaded may be zero on the others
+        loader.adopt = functools.partial(fill_from_the_first, engine.world)
+    return loader
 
 
 def network_of(
@@ -71,12 +76,23 @@ def named_type(args: TrainerConfig) -> str | None:
     return dtype and str(dtype).removeprefix("torch.")
 
 
-def set_quantised_types(args: TrainerConfig, network: Network, is_own: bool) -> None:
+def reward_type(args: TrainerConfig, device: torch.device) -> torch.dtype | None:
+    """Of the products of a reward model that is loaded here. Never fp16, whose range it may not have been made for."""
+    is_bf16 = compute_type(args, device) == torch.bfloat16 and named_type(args) != "float32"
+    return torch.bfloat16 if is_bf16 else None
+
+
+def set_quantised_types(args: TrainerConfig, network: Network, is_own: bool, is_policy: bool = False) -> None:
     """To the run's, where the user has named none. is_own: the model was loaded here, and is not the user's."""
     model = network.policy.model
     if network.autocast is None or not getattr(model, "is_quantized", False) or named_type(args) == "float32":
         return
     if is_own:
+        if is_policy and four_bit_layers_in_fp32(model):  # bitsandbytes' default cannot be told from a choice
+            log.warning(
+                f"4-bit layers compute in {network.autocast}, not in their bnb_4bit_compute_dtype, float32, which is "
+                'slow. To keep it, set model_init_kwargs={"dtype": "float32"}, or --dtype float32.'
+            )
         compute_in(model, network.autocast, casts_weights=named_type(args) is None)
     elif four_bit_layers_in_fp32(model):
         log.warning(f"4-bit layers are slow in float32. Load the model with bnb_4bit_compute_dtype={network.autocast}.")
@@ -101,16 +117,21 @@ def place_reference(
         engine.place_frozen(reference)
         return {}
     engine.place_frozen(reference, types)
-    always_under_autocast(reference.policy.model, reference.autocast)
+    if not engine.shards_weights:  # or else only the network as a whole can be called
+        widen_when_called(reference, types)
     return types
 
 
-def widen_to_sync(engine: Engine, reference: Network, narrowed: Types) -> None:
-    """For a `sync_ref_model` that is set once the reference has been placed."""
+def widen_to_sync(engine: Engine, reference: Network, narrowed: Types, masters: dict[str, torch.Tensor]) -> None:
+    """For a `sync_ref_model` that is set once the reference has been placed.
+
+    FSDP2 has fixed the type of a sharded weight, so such a one gets a copy in fp32 among the `masters`.
+    """
     followed = narrowed.keys() & engine.trained.keys()
-    if followed and engine.shards_weights:
-        raise UsageError(f"sync_ref_model cannot change now, as {engine.name} has sharded the reference in bf16.")
-    recast(reference, dict.fromkeys(followed, torch.float32))
+    if engine.shards_weights:
+        masters |= {name: reference.get_parameter(name).detach().float() for name in followed - masters.keys()}
+    else:
+        recast(reference, dict.fromkeys(followed, torch.float32))
 
 
 def _policy(given: Arguments, loader: Loader) -> Any:

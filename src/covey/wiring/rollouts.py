@@ -27,6 +27,7 @@ from covey.rollout.sampler import Fallback, Sampler
 from covey.rollout.scorer import ENVIRONMENT, Scorer, distinct_names
 from covey.rollout.tools import ToolAgents
 from covey.wiring.footprint import room_to_sample, rows_at_once
+from covey.wiring.models import reward_type
 from covey.wiring.prompts import Datasets
 from covey.wiring.vllm import vllm_generator
 
@@ -145,6 +146,7 @@ def scorer_of(
         engine=engine,
         rows=args.local_rollout_forward_batch_size or args.per_device_train_batch_size,
         may_read_ids=may_read_ids,
+        autocast=reward_type(args, engine.world.device),
     )
     said = _said(engine)
     said.add(f"column {args.prompt_column}")  # rewards get it as `prompts`, whatever its name

@@ -79,6 +79,14 @@ def _vllm_options(args: TrainerConfig, longest: int | None) -> dict[str, Any]:
     return options | dict(args.vllm_engine_kwargs or {})  # type: ignore[arg-type]
 
 
+def samples_coarsely(args: TrainerConfig, generator: Generator) -> bool:
+    """Whether vLLM has been told to compute in less than fp32, whatever the trainer does."""
+    if isinstance(generator, ServerGenerator):
+        return generator.settings.dtype.itemsize < 4
+    dtype = _vllm_options(args, None).get("dtype", "float32")
+    return str(dtype).removeprefix("torch.") not in ("float32", "float")
+
+
 def check_tensor_parallel_size(args: TrainerConfig, processes: int) -> None:
     size = args.vllm_tensor_parallel_size
     if args.use_vllm and args.vllm_mode == "colocate" and processes % size:
