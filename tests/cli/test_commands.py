@@ -7,7 +7,11 @@ import pytest
 import transformers
 from safetensors.torch import load_file
 
+from covey import GRPOConfig
 from covey.cli import demo, main
+from covey.cli.policy import loading_options
+from covey.config.scripts import ModelConfig
+from covey.run.record import Record
 from tests import tiny
 
 
@@ -149,6 +153,14 @@ def test_a_recipe_of_trls_with_a_mixture_trains_and_evaluates(covey, tmp_path):
 def test_eval_refuses_a_flag_that_only_training_has_a_use_for(covey, flag):
     code, said = covey(f"eval {BASE} --reward_funcs mine.length --report_to none {flag}")
     assert code == 2 and f"Only training has a use for {flag.split()[0]}." in said
+
+
+def test_the_default_type_is_not_passed_on_as_a_choice_nor_seen_as_a_change():
+    options = [loading_options(ModelConfig(), GRPOConfig(), named) for named in (set(), {"dtype"})]
+    assert [each.get("dtype") for each in options] == [None, "float32"]
+    now, released = ({"model_init_kwargs": each} for each in options)
+    assert not Record({}, {}).note_changes(1, released, now)
+    assert Record({}, {}).note_changes(1, released, {"model_init_kwargs": options[0] | {"dtype": "bfloat16"}})
 
 
 def test_the_weights_type_may_come_from_model_init_kwargs(covey):

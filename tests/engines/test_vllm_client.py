@@ -330,4 +330,4 @@ def test_an_option_with_no_job_in_the_mode_is_told_of(said, options, told):
 
 @pytest.mark.parametrize(("dtype", "limit"), [("torch.float32", 0.01), ("torch.bfloat16", 0.2)])
 def test_the_limit_of_the_gap_allows_for_the_servers_type(serve, dtype, limit):
-    assert trainer_on(serve(dtype=dtype))._run.measurer.trust.largest_gap == limit
+    assert trainer_on(serve(dtype=dtype))._run.measurer.generator.largest_gap == limit

@@ -16,7 +16,9 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from covey.cli import policy
 from covey.config.scripts import ModelConfig
+from covey.errors import UsageError
 from covey.models import mapping
+from covey.models.adapters import adapter_folder
 from covey.models.loading import Loader
 from covey.models.probe import mismatch
 from covey.parallel.shards import loading_for_shards
@@ -66,6 +68,13 @@ def test_so_does_the_adapter_of_a_reward_model(on_the_hub, tmp_path):
     loaded = Loader().classifier(on_the_hub(tmp_path / "adapter", "me/judge"), "reward model")
     adapter = {name: weight for name, weight in tiny.weights(expected).items() if "default" in name}
     torch.testing.assert_close({name: tiny.weights(loaded)[name] for name in adapter}, adapter, atol=0, rtol=0)
+
+
+def test_an_adapter_on_the_hub_with_no_safetensors_is_refused(on_the_hub, tmp_path):
+    saved_adapter(tmp_path / "adapter", tiny.classifier(seed=0), "me/base", task_type="SEQ_CLS")
+    (tmp_path / "adapter/adapter_model.safetensors").rename(tmp_path / "adapter/adapter_model.bin")
+    with pytest.raises(UsageError, match="must be in safetensors"):
+        adapter_folder(on_the_hub(tmp_path / "adapter", "me/pickled"), {})
 
 
 def test_every_process_gets_the_weights_whatever_accelerates_flag_says(tmp_path, monkeypatch):
