@@ -4,9 +4,10 @@ import pytest
 import torch
 
 from covey import trials
-from covey.check import limits, speed, stand_ins
+from covey.check import speed, stand_ins
 from covey.check.exactness import Gap
 from covey.cli import check, main
+from covey.cpu import products
 from covey.generate import draws
 from covey.models.network import Network
 from tests import tiny
@@ -20,7 +21,7 @@ def small_and_quick(monkeypatch):
     monkeypatch.setattr(speed, "memory_rate", lambda *_: 1e9)
     monkeypatch.setattr(trials, "outcomes", {})
     monkeypatch.setattr(trials, "unused", {})
-    monkeypatch.setattr(limits, "has_instructions_for", lambda _: True)
+    monkeypatch.setattr(products, "has_instructions_for", lambda _: True)
 
 
 @pytest.mark.parametrize("flags", [[], ["--bf16", "--use_peft"], ["--dtype", "bfloat16"]])

@@ -23,15 +23,6 @@ def seconds_of(work: Callable[[], object], device: torch.device) -> float:
     return clock() - start
 
 
-def has_instructions_for(dtype: torch.dtype) -> bool:
-    """Whether this CPU has."""
-    names = {
-        torch.bfloat16: ("avx512_bf16", "amx_bf16", "bf16"),
-        torch.float16: ("avx512_fp16", "amx_fp16", "fp16_arith"),
-    }
-    return dtype not in names or any(map(torch.cpu.get_capabilities().get, names[dtype]))
-
-
 def matrix_rate(dtype: torch.dtype = torch.float32, device: torch.device = CPU) -> float:
     """FLOP/s of a large square product. On a CPU, by the faster of torch's two libraries."""
     side = 8192 if device.type == "cuda" else 2048

@@ -109,3 +109,12 @@ class _Linear(torch.autograd.Function):
         if ctx.needs_input_grad[2]:
             d_bias = d_out.sum(0)
         return d_x, d_weight, d_bias, None, None
+
+
+def has_instructions_for(dtype: torch.dtype) -> bool:
+    """Without them, products in half precision are far slower than in fp32."""
+    names = {
+        torch.bfloat16: ("avx512_bf16", "amx_bf16", "bf16"),
+        torch.float16: ("avx512_fp16", "amx_fp16", "fp16_arith"),
+    }
+    return dtype not in names or any(map(torch.cpu.get_capabilities().get, names[dtype]))

@@ -11,6 +11,7 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
 from covey.arguments import Arguments
 from covey.config.common import TrainerConfig
 from covey.console import log
+from covey.cpu.products import has_instructions_for
 from covey.errors import UsageError
 from covey.generate.probe import probe_decoding
 from covey.models import roles
@@ -144,8 +145,7 @@ def _policy(given: Arguments, loader: Loader) -> Any:
 
 def _warn_of_slow_bf16(network: Network, device: torch.device) -> None:
     is_bf16 = torch.bfloat16 in (network.autocast, *(weight.dtype for weight in network.parameters()))
-    has_instructions = any(map(torch.cpu.get_capabilities().get, ("avx512_bf16", "amx_bf16", "bf16")))
-    if is_bf16 and device.type == "cpu" and not has_instructions:
+    if is_bf16 and device.type == "cpu" and not has_instructions_for(torch.bfloat16):
         log.warning("This CPU has no bf16 instructions, so bf16 will be slow. Use bf16=False and float32 weights.")
 
 
