@@ -35,3 +35,12 @@ def said(caplog):
     logger.addHandler(caplog.handler)
     yield caplog
     logger.removeHandler(caplog.handler)
+
+
+@pytest.fixture(autouse=True)
+def log_levels_stay():
+    """A config's `log_level` holds for the rest of a process, and later tests read what Covey says."""
+    levels = [(logger, logger.level) for logger in map(logging.getLogger, ("covey", "transformers"))]
+    yield
+    for logger, level in levels:
+        logger.setLevel(level)
