@@ -31,6 +31,8 @@ class Arguments:
     quantization_config: Any = None
     tools: list[Callable[..., Any]] | None = None
     environment: Any = None
+    environment_factory: Any = None  # or a dict of them
+    agent: Callable[..., Any] | None = None
     rollout_func: Callable[[list[Any], int], dict[str, Any]] | None = None
     advantage_estimator: Callable[..., Any] | None = None
     objective: Callable[..., Any] | None = None

@@ -198,6 +198,8 @@ class Builder:
             quantization_config=self.given.quantization_config if is_name(model) else None,
             tools=self.given.tools,
             environment=self.given.environment,
+            environment_factory=self.given.environment_factory,
+            agent=self.given.agent,
         )
         return Builder(args, self.algorithm, same_task).run
 

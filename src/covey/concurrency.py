@@ -1,4 +1,8 @@
-"""How Covey waits: coroutines share one event loop, and a user's blocking call gets a daemon thread."""
+"""How Covey waits.
+
+Its own coroutines run on an event loop of the calling thread, between the generator's steps. Users' coroutines share a
+second loop, which has a thread and so never waits for the model. A user's blocking call gets a daemon thread.
+"""
 
 import asyncio
 import atexit
@@ -6,17 +10,21 @@ import os
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable, Coroutine, Iterable
+from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from concurrent.futures import Future, wait
 from contextlib import suppress
+from contextvars import ContextVar
 from typing import Any, TypeVar
 
 Result = TypeVar("Result")
 
 _CANCEL_SECONDS = 2  # for cancelled coroutines to clean up
-# The loop lasts as long as the process, because users' clients bind to theirs. A forked child makes its own, and so
-# does a call from inside the loop or beside it.
+# Loops last as long as the process, because users' clients bind to theirs. A forked child makes its own, and so does a
+# call from inside a loop or beside it.
 _idle_loops: defaultdict[int, list[asyncio.AbstractEventLoop]] = defaultdict(list)
+_users_loops: dict[tuple[int, int], asyncio.AbstractEventLoop] = {}
+_depth = ContextVar("depth", default=0)  # of users' coroutines that are blocked in a call of Covey
+_starting = threading.Lock()
 
 
 def in_thread(work: Callable[[], Result]) -> Future[Result]:
@@ -33,6 +41,27 @@ def in_thread(work: Callable[[], Result]) -> Future[Result]:
     return future
 
 
+def on_users_loop(awaitable: Awaitable[Result]) -> Future[Result]:
+    """Starts it on the one loop that all users' coroutines share. Cancelling the future cancels it."""
+    depth = _depth.get()
+
+    async def run() -> Result:
+        _depth.set(depth + 1)
+        return await awaitable
+
+    with _starting:
+        if (loop := _users_loops.get((os.getpid(), depth))) is None:
+            loop = _users_loops[os.getpid(), depth] = asyncio.new_event_loop()
+            in_thread(lambda: _run_for_ever(loop))
+    return asyncio.run_coroutine_threadsafe(run(), loop)
+
+
+def _run_for_ever(loop: asyncio.AbstractEventLoop) -> None:
+    while True:
+        with suppress(SystemExit, KeyboardInterrupt):  # they leave the loop, but reach their task's caller too
+            loop.run_forever()
+
+
 async def result_of(future: Future[Result], timeout: float | None = None) -> Result:
     """Raises TimeoutError only if the thread is still at work: the loop itself may be late, busy with the model."""
     loop = asyncio.get_running_loop()
@@ -47,6 +76,20 @@ async def result_of(future: Future[Result], timeout: float | None = None) -> Res
         async with asyncio.timeout(timeout):
             await done.wait()
     return future.result(timeout=0)
+
+
+async def on_calling_thread(work: Callable[[], Result]) -> Result:
+    """For a user's function that is bound to the thread which called the trainer. All else waits for it."""
+    return work()
+
+
+def needs_calling_thread(error: BaseException | None) -> bool:
+    """Whether it comes of a signal handler, or of an SQLite connection, that was used from another thread."""
+    while error is not None:
+        if any(sign in str(error) for sign in ("only works in main thread", "can only be used in that same thread")):
+            return True
+        error = error.__cause__ or error.__context__
+    return False
 
 
 def run_all(coroutines: Iterable[Coroutine[Any, Any, Result]]) -> list[Result]:

@@ -1,8 +1,9 @@
 """The records of a rollout. None changes once it is made: each stage of the loop returns new ones."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from typing import Any, Protocol
 
 Message = dict[str, Any]
 Score = float | list[float] | None  # for the completion, for each of its tokens, or none
@@ -54,6 +55,19 @@ class Turn:
 
     message: Message
     reward: float | None = None
+    end: int | None = None  # of a turn by the policy: how many of the trace's tokens come up to its last
+
+
+class Lease(Protocol):
+    """An episode's hold on its environment, which lasts until the reward functions have seen that."""
+
+    environment: Any
+
+    def end(self) -> Future[None]:
+        """Closes the environment, or frees it for another episode. It is called once, from any thread.
+
+        It does not block. The future always comes to an end, and holds no error.
+        """
 
 
 @dataclass(frozen=True)
@@ -70,6 +84,10 @@ class Trace:
     turns: tuple[Turn, ...] = ()  # of a multi-turn episode
     columns: Mapping[str, Any] = field(default_factory=dict)  # passed on to reward functions
     counts: Mapping[str, float] = field(default_factory=dict)  # logged as means over episodes
+    rewards: Mapping[str, float | None] = field(default_factory=dict)  # its own, by name, beside those of its turns
+    content: str | list[Message] | None = None  # of its prompt, if that is not its group's
+    failure: str | None = None  # the cause, if it failed. It is then neither scored nor trained on
+    lease: Lease | None = None  # only on the process that played it
 
     @property
     def ids(self) -> list[int]:
@@ -134,12 +152,27 @@ class Group:
     traces: tuple[Trace, ...]
 
 
+class FailedScore(float):
+    """What a judge gives for a completion that it failed on. To other callers it is NaN."""
+
+    cause: str
+
+    def __new__(cls, cause: str) -> "FailedScore":
+        score = super().__new__(cls, "nan")
+        score.cause = cause
+        return score
+
+    def __reduce__(self) -> tuple[type, tuple[str]]:
+        return FailedScore, (self.cause,)
+
+
 @dataclass(frozen=True)
 class Scores:
     """What the reward functions made of one episode."""
 
     rewards: Mapping[str, Score]  # by function
     extra: Mapping[str, Any] = field(default_factory=dict)  # what they logged about it
+    failure: str | None = None  # the cause, if one of them failed on it. It is then not trained on
 
 
 @dataclass(frozen=True)
@@ -155,11 +188,12 @@ def traces_of(groups: Sequence[Group]) -> list[Trace]:
 
 
 def prompts_of(groups: Sequence[Group]) -> list[Prompt]:
-    """One for each row, with the ids that it follows. A `rollout_func` may give siblings different ones."""
+    """One for each row, with the ids that it follows. An environment or a `rollout_func` may vary them in a group."""
 
     def own(prompt: Prompt, trace: Trace) -> Prompt:
         root = trace.segments[0].parent
-        return prompt if root is None else replace(prompt, ids=list(root.path()))
+        content = prompt.content if trace.content is None else trace.content
+        return Prompt(prompt.ids if root is None else list(root.path()), content, prompt.columns)
 
     return [own(group.prompt, trace) for group in groups for trace in group.traces]
 

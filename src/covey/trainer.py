@@ -36,6 +36,7 @@ from covey.run.metrics import group_records
 from covey.run.opening import opened, start_schedule
 from covey.run.randomness import random_state_kept
 from covey.run.terminal import completion_rows, show_completions
+from covey.wiring.agents import own_reward_names
 
 
 class Trainer(TrainerSurface):
@@ -70,6 +71,8 @@ class Trainer(TrainerSurface):
         value_model: Any = None,
         tools: list[Callable[..., Any]] | None = None,
         environment: Callable[[], Any] | None = None,
+        environment_factory: Callable[[], Any] | Mapping[str, Callable[[], Any]] | None = None,
+        agent: Callable[..., Any] | None = None,
         rollout_func: Callable[[list[Any], Any], dict[str, Any]] | None = None,
         advantage_estimator: Callable[..., Any] | None = None,
         objective: Callable[..., Any] | None = None,
@@ -97,6 +100,8 @@ class Trainer(TrainerSurface):
             quantization_config=quantization_config,
             tools=tools,
             environment=environment,
+            environment_factory=environment_factory,
+            agent=agent,
             rollout_func=self._given_the_trainer(rollout_func),
             advantage_estimator=advantage_estimator,
             objective=objective,
@@ -248,7 +253,7 @@ class Trainer(TrainerSurface):
         if self._in_rollout_func:
             raise UsageError("Inside a rollout_func, call your reward functions yourself, not score().")
         self._follow_edits()
-        if not self._run.scorer.sources and self._builder.given.environment is None:
+        if not self._run.scorer.sources and not own_reward_names(self._builder.given):
             raise UsageError("The trainer has no reward functions. Pass your own rewards to update().")
         scored, logged = self._run.score(by_hand.taken_back(rollouts))
         by_hand.write_scores(rollouts, scored, logged)

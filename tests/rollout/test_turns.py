@@ -8,7 +8,7 @@ import torch
 
 from covey import RewardError, UsageError
 from covey.concurrency import run_all
-from covey.rollout.agents import Episode
+from covey.rollout.agents import Episode, Rules
 from covey.trace import Prompt, Segment
 from tests import plain, tiny
 
@@ -177,8 +177,9 @@ def answer_to(trainer, turn, prompt=(2,)):
         async def generate(self, request):
             return Segment(tuple(script.pop(0)), request.context, by_policy=True)
 
-    prompt, (agent,) = trainer._run.sampler.agents(Prompt(list(prompt), [{"role": "user", "content": "?"}]), 1)
-    (trace,) = run_all([agent(Episode(prompt, (0,), 1000, Scripted(), trainer._run.sampler.stop_ids, words))])
+    sampler = trainer._run.sampler
+    prompt = Prompt(list(prompt), [{"role": "user", "content": "?"}])
+    (trace,) = run_all([sampler.agent(Episode(prompt, (0,), Scripted(), Rules(words, sampler.stop_ids, 1000)))])
     return words.decode(trace.segments[1].ids) if len(trace.segments) > 1 else None, trace
 
 
@@ -239,6 +240,6 @@ def test_a_tool_that_is_late_times_out_even_if_the_loop_is_too_busy_to_notice():
     async def decodes():
         time.sleep(0.5)
 
-    agents = tool_trainer(tools=[slow], tool_timeout=0.02)._run.sampler.agents
+    agents = tool_trainer(tools=[slow], tool_timeout=0.02)._run.sampler.agent
     ((reply,), failures), _ = run_all([agents._answer([{"name": "slow", "arguments": {}}]), decodes()])
     assert (reply["content"], failures) == ("Error: no answer in 0.02 s", 1)

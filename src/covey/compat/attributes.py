@@ -25,7 +25,7 @@ _SAME_NAME = """
     """.split()  # noqa: SIM905
 _OPTIONS = {name: name for name in _SAME_NAME} | {"epsilon_low": "epsilon"}
 _ARGUMENTS = {name: name for name in ("train_dataset", "eval_dataset", "tools", "environment", "rollout_func")}
-_ARGUMENTS |= {name: name for name in ("advantage_estimator", "objective", "optimizer")}
+_ARGUMENTS |= {name: name for name in ("environment_factory", "agent", "advantage_estimator", "objective", "optimizer")}
 _ARGUMENTS |= {"lr_scheduler": "scheduler", "processing_class": "tokenizer", "tokenizer": "tokenizer"}
 _ARGUMENTS |= {"reward_funcs": "rewards", "reward_processing_classes": "reward_tokenizers"}
 _IN_GENERATION_CONFIG = {name: name for name in ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")}

@@ -87,6 +87,7 @@ class Sampling(Options):
     dynamic_sampling: bool = option(False, "Replace groups whose rewards all tie with fresh prompts.")
     dynamic_sampling_max_factor: int = option(4, "Sample at most this many times a rollout's prompts.", COUNT)
     max_tool_calling_iterations: int | None = option(None, "The most replies in a completion.", NOT_NEGATIVE)
+    max_turn_length: int | None = option(None, "A turn is ended at this many tokens, and the episode goes on.", COUNT)
     tool_timeout: float = option(60.0, "Seconds after which a tool call counts as failed.", POSITIVE, free=True)
 
 

@@ -1,41 +1,62 @@
 """An agent is a coroutine that plays one episode on a generator, and returns its trace."""
 
 from collections.abc import Callable, Coroutine, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
+from covey.errors import UsageError
 from covey.generate.protocol import Generator, Key, Request
 from covey.generate.text import StopStrings, decoded
-from covey.trace import Prompt, Segment, Trace, Turn
+from covey.trace import Lease, Prompt, Segment, Trace, Turn
+
+
+@dataclass(frozen=True)
+class Rules:
+    """What ends a turn and an episode, for all the episodes of a run."""
+
+    tokenizer: Any
+    stop_ids: Sequence[int]
+    max_tokens: int  # in a completion, replies included
+    max_turn_tokens: int | None = None
+    context: int | None = None  # the most tokens in a prompt with its completion
+    vocab_size: int | None = None  # the model's
+    stop_strings: StopStrings | None = None
 
 
 class Episode:
-    """What an agent acts through. It holds the tokens so far, and keeps them within the length limit."""
+    """What an agent acts through. It holds the tokens so far, and keeps them within the length limits."""
 
-    def __init__(
-        self,
-        prompt: Prompt,
-        key: Key,
-        max_tokens: int,
-        generator: Generator,
-        stop_ids: Sequence[int],
-        tokenizer: Any,
-        stop_strings: StopStrings | None = None,
-    ) -> None:
-        self.prompt = prompt
+    def __init__(self, prompt: Prompt, key: Key, generator: Generator, rules: Rules) -> None:
         self.key = key
-        self.max_tokens = max_tokens  # replies included
         self.generator = generator
-        self.stop_ids = stop_ids
-        self.tokenizer = tokenizer
-        self.stop_strings = stop_strings
+        self.rules = rules
         self.segments: list[Segment] = []
-        self.last = Segment(tuple(prompt.ids))
+        self.turns: list[Turn] = []
         self.length = 0
         self.finished = False  # the last turn ended by itself, and no reply has been left out for lack of room
+        self.lease: Lease | None = None  # set it as soon as there is one: the sampler ends it, whatever happens
+        self.begin(prompt)
+
+    def begin(self, prompt: Prompt) -> None:
+        """Starts from this prompt. Call it before the first turn."""
+        if self.rules.vocab_size and (largest := max(prompt.ids)) >= self.rules.vocab_size:
+            raise UsageError(f"A prompt has the token id {largest}, which the model lacks. Check the tokenizer.")
+        self.prompt = prompt
+        self.root = self.last = Segment(tuple(prompt.ids))
+
+    @property
+    def room(self) -> int:
+        """The tokens that may still follow the last segment."""
+        return self._room_after(self.last, self.length)
+
+    def _room_after(self, segment: Segment, length: int) -> int:
+        room = self.rules.max_tokens - length
+        return min(room, self.rules.context - len(segment.path())) if self.rules.context else room
 
     async def write(self) -> Segment:
         """The policy's next turn."""
-        request = Request(self.last, self.max_tokens - self.length, self.key, self.length, self.stop_strings)
+        rules = self.rules
+        request = Request(self.last, self.room, self.key, self.length, rules.stop_strings)
         self._append(await self.generator.generate(request))
         ids = self.last.ids
         self.finished = self.is_at_stop_token or bool(request.stop_in(ids, first=len(ids) - 1))
@@ -43,14 +64,15 @@ class Episode:
 
     @property
     def is_at_stop_token(self) -> bool:
-        return self.last.ids[-1] in self.stop_ids
+        return self.last.ids[-1] in self.rules.stop_ids
 
     def read(self, ids: Sequence[int]) -> bool:
         """Shows the policy a reply. If that would leave it no room to go on, the episode is cut off: False."""
-        if self.length + len(ids) >= self.max_tokens:
+        reply = Segment(tuple(ids), parent=self.last)
+        if self._room_after(reply, self.length + len(ids)) <= 0:
             self.finished = False
             return False
-        self._append(Segment(tuple(ids), parent=self.last))
+        self._append(reply)
         return True
 
     def _append(self, segment: Segment) -> None:
@@ -59,22 +81,29 @@ class Episode:
         self.length += len(segment.ids)
 
     def text_of(self, ids: Sequence[int]) -> str:
-        return decoded(self.tokenizer, ids, skip_special_tokens=True)
+        return decoded(self.rules.tokenizer, ids, skip_special_tokens=True)
 
-    def trace(self, turns: Sequence[Turn] = (), counts: Mapping[str, float] | None = None) -> Trace:
-        text = self.text_of([token for segment in self.segments for token in segment.ids])
-        return Trace(tuple(self.segments), text, self.finished, tuple(turns), counts=dict(counts or {}))
+    def trace(
+        self, counts: Mapping[str, float] | None = None, rewards: Mapping[str, float | None] | None = None
+    ) -> Trace:
+        # Every row of a batch has a token, so one that failed before its first gets one that is not the policy's.
+        segments = tuple(self.segments) or (Segment(self.root.ids[-1:], parent=self.root),)
+        return Trace(
+            segments,
+            self.text_of([token for segment in self.segments for token in segment.ids]),
+            self.finished,
+            tuple(self.turns),
+            counts=dict(counts or {}),
+            rewards=dict(rewards or {}),
+            content=self.prompt.content,
+            lease=self.lease,
+        )
 
 
 Agent = Callable[[Episode], Coroutine[Any, Any, Trace]]
-AgentFactory = Callable[[Prompt, int], tuple[Prompt, list[Agent]]]
-"""From a prompt and its group's size, to the prompt as the policy will see it and an agent for each sibling."""
+"""It raises EpisodeError if a user's code fails, which costs that episode. Any other error ends the run."""
 
 
 async def single_turn(episode: Episode) -> Trace:
     await episode.write()
     return episode.trace()
-
-
-def single_turns(prompt: Prompt, group_size: int) -> tuple[Prompt, list[Agent]]:
-    return prompt, [single_turn] * group_size

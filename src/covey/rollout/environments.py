@@ -1,6 +1,5 @@
 """The agent that plays against a user's environment."""
 
-import functools
 import itertools
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -14,7 +13,7 @@ from covey.rollout.chat import ChatFormat
 from covey.trace import Message, Prompt, Trace, Turn
 
 if TYPE_CHECKING:  # so that `covey.Environment` does without torch
-    from covey.rollout.agents import Agent, Episode
+    from covey.rollout.agents import Episode
 
 
 class Environment(Protocol):
@@ -28,7 +27,7 @@ class Environment(Protocol):
 
 
 @dataclass(frozen=True)
-class EnvironmentAgents:
+class EnvironmentAgent:
     """Makes and resets an environment for each sibling, and plays it until it is done."""
 
     new_environment: Callable[[], Environment]
@@ -37,17 +36,11 @@ class EnvironmentAgents:
     encode_row: Callable[[dict[str, Any], str], Prompt | None]
     said: set[str] = field(default_factory=set)  # the run's warnings so far
 
-    def __call__(self, prompt: Prompt, group_size: int) -> tuple[Prompt, list["Agent"]]:
-        environments = [self.new_environment() for _ in range(group_size)]
-        openings = {self._reset(environment, prompt) for environment in environments}
-        if len(openings) > 1:
-            raise UsageError(
-                "The environment's reset returned different texts for one dataset row, but a group shares its "
-                "prompt. Take what is random from a column of the row, such as a seed."
-            )
-        if opening := openings.pop():
-            prompt = self._opened(prompt, opening)
-        return prompt, [functools.partial(self.play, environment) for environment in environments]
+    async def __call__(self, episode: "Episode") -> Trace:
+        environment = self.new_environment()
+        if opening := self._reset(environment, episode.prompt):
+            episode.begin(self._opened(episode.prompt, opening))
+        return await self.play(environment, episode)
 
     def _reset(self, environment: Environment, prompt: Prompt) -> str | None:
         keywords = keywords_for(environment.reset, prompt.columns, ["prompt"], self.said)
@@ -55,15 +48,15 @@ class EnvironmentAgents:
         return call_with(environment.reset, **own_copy(row | {"prompt": prompt.content}))
 
     async def play(self, environment: Environment, episode: "Episode") -> Trace:
-        turns: list[Turn] = []
+        turns = episode.turns
         for replies_so_far in itertools.count():
             segment = await episode.write()
             message = {"role": "assistant", "content": episode.text_of(segment.ids)}
             if not episode.finished:
-                turns.append(Turn(message, reward=0.0))
+                turns.append(Turn(message, 0.0, episode.length))
                 break
             reply, reward, done = await _step(environment, message["content"])
-            turns.append(Turn(message, reward))
+            turns.append(Turn(message, reward, episode.length))
             if done or replies_so_far == self.max_replies:
                 break
             replies = reply if isinstance(reply, list) else [{"role": "user", "content": reply or ""}]
@@ -74,7 +67,7 @@ class EnvironmentAgents:
             if not episode.read(ids):
                 break
             turns += map(Turn, replies)
-        return episode.trace(turns, {"turns/mean": replies_so_far + 1})
+        return episode.trace({"turns/mean": replies_so_far + 1})
 
     def _opened(self, prompt: Prompt, opening: str) -> Prompt:
         content = prompt.content

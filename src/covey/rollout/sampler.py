@@ -12,14 +12,14 @@ from covey.concurrency import run_all
 from covey.console import warn_once
 from covey.data.copies import own_copies, own_copy, survives_sending
 from covey.data.messages import as_written
-from covey.errors import UsageError
+from covey.errors import EpisodeError, UsageError
 from covey.generate.paged import PagedGenerator
 from covey.generate.protocol import Generator, Key
 from covey.generate.text import StopStrings
 from covey.models.inputs import Inputs
 from covey.models.network import IDLE, Network, dropout_mode
 from covey.parallel.engine import Engine, NoRoom
-from covey.rollout.agents import Agent, AgentFactory, Episode, single_turns
+from covey.rollout.agents import Agent, Episode, Rules, single_turn
 from covey.rollout.external import OutputReader
 from covey.trace import Group, Prompt, Trace, traces_of
 
@@ -37,7 +37,7 @@ class Sampler:
     """Sets an agent to work on each completion, all at once on one generator; or calls the user's `rollout_func`."""
 
     generator: Generator
-    agents: AgentFactory
+    agent: Agent
     engine: Engine
     tokenizer: Any
     id_count: int  # the tokenizer's, which the model's may exceed
@@ -45,6 +45,7 @@ class Sampler:
     max_tokens: int  # in a completion
     context: int | None  # the most tokens in a prompt with its completion
     rows: int  # decoded at once
+    max_turn_tokens: int | None = None
     from_shards: bool = False  # token by token, in step with the other processes
     generator_gathers: bool = False  # vLLM is sent the weights a layer at a time, so they are never whole here
     fallback: Fallback | None = None
@@ -59,7 +60,7 @@ class Sampler:
     @property
     def can_repeat(self) -> bool:
         """Whether the paged generator can be put through the same passes again, with no tool or environment."""
-        return isinstance(self.generator, PagedGenerator) and self.agents is single_turns
+        return isinstance(self.generator, PagedGenerator) and self.agent is single_turn
 
     def sample(
         self, prompts: list[Prompt], group_size: int, key: Key, first_place: int = 0, rows: int | None = None
@@ -115,26 +116,21 @@ class Sampler:
         return groups
 
     def _play(self, prompts: dict[Key, Prompt], group_size: int, rows: int) -> tuple[list[Group], int]:
+        vocab_size = self.engine.network.policy.config.vocab_size
+        rules = Rules(
+            self.tokenizer, self.stop_ids, self.max_tokens, self.max_turn_tokens, self.context, vocab_size, self._stops
+        )
         with self._policy() as (network, generator):
-            casts = {key: self.agents(prompt, group_size) for key, prompt in prompts.items()}
             episodes = [
-                (agent, self._episode(prompt, (*key, sibling), network, generator))
-                for key, (prompt, agents) in casts.items()
-                for sibling, agent in enumerate(agents)
+                Episode(prompt, (*key, sibling), generator, rules)
+                for key, prompt in prompts.items()
+                for sibling in range(group_size)
             ]
             with generator.serving(network, min(rows, len(episodes))):
-                traces = run_all(_play_one(agent, episode, generator) for agent, episode in episodes)
-        groups = [
-            Group(prompt, tuple(traces[place * group_size : (place + 1) * group_size]))
-            for place, (prompt, _) in enumerate(casts.values())
-        ]
+                traces = run_all(_play_one(self.agent, episode, generator) for episode in episodes)
+        starts = range(0, len(episodes), group_size)
+        groups = [Group(episodes[start].prompt, tuple(traces[start : start + group_size])) for start in starts]
         return groups, generator.tokens_computed
-
-    def _episode(self, prompt: Prompt, key: Key, network: Network, generator: Generator) -> Episode:
-        if (largest := max(prompt.ids)) >= network.policy.config.vocab_size:
-            raise UsageError(f"A prompt has the token id {largest}, which the model lacks. Check the tokenizer.")
-        max_tokens = min(self.max_tokens, self.context - len(prompt.ids)) if self.context else self.max_tokens
-        return Episode(prompt, key, max_tokens, generator, self.stop_ids, self.tokenizer, self._stops)
 
     @contextmanager
     def _policy(self) -> Iterator[tuple[Network, Generator]]:
@@ -172,6 +168,8 @@ class Sampler:
 async def _play_one(agent: Agent, episode: Episode, generator: Generator) -> Trace:
     try:
         return await agent(episode)
+    except EpisodeError as error:
+        return replace(episode.trace(), failure=str(error))
     finally:
         generator.forget(episode.key)
 

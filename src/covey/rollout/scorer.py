@@ -16,7 +16,8 @@ from covey.parallel.world import World
 from covey.rollout.reward_model import RewardModel
 from covey.trace import Group, Score, ScoredGroup, Scores, Trace, prompts_of, traces_of
 
-ENVIRONMENT = "environment"
+ENVIRONMENT = "environment"  # the names of the rewards that episodes bring with them
+AGENT = "agent"
 
 
 def distinct_names(sources: list[Any], taken: tuple[str, ...] = ()) -> list[str]:
@@ -140,6 +141,8 @@ class Scorer:
             rewards = {name: by_source[name][row] for name in self.sources}
             if (reward := traces[row].environment_reward) is not None:
                 (rewards[ENVIRONMENT],) = checked_scores(ENVIRONMENT, [reward], [traces[row]])
+            for name, reward in traces[row].rewards.items():
+                (rewards[name],) = checked_scores(name, [reward], [traces[row]])
             return Scores(rewards, dict(notes.extra.get(row, {})))
 
         scores = map(scores_of, range(len(traces)))

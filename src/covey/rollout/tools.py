@@ -12,9 +12,9 @@ from covey.concurrency import in_thread, result_of
 from covey.data.copies import own_copy
 from covey.errors import UsageError
 from covey.generate.text import decoded
-from covey.rollout.agents import Agent, Episode
+from covey.rollout.agents import Episode
 from covey.rollout.chat import ChatFormat
-from covey.trace import Message, Prompt, Segment, Trace, Turn
+from covey.trace import Message, Segment, Trace, Turn
 
 # For tokenizers that write calls as <tool_call>{json}</tool_call> but ship no response_template, as Qwen's do.
 _TAGGED_JSON = {
@@ -37,7 +37,7 @@ class _TooLate(Exception):
     """A tool answered after its time was up."""
 
 
-class ToolAgents:
+class ToolAgent:
     """Lets the policy write, and answers its calls, until a turn has none. Whatever goes wrong is told to the model."""
 
     def __init__(
@@ -56,13 +56,10 @@ class ToolAgents:
                 "supports tools, set tokenizer.response_template, or pass an `environment`, which works with any model."
             )
 
-    def __call__(self, prompt: Prompt, group_size: int) -> tuple[Prompt, list[Agent]]:
-        if not prompt.is_chat:
+    async def __call__(self, episode: Episode) -> Trace:
+        if not episode.prompt.is_chat:
             raise UsageError("Tools need chat prompts. Give lists of messages, or set as_chat=True.")
-        return prompt, [self.play] * group_size
-
-    async def play(self, episode: Episode) -> Trace:
-        turns: list[Turn] = []
+        turns = episode.turns
         counts = {"tools/call_frequency": 0, "tools/failures": 0, "tools/unreadable_frequency": 0}
         for replies_so_far in itertools.count():
             segment = await episode.write()
@@ -70,7 +67,7 @@ class ToolAgents:
             if message is None:  # a malformed call stays text
                 counts["tools/unreadable_frequency"] += 1
                 message = {"role": "assistant", "content": episode.text_of(segment.ids)}
-            turns.append(Turn(message))
+            turns.append(Turn(message, end=episode.length))
             calls = [call["function"] for call in message.get("tool_calls") or ()]
             if not (calls and episode.finished) or replies_so_far == self.max_replies:
                 break
@@ -80,7 +77,7 @@ class ToolAgents:
             if not episode.read(self.chat.after(message, replies, episode.is_at_stop_token)):
                 break
             turns += map(Turn, replies)
-        return episode.trace(turns, {"turns/mean": replies_so_far + 1} | counts)
+        return episode.trace({"turns/mean": replies_so_far + 1} | counts)
 
     def _parse(self, segment: Segment) -> Message | None:
         tokenizer = self.chat.tokenizer

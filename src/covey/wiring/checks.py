@@ -14,6 +14,7 @@ from covey.errors import UsageError
 from covey.generate import options as sampling
 from covey.models.loading import is_name
 from covey.rollout.reward_model import RewardModel, is_reward_model
+from covey.wiring.agents import own_reward_names
 from covey.wiring.vllm import tell_of_unused_options
 
 # A script may well keep a value of its own under a plain word, such as `target`.
@@ -91,7 +92,7 @@ def check(args: TrainerConfig, given: Arguments, is_built: bool = False) -> None
     rules = {
         "Name a model, or set sft_model_path.": given.model is None,
         "There is no reward. Pass reward_funcs or reward_model.": (
-            not rewards and given.environment is None and given.train_dataset is not None
+            not rewards and not own_reward_names(given) and given.train_dataset is not None
         ),
         "Each reward must be a function, a model or a model's name.": not all(
             is_name(source) or callable(source) or isinstance(source, RewardModel) for source in given.rewards
@@ -100,12 +101,13 @@ def check(args: TrainerConfig, given: Arguments, is_built: bool = False) -> None
             args.reward_weights is not None and len(args.reward_weights) != rewards
         ),
         "reward_processing_classes must have one entry per reward.": len(given.reward_tokenizers) != rewards,
-        "Pass one of tools, environment and rollout_func, not several.": (
-            sum(map(bool, (given.tools, given.environment, given.rollout_func))) > 1
+        "Pass one of tools, environment, agent and rollout_func, not several.": (
+            sum(map(bool, (given.tools, given.environment, given.agent, given.rollout_func))) > 1
         ),
         "environment must be a class, or a function that makes one.": (
             given.environment and not callable(given.environment)
         ),
+        "agent must be a function.": given.agent is not None and not callable(given.agent),
         "rollout_func does the sampling, so use_vllm would do nothing.": given.rollout_func and args.use_vllm,
         f"generation_kwargs: {only_in_generate} needs `generate`, so it cannot go with use_vllm.": (
             only_in_generate and args.use_vllm

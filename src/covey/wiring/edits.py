@@ -18,7 +18,7 @@ AFTER_THE_ROLLOUT = {*OF_THE_PLAN, "temperature"}  # which was cut and measured 
 OF_THE_PROMPTS = {
     *("prompt_column", "as_chat", "system_prompt", "chat_template_kwargs", "max_prompt_length", "overlong_prompts"),
     *("shuffle_dataset", "data_seed", "train_dataset", "eval_dataset", "tokenizer"),
-    *("tools", "environment", "rollout_func"),
+    *("tools", "environment", "environment_factory", "agent", "rollout_func"),
 }
 OF_A_NEW_OPTIMIZER = {"optim", "optimizer", WEIGHTS}
 OF_THE_OPTIMIZER = {"learning_rate", "adam_beta1", "adam_beta2", "adam_epsilon", "weight_decay"}

@@ -22,7 +22,9 @@ class Datasets:
         self.max_prompt_length = args.max_prompt_length
         self.context = context
         self.shows_bars = shows_bars
-        self.rows_give_the_prompts = not (given.environment or given.rollout_func)
+        self.rows_give_the_prompts = not (
+            given.environment or given.environment_factory or given.agent or given.rollout_func
+        )
         self.encoder = PromptEncoder(
             tokenizer,
             context=context,

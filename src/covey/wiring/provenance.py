@@ -12,7 +12,7 @@ from covey.rollout.reward_model import RewardModel
 from covey.run import files
 from covey.wiring.prompts import Datasets
 
-_HOOKS = ("environment", "rollout_func", "advantage_estimator", "objective")
+_HOOKS = ("environment", "environment_factory", "agent", "rollout_func", "advantage_estimator", "objective")
 # Of a model's config, these say nothing of what it computes.
 _INCIDENTAL = ("_name_or_path", "transformers_version", "architectures", "use_cache", "dtype", "pad_token_id")
 

@@ -18,14 +18,11 @@ from covey.generate.text import id_count
 from covey.models.loading import Loader
 from covey.models.network import Capability
 from covey.parallel.engine import Engine
-from covey.rollout.agents import AgentFactory, single_turns
-from covey.rollout.chat import ChatFormat
-from covey.rollout.environments import EnvironmentAgents
 from covey.rollout.reward_model import is_reward_model, load_reward_model
 from covey.rollout.rewards import RewardRule
 from covey.rollout.sampler import Fallback, Sampler
-from covey.rollout.scorer import ENVIRONMENT, Scorer, distinct_names
-from covey.rollout.tools import ToolAgents
+from covey.rollout.scorer import Scorer, distinct_names
+from covey.wiring.agents import agent_of, own_reward_names
 from covey.wiring.footprint import room_to_sample, rows_at_once
 from covey.wiring.models import reward_type
 from covey.wiring.prompts import Datasets
@@ -55,7 +52,7 @@ def sampler_of(
         fallback = Fallback(on_shards, room_to_sample(args, engine, datasets))
     return Sampler(
         generator,
-        _agents(args, given, datasets, stop_ids, _said(engine)),
+        agent_of(args, given, datasets, stop_ids, _said(engine)),
         engine,
         tokenizer,
         id_count(tokenizer),
@@ -63,6 +60,7 @@ def sampler_of(
         max_tokens=args.max_completion_length,
         context=min(filter(None, (datasets.context, args.use_vllm and args.vllm_max_model_length)), default=None),
         rows=rows_at_once(args, engine.world.device),
+        max_turn_tokens=args.max_turn_length,
         from_shards=from_shards,
         generator_gathers=args.use_vllm,
         fallback=fallback,
@@ -121,20 +119,6 @@ def _state_to_come(args: TrainerConfig, engine: Engine) -> int:
     return optimizer_bytes(args.optim) * weights // engine.world.size
 
 
-def _agents(
-    args: TrainerConfig, given: Arguments, datasets: Datasets, stop_ids: list[int], said: set[str]
-) -> AgentFactory:
-    encoder = datasets.encoder
-    template_options: dict[str, Any] = dict(args.chat_template_kwargs or {})  # type: ignore[arg-type]
-    if given.tools:
-        chat = ChatFormat(encoder.tokenizer, stop_ids, template_options | {"tools": given.tools})
-        return ToolAgents(given.tools, chat, args.max_tool_calling_iterations, args.tool_timeout)
-    if given.environment:
-        chat = ChatFormat(encoder.tokenizer, stop_ids, template_options)
-        return EnvironmentAgents(given.environment, chat, args.max_tool_calling_iterations, encoder.encode, said)
-    return single_turns
-
-
 def scorer_of(
     args: TrainerConfig, given: Arguments, engine: Engine, tokenizer: Any, loader: Loader, may_read_ids: bool
 ) -> tuple[Scorer, RewardRule]:
@@ -152,7 +136,7 @@ def scorer_of(
     said.add(f"column {args.prompt_column}")  # rewards get it as `prompts`, whatever its name
     pairs = zip(given.rewards, given.reward_tokenizers, strict=True)
     sources = [load(source, own_tokenizer) if is_reward_model(source) else source for source, own_tokenizer in pairs]
-    names = distinct_names(sources, taken=(ENVIRONMENT,) if given.environment else ())
+    names = distinct_names(sources, taken=own_reward_names(given))
     rule = RewardRule(
         weights=dict(zip(names, args.reward_weights or (), strict=False)),
         unfinished_score=args.penalty_reward_value if args.non_eos_penalty else None,
