@@ -1,7 +1,9 @@
-"""Applies a chat template to messages of plain text, also where it reads only lists of typed parts."""
+"""Applies a chat template, and gives it each message's content and calls in the form that it reads."""
 
 import functools
-from collections.abc import Sequence
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 from covey.trace import Message
@@ -16,38 +18,70 @@ _TRIALS = {  # the chat in which each role is tried. The user is first, as each 
 }
 
 
+@dataclass(frozen=True)
+class _Needs:
+    """What a template asks of its messages."""
+
+    needs_parts: frozenset[str] = frozenset()  # roles whose text must be a typed part. Many drop a string silently
+    reads_parts: frozenset[str] = frozenset()  # those whose text may be
+    arguments_as_text: bool = False
+
+    def met(self, message: Message) -> Message:
+        role, content = message.get("role"), message.get("content")
+        if role in self.needs_parts and isinstance(content, str):
+            message = message | {"content": _parts(content)}
+        elif role not in self.reads_parts and isinstance(content, list):
+            message = message | {"content": _text(content)}
+        if self.arguments_as_text and message.get("tool_calls"):
+            message = message | {"tool_calls": [_with_text_arguments(call) for call in message["tool_calls"]]}
+        return message
+
+
 def rendered(tokenizer: Any, messages: Sequence[Message], **options: Any) -> str:
     template = options.get("chat_template") or getattr(tokenizer, "chat_template", None)
     if isinstance(template, dict):  # several, by name
         template = tokenizer.get_chat_template(tools=options.get("tools"))
-    roles = _roles_that_need_parts(tokenizer, template) if template else frozenset()
-    return str(tokenizer.apply_chat_template(_with_parts(messages, roles), **options | {"tokenize": False}))
+    needs = _needs_of(tokenizer, template) if template else _Needs()
+    return str(tokenizer.apply_chat_template(list(map(needs.met, messages)), **options | {"tokenize": False}))
 
 
-def _with_parts(messages: Sequence[Message], roles: frozenset[str]) -> list[Message]:
-    return [
-        message | {"content": [{"type": "text", "text": message["content"]}]}
-        if message.get("role") in roles and isinstance(message.get("content"), str)
-        else message
-        for message in messages
-    ]
+def _parts(text: str) -> list[dict[str, str]]:
+    return [{"type": "text", "text": text}]
+
+
+def _text(parts: list[Any]) -> str:
+    if all(isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in parts):
+        return "".join(part["text"] for part in parts)
+    return json.dumps(parts, ensure_ascii=False, default=str)
+
+
+def _with_text_arguments(call: dict[str, Any]) -> dict[str, Any]:
+    function = call.get("function", {})
+    if not isinstance(function.get("arguments"), Mapping):
+        return call
+    return call | {"function": function | {"arguments": json.dumps(function["arguments"], ensure_ascii=False)}}
 
 
 @functools.lru_cache(maxsize=8)
-def _roles_that_need_parts(tokenizer: Any, template: str) -> frozenset[str]:
-    """Those whose text the template writes only if it comes as a part. Many drop a string without a word."""
-
-    def shows_text(role: str, typed: frozenset[str]) -> bool:
-        chat = [{"role": each, "content": _MARK if each == role else "?"} for each in _TRIALS[role]]
+def _needs_of(tokenizer: Any, template: str) -> _Needs:
+    def trial(chat: list[Message], needs: _Needs) -> str:
         try:
-            return _MARK in tokenizer.apply_chat_template(
-                _with_parts(chat, typed), chat_template=template, tokenize=False
-            )
+            return tokenizer.apply_chat_template(list(map(needs.met, chat)), chat_template=template, tokenize=False)
         except Exception:  # a template is a program, and may raise anything
-            return False
+            return ""
 
-    roles: frozenset[str] = frozenset()
-    for role in _TRIALS:
-        if not shows_text(role, roles) and shows_text(role, roles | {role}):
-            roles |= {role}
-    return roles
+    needs = _Needs()
+    for role, roles in _TRIALS.items():
+        chat = [{"role": each, "content": _MARK if each == role else "?"} for each in roles]
+        with_parts = replace(needs, needs_parts=needs.needs_parts | {role}, reads_parts=needs.reads_parts | {role})
+        of_text, of_parts = trial(chat, needs), trial(chat, with_parts)
+        if _MARK in of_parts and _MARK not in of_text:
+            needs = with_parts
+        elif _MARK in of_parts and of_parts.split() == of_text.split():
+            needs = replace(needs, reads_parts=with_parts.reads_parts)
+    call = {"type": "function", "id": "0" * 9, "function": {"name": "f", "arguments": {"a": 1}}}
+    turn: Message = {"role": "assistant", "content": "", "tool_calls": [call]}
+    chat = [{"role": "user", "content": "?"}, turn]
+    as_text = replace(needs, arguments_as_text=True)
+    fails = "{'a': 1}" in (text := trial(chat, needs)) or not text
+    return as_text if fails and '{"a": 1}' in trial(chat, as_text) else needs

@@ -17,7 +17,7 @@ class Rules:
     tokenizer: Any
     stop_ids: Sequence[int]
     max_tokens: int  # in a completion, replies included
-    max_turn_tokens: int | None = None
+    max_turn_tokens: int | None = None  # in one turn of the policy
     context: int | None = None  # the most tokens in a prompt with its completion
     vocab_size: int | None = None  # the model's
     stop_strings: StopStrings | None = None
@@ -34,6 +34,7 @@ class Episode:
         self.turns: list[Turn] = []
         self.length = 0
         self.finished = False  # the last turn ended by itself, and no reply has been left out for lack of room
+        self.was_capped = False  # the last turn reached `max_turn_tokens`. It is not finished, but may be answered
         self.lease: Lease | None = None  # set it as soon as there is one: the sampler ends it, whatever happens
         self.begin(prompt)
 
@@ -50,16 +51,18 @@ class Episode:
         return self._room_after(self.last, self.length)
 
     def _room_after(self, segment: Segment, length: int) -> int:
-        room = self.rules.max_tokens - length
-        return min(room, self.rules.context - len(segment.path())) if self.rules.context else room
+        longest = len(self.root.ids) + self.rules.max_tokens  # of any one branch, which caches are sized for
+        return min(self.rules.max_tokens - length, min(longest, self.rules.context or longest) - len(segment.path()))
 
     async def write(self) -> Segment:
         """The policy's next turn."""
         rules = self.rules
-        request = Request(self.last, self.room, self.key, self.length, rules.stop_strings)
+        limit = min(self.room, rules.max_turn_tokens or self.room)
+        request = Request(self.last, limit, self.key, self.length, rules.stop_strings)
         self._append(await self.generator.generate(request))
         ids = self.last.ids
         self.finished = self.is_at_stop_token or bool(request.stop_in(ids, first=len(ids) - 1))
+        self.was_capped = not self.finished and len(ids) == rules.max_turn_tokens
         return self.last
 
     @property
@@ -68,11 +71,17 @@ class Episode:
 
     def read(self, ids: Sequence[int]) -> bool:
         """Shows the policy a reply. If that would leave it no room to go on, the episode is cut off: False."""
-        reply = Segment(tuple(ids), parent=self.last)
-        if self._room_after(reply, self.length + len(ids)) <= 0:
-            self.finished = False
+        return self.follow(Segment(tuple(ids), parent=self.last))
+
+    def follow(self, context: Segment) -> bool:
+        """The same for a context with any parent. Only its own ids count towards the completion's length."""
+        if self._room_after(context, self.length + len(context.ids)) <= 0:
+            self.finished = self.was_capped = False
             return False
-        self._append(reply)
+        if context.ids:
+            self._append(context)
+        else:
+            self.last = context.parent or self.last
         return True
 
     def _append(self, segment: Segment) -> None:
