@@ -77,6 +77,19 @@ def test_markup_stays_text_everywhere(visit, tmp_path):
     assert page.locator("img").count() == 0
 
 
+def test_turns_failures_and_own_prompts_are_shown_as_text(visit, tmp_path):
+    logged = group(1)
+    turns = [{"role": "assistant", "text": MARKUP, "reward": 2}, {"role": MARKUP, "text": "go on", "reward": None}]
+    logged["completions"][0] |= {"reward": None, "advantage": None, "failure": MARKUP}
+    logged["completions"][1] |= {"turns": turns, "prompt": MARKUP}
+    page = visit(report(write_run(tmp_path / "run", healthy(), [logged])))
+    played, failed = page.locator(".completion").all()[:2]
+    assert played.locator("pre").all_text_contents() == [MARKUP, MARKUP, "go on"]
+    assert played.locator(".turn p").all_text_contents() == ["assistant · reward 2", MARKUP]
+    assert failed.locator(".dim").text_content() == "failed" and failed.locator(".failure").text_content() == MARKUP
+    assert page.locator("img").count() == 0
+
+
 def test_a_comparison_draws_bands_that_the_legend_hides(visit, tmp_path):
     runs = [write_run(tmp_path / f"{b}-{s}", healthy(seed=s), beta=b, seed=s) for b in (0, 1) for s in (0, 1)]
     write_report(runs, tmp_path / "page.html", metrics=["reward"])

@@ -68,6 +68,8 @@ def test_learning_to_stop_under_a_penalty_is_healthy():
 @pytest.mark.parametrize(
     ("key", "changes", "figure", "setting"),
     [
+        ("episodes_fail", {"episodes/failed": 0.25}, "25%", "retries"),
+        ("cut_off_preferred", {"episodes/cut_off_preferred": 0.01}, "cut off", "max_completion_length (now 64)"),
         ("groups_tie", {"frac_reward_zero_std": 0.93}, "93%", "dynamic_sampling"),
         ("reward_constant", {"rewards/a/b/mean": 0, "rewards/a/b/std": 0}, "'a/b' gave every completion 0", "funcs"),
         ("completions_cut_off", {"completions/clipped_ratio": 0.85}, "85%", "max_completion_length (now 64)"),
@@ -94,6 +96,10 @@ def test_stalling_part_way_does_not_pass_for_solving():
 
 def test_an_exploding_kl_is_reported_even_while_reward_rises():
     assert ever(changed(healthy(), {"kl": lambda s: 0.01 * 1.1**s})) == {"kl_runaway"}
+
+
+def test_a_rare_failure_is_not_a_finding():
+    assert ever(changed(healthy(), {"episodes/failed": lambda s: 0.25 * (s % 7 == 0)})) == set()
 
 
 def test_one_spike_is_not_a_finding():

@@ -124,6 +124,19 @@ def test_groups_come_from_both_ends_and_evenly_between(tmp_path):
     assert steps == [1000, 1001, 1002, 1003, *range(1100, 1900, 100), 1897, 1898, 1899]
 
 
+def test_a_long_episode_keeps_its_first_and_last_turns_and_a_failed_one_comes_last(tmp_path):
+    logged = group(1, texts=["", "whole", "whole"])
+    failed, long, short = logged["completions"]
+    failed |= {"reward": None, "failure": "down " * 9000, "prompt": [{"role": "user", "content": "own"}]}
+    long["turns"] = [{"role": "assistant", "text": f"{n} " + "x" * 9000, "reward": n} for n in range(50)]
+    short["turns"] = [{"role": "assistant", "text": "c", "reward": 2}, {"role": "user", "text": "on", "reward": None}]
+    (sampled,) = reading.sample_groups(write_run(tmp_path / "run", groups=[logged]))
+    best, second, last = sampled["completions"]
+    assert best["turns"] == short["turns"] and last["prompt"] == "user: own" and last["failure"].startswith("down")
+    assert [turn.get("reward") for turn in second["turns"]] == [*range(10), None, *range(40, 50)]
+    assert "30 of 50 turns left out" in second["turns"][10]["text"] and len(json.dumps(sampled)) < 15_000
+
+
 def test_a_large_group_keeps_its_best_and_worst_and_a_long_text_its_ends(tmp_path):
     chat = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hi"}]
     run = write_run(tmp_path / "run", groups=[group(1, chat, ["start" + "x" * 40_000 + "end"] * 20)])

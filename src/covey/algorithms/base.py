@@ -8,6 +8,7 @@ from typing import Any, ClassVar, Generic, Protocol, TypeVar
 from torch import Tensor
 
 from covey.algorithms.custom import users_advantages, users_term
+from covey.algorithms.cut_offs import cut_off_metrics
 from covey.functional._objective import Objective
 from covey.learn.batch import Batch, Experience, Measurements
 from covey.rollout.rewards import Rewards
@@ -34,6 +35,7 @@ class Estimate:
     returns: Tensor | None = None  # [N, T]: the critic's targets
     mask: Tensor | None = None  # [N, T], if fewer tokens enter the loss than the batch has
     metrics: Metrics = field(default_factory=dict)
+    scores: Tensor | None = None  # [P, G]: what it ranks episodes by, if not by the rewards' totals
 
 
 class Algorithm(abc.ABC, Generic[Options]):
@@ -76,11 +78,18 @@ class Algorithm(abc.ABC, Generic[Options]):
         return {name: value for name, value in found.items() if name not in unlogged}
 
     def estimate(self, batch: Batch, measured: Measurements, rewards: Rewards) -> tuple[Experience, Metrics]:
+        batch = batch.without(rewards.failed.flatten())  # it was measured before the judges had answered
+        measured = measured.within(batch.mask)
         estimate = self.own_estimate(batch, measured, rewards)
+        metrics = estimate.metrics | {"entropy": batch.mean(measured.entropy)}
         if estimate.mask is not None:
             batch = replace(batch, mask=estimate.mask)
         advantages = estimate.advantages
+        scores = estimate.scores
         if self.estimator is not None:
             advantages = users_advantages(self.estimator, batch, measured, rewards)
+            scores = None
+        if rewards.is_multi_turn:
+            metrics |= cut_off_metrics(batch, rewards, scores, across_groups=self.has_critic or batch.group_size == 1)
         per_token = advantages.flatten(0, 1).float().expand(batch.mask.shape).where(batch.mask, 0)
-        return Experience(batch, measured, per_token, estimate.returns), estimate.metrics
+        return Experience(batch, measured, per_token, estimate.returns), metrics

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from covey.calling import call_with
+from covey.console import warn_once
 from covey.errors import UsageError
 from covey.functional._objective import Targets
 from covey.learn.batch import Batch, Measurements
@@ -28,7 +29,16 @@ def users_advantages(
     if advantages.shape not in shapes:
         wanted = " or ".join(str(list(shape)) for shape in shapes)
         raise UsageError(f"advantage_estimator returned the shape {list(advantages.shape)}, but must return {wanted}.")
-    return advantages.reshape(*rewards.totals.shape, -1).masked_fill(rewards.totals.isnan()[..., None], 0)
+    advantages = advantages.reshape(*rewards.totals.shape, -1).masked_fill(rewards.totals.isnan()[..., None], 0)
+    if batch.failed and (advantages.isnan() & batch.by_group(batch.mask)).any():
+        warn_once(
+            rewards.rule.said,
+            "estimator and failures",
+            "A failed episode's reward is NaN, and advantage_estimator passed that on to other episodes, which get no "
+            "advantage. Leave NaN out of its statistics, as torch.nanmean and torch.nanmedian do.",
+        )
+        return advantages.masked_fill(advantages.isnan(), 0)
+    return advantages
 
 
 def users_term(function: Callable[..., Tensor]) -> Callable[..., Tensor]:

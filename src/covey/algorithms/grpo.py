@@ -29,6 +29,7 @@ class GRPO(Algorithm[GRPOOptions]):
 
     def own_estimate(self, batch: Batch, measured: Measurements, rewards: Rewards) -> Estimate:
         if self.options.multi_objective_aggregation == "normalize_then_sum":
-            return Estimate(standardise_over_batch(rewards.combined(group_advantages)))
+            scores = rewards.combined(group_advantages)
+            return Estimate(standardise_over_batch(scores), scores=scores[..., 0])
         scale = {True: "group", False: "none"}.get(self.options.scale_rewards, self.options.scale_rewards)
         return Estimate(group_advantages(rewards.to_go, scale))

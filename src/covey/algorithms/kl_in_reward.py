@@ -31,10 +31,10 @@ class KLInReward(Algorithm[Options]):
         ref = measured.ref
         assert old is not None
         kl = torch.zeros_like(old) if ref is None else kl_estimate(old, ref, estimator)
-        kl_per_row = float(kl.sum(1).mean())
+        kl_per_row = float(kl.sum(1)[batch.survivors].mean())
         score = float(rewards.totals.nanmean())
         metrics = {
-            "objective/entropy": -float(old.sum(1).mean()),
+            "objective/entropy": -float(old.sum(1)[batch.survivors].mean()),
             "objective/non_score_reward": -self.kl_coefficient * kl_per_row,
             "objective/rlhf_reward": score - self.kl_coefficient * kl_per_row,
             "objective/scores": score,

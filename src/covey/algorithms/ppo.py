@@ -43,7 +43,7 @@ class PPO(KLInReward[PPOOptions]):
         advantages, returns = gae(per_token, measured.values, mask, options.gamma, options.lam)
 
         metrics["objective/kl_coef"] = self.kl_coefficient
-        if options.adap_kl_ctrl:
+        if options.adap_kl_ctrl and (episodes := len(batch.survivors)):
             error = min(max(metrics["objective/kl"] / options.target - 1, -0.2), 0.2)
-            self.kl_coefficient *= 1 + error * len(mask) / options.horizon
+            self.kl_coefficient *= 1 + error * episodes / options.horizon
         return Estimate(batch.by_group(whiten(advantages, mask)), returns, mask, metrics)

@@ -32,4 +32,4 @@ class RLOO(KLInReward[RLOOOptions]):
         advantages = leave_one_out(scores - batch.by_group(penalty.sum(1, keepdim=True)))
         if self.options.normalize_advantages:
             advantages = standardise_over_batch(advantages.masked_fill(scores.isnan(), math.nan))
-        return Estimate(advantages, metrics=metrics)
+        return Estimate(advantages, metrics=metrics, scores=scores[..., 0])

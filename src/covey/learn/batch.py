@@ -5,7 +5,7 @@ its trace. Rows come group by group, so N = P x G.
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -23,13 +23,24 @@ class Batch:
     group_size: int
     mask: Tensor  # the tokens that enter the loss
     routed: Mapping[int, list[Reading]] | None = None  # by row, what a balance loss counts. It is then fed in full
+    failed: frozenset[int] = frozenset()  # rows that only hold their place: they are in no mask, minibatch or count
 
     @classmethod
     def of(cls, groups: Sequence[Group], mask_truncated: bool) -> "Batch":
         traces = traces_of(groups)
         masks = [torch.tensor(trace.by_policy) & (trace.finished or not mask_truncated) for trace in traces]
         rows = [trace.branches() for trace in traces]
-        return cls(rows, len(groups[0].traces), pad_sequence(masks, batch_first=True))
+        batch = cls(rows, len(groups[0].traces), pad_sequence(masks, batch_first=True))
+        return batch.without(torch.tensor([trace.failure is not None for trace in traces]))
+
+    def without(self, failed: Tensor) -> "Batch":
+        """failed: [N], whether each row's episode failed."""
+        rows = failed.nonzero().flatten().tolist()
+        return replace(self, mask=self.mask & ~failed[:, None], failed=self.failed.union(rows))
+
+    @property
+    def survivors(self) -> list[int]:
+        return [row for row in range(len(self.rows)) if row not in self.failed]
 
     @property
     def longest_prompt(self) -> int:
@@ -65,6 +76,10 @@ class Measurements:
     ref: Tensor | None = None  # the reference's
     values: Tensor | None = None
     correction: Tensor | None = None  # the importance weight for an outside generator
+
+    def within(self, mask: Tensor) -> "Measurements":
+        per_token = {name: x.where(mask, 0) for name, x in vars(self).items() if isinstance(x, Tensor)}
+        return replace(self, **per_token)
 
 
 @dataclass(frozen=True)

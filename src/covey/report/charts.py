@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 
 from covey.report.curves import Axis, Curve, Curves
+from covey.report.findings import CUT_OFF_PREFERRED
 
 # Okabe and Ito's palette, which colour-blind readers can tell apart.
 COLORS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#7f7f7f")
@@ -19,6 +20,11 @@ LAYOUT: list[tuple[str, str, dict[str, str]]] = [
         "Ties and cut-offs",
         "Shares of groups and of completions.",
         {"frac_reward_zero_std": "groups that tie", "completions/clipped_ratio": "completions cut off"},
+    ),
+    (
+        "Episodes",
+        "Shares that went wrong.",
+        {"episodes/failed": "failed", CUT_OFF_PREFERRED: "cut off, and ranked above one that ended"},
     ),
     ("KL", "Nats per token from the reference.", {"kl": "kl"}),
     ("KL per completion", "Nats, summed over tokens.", {"objective/kl": "objective/kl"}),

@@ -12,6 +12,7 @@ WINDOW = 10  # training lines read from each end of the history
 MIN_STEPS = 10  # before this, a trend is chance
 EVALS = 30  # the latest evaluations that are compared
 REACH = 10_000  # how many lines back evaluations are looked for
+CUT_OFF_PREFERRED = "episodes/cut_off_preferred"
 
 
 @dataclass(frozen=True)
@@ -24,7 +25,7 @@ class Finding:
 def diagnose(history: list[Line], config: dict[str, Any]) -> list[Finding]:
     """The findings that hold at the end of `history`, the lines of metrics.jsonl so far."""
     run = _Run(history, config)
-    rules = (_ties, _constant_reward, _cut_off, _entropy, _kl, _ratio, _sampler, _held_out)
+    rules = (_failures, _ties, _constant_reward, _cut_off, _cut_off_wins, _entropy, _kl, _ratio, _sampler, _held_out)
     return [finding for rule in rules if (finding := rule(run))] if run.last else []
 
 
@@ -73,6 +74,18 @@ class _Run:
         """The median of the last three lines, which one spike does not move."""
         values = _values(self.last[-3:], name)
         return sorted(values)[(len(values) - 1) // 2] if values and self.step >= 3 else math.nan
+
+
+def _failures(run: _Run) -> Finding | None:
+    share = _mean(run.last, "episodes/failed")
+    if not (run.settled and share >= 0.1):
+        return None
+    return Finding(
+        "episodes_fail",
+        f"Many episodes fail: {share:.0%} of them are left out of training and of the other metrics.",
+        "completions.jsonl has their causes. Retry what fails by chance, as per_completion(retries=...) does. If the "
+        "model's own text is the cause, catch the error and give a low reward, or it will never learn to avoid it.",
+    )
 
 
 def _ties(run: _Run) -> Finding | None:
@@ -129,6 +142,23 @@ def _cut_off(run: _Run) -> Finding | None:
         f"Most completions are cut off: {share:.0%} reach the length limit before a stop token, {harm}.",
         f"Raise max_completion_length{f' (now {limit})' if limit else ''}, or set stop_token_id to the token "
         "that this model ends with.",
+    )
+
+
+def _cut_off_wins(run: _Run) -> Finding | None:
+    return cut_off_preferred(run.config) if _mean(run.last, CUT_OFF_PREFERRED) > 0 else None
+
+
+def cut_off_preferred(config: dict[str, Any]) -> Finding:
+    """A run also says this at the very rollout, without waiting for a log."""
+    limit = config.get("max_completion_length")
+    return Finding(
+        "cut_off_preferred",
+        "An episode that was cut off scored higher than one that was played to its end, which teaches the model to "
+        f"run out of tokens. {CUT_OFF_PREFERRED} is the share of these.",
+        f"Raise max_completion_length{f' (now {limit})' if limit else ''}, or set max_turn_length. Or make a cut-off "
+        "the worst result, with missing_eos_penalty, or with non_eos_penalty and a low penalty_reward_value. "
+        "mask_truncated_completions leaves such episodes out of the loss.",
     )
 
 

@@ -11,6 +11,7 @@ from covey.errors import UsageError
 FORMAT_VERSION = 1
 MAX_TEXT = 3000  # characters shown of one prompt or completion
 MAX_COMPLETIONS = 16  # shown of one group
+MAX_TURNS = 20  # shown of one episode
 
 
 @dataclass(frozen=True)
@@ -121,11 +122,24 @@ def _abridge(group: dict[str, Any]) -> dict[str, Any]:
     ranked = sorted(group["completions"], key=lambda c: (c.get("reward") is None, -(c.get("reward") or 0)))
     total = len(ranked)
     del ranked[MAX_COMPLETIONS // 2 : -(MAX_COMPLETIONS // 2)]
-    completions = [
-        {**c, "text": _text(c.get("text")), "extra": {k: _text(v, 200) for k, v in (c.get("extra") or {}).items()}}
-        for c in ranked
-    ]
+    completions = [_abridge_completion(completion) for completion in ranked]
     return {**group, "prompt": _text(group.get("prompt")), "completions": completions, "total": total}
+
+
+def _abridge_completion(completion: dict[str, Any]) -> dict[str, Any]:
+    shown = completion | {name: _text(completion[name]) for name in ("prompt", "failure") if name in completion}
+    shown["extra"] = {name: _text(value, 200) for name, value in (completion.get("extra") or {}).items()}
+    if turns := completion.get("turns"):
+        return shown | {"text": "", "turns": _abridge_turns(turns)}
+    return shown | {"text": _text(completion.get("text"))}
+
+
+def _abridge_turns(turns: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    limit = 2 * MAX_TEXT // min(len(turns), MAX_TURNS)
+    if len(turns) > MAX_TURNS:
+        gap = {"role": "", "text": f"[… {len(turns) - MAX_TURNS:,} of {len(turns):,} turns left out …]"}
+        turns = [*turns[: MAX_TURNS // 2], gap, *turns[-(MAX_TURNS // 2) :]]
+    return [turn | {"role": _text(turn.get("role"), 200), "text": _text(turn.get("text"), limit)} for turn in turns]
 
 
 def _text(value: Any, limit: int = MAX_TEXT) -> str:

@@ -71,14 +71,23 @@
     return { draw, card: el("div", "card", el("h3", "", title), el("p", "dim", note || "\u00a0"), plot, legend) };
   }
 
-  function completion({ text, reward, rewards, advantage, finished, extra }) {
-    const facts = [el("b", "", `reward ${number(reward)}`)];
+  function turn({ role, text, reward }) {
+    const title = typeof reward === "number" ? `${role} · reward ${number(reward)}` : role;
+    return el("div", role === "assistant" ? "turn" : "turn reply", el("p", "dim", title), el("pre", "", text));
+  }
+
+  function completion({ prompt, text, turns, failure, reward, rewards, advantage, finished, extra }) {
+    const failed = failure !== undefined;
+    const facts = [el("b", "", failed ? "failed" : `reward ${number(reward)}`)];
     if (typeof advantage === "number") facts.push(el("b", "", `advantage ${advantage > 0 ? "+" : ""}${number(advantage)}`));
-    for (const [name, value] of Object.entries(rewards ?? {})) facts.push(el("span", "", `${name} ${number(value)}`));
+    for (const [name, value] of Object.entries(failed ? {} : rewards ?? {})) facts.push(el("span", "", `${name} ${number(value)}`));
     for (const [name, value] of Object.entries(extra)) facts.push(el("span", "", `${name}: ${value}`));
-    if (finished === false) facts.push(el("span", "", "cut off"));
+    if (finished === false && !failed) facts.push(el("span", "", "cut off"));
     const sign = advantage > 0 ? "up" : advantage < 0 ? "down" : "";
-    return el("div", `completion ${sign}`, el("div", "dim", ...facts), el("pre", "", text));
+    const body = turns?.length ? turns.map(turn) : [el("pre", "", text)];
+    if (prompt !== undefined) body.unshift(el("pre", "prompt", prompt));
+    if (failed) body.push(el("pre", "failure", failure));
+    return el("div", `completion ${sign}`, el("div", "dim", ...facts), ...body);
   }
 
   function column(title, chosen) {

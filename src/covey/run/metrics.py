@@ -12,8 +12,9 @@ import torch
 
 from covey.algorithms.base import Metrics
 from covey.learn.batch import Experience
-from covey.rollout.rewards import Rewards
-from covey.trace import ScoredGroup, traces_of
+from covey.rollout.rewards import Rewards, is_multi_turn
+from covey.run.transcripts import text_of
+from covey.trace import ScoredGroup, Turn, traces_of
 
 LOGGED_GROUPS = 4
 LOGGED_COMPLETIONS = 16
@@ -78,10 +79,12 @@ class Meter:
 
 
 def describe(groups: Sequence[ScoredGroup], rewards: Rewards) -> Metrics:
-    """Rewards, lengths and turns. Lengths count the policy's own tokens."""
-    traces = traces_of(groups)
+    """Rewards, lengths and turns, of the episodes that did not fail. Lengths count the policy's own tokens."""
+    traces = [trace for trace, cause in zip(traces_of(groups), rewards.causes, strict=True) if cause is None]
     finished = [trace for trace in traces if trace.finished]
-    metrics = rewards.metrics()
+    metrics = rewards.metrics() | {"episodes/failed": float(rewards.failed.double().mean())}
+    if not traces:
+        return metrics
     for kind, chosen in (("length", traces), ("terminated_length", finished)):
         lengths = [trace.policy_length for trace in chosen] or [0]
         metrics[f"completions/mean_{kind}"] = fmean(lengths)
@@ -102,23 +105,35 @@ def group_records(
     group_size = len(groups[0].traces)
 
     def advantage(row: int) -> float | None:
-        if experience is None:
+        if experience is None or rewards.causes[row] is not None:
             return None
         return float(experience.advantages[row].sum() / experience.batch.mask[row].sum().clamp(min=1))
 
     def completion(place: int, sibling: int) -> dict[str, Any]:
         trace = groups[place].traces[sibling]
-        return {
+        row = place * group_size + sibling
+        record = {
             "text": trace.text,
             "reward": float(rewards.totals[place, sibling]),
             "rewards": {name: float(x[place, sibling, 0]) for name, x in rewards.by_function.items()},
-            "advantage": advantage(place * group_size + sibling),
+            "advantage": advantage(row),
             "finished": trace.finished,
             "extra": dict(groups[place].scores[sibling].extra),
         }
+        if trace.content not in (None, groups[place].prompt.content):
+            record["prompt"] = trace.content
+        if trace.turns and is_multi_turn(trace):
+            record["turns"] = [_turn_record(turn) for turn in trace.turns]
+        if rewards.causes[row] is not None:
+            record["failure"] = rewards.causes[row]
+        return record
 
     siblings = range(group_size if every else min(group_size, LOGGED_COMPLETIONS))
     return [
         {"prompt": group.prompt.content, "completions": [completion(place, sibling) for sibling in siblings]}
         for place, group in enumerate(groups if every else groups[: max(LOGGED_GROUPS, 8 // group_size)])
     ]
+
+
+def _turn_record(turn: Turn) -> dict[str, Any]:
+    return {"role": str(turn.message.get("role")), "text": text_of(turn.message), "reward": turn.reward}

@@ -10,6 +10,7 @@ from rich.text import Text
 from tqdm import tqdm
 
 from covey.console import is_main_process, log, printable
+from covey.run.transcripts import text_of
 
 
 def show_table(title: str, columns: Sequence[str], rows: Iterable[Sequence[Any]], lines: bool = False) -> None:
@@ -28,19 +29,33 @@ def show_table(title: str, columns: Sequence[str], rows: Iterable[Sequence[Any]]
 
 def completion_rows(records: list[dict[str, Any]]) -> list[dict[str, Any]]:
     return [
-        {"prompt": group["prompt"], "completion": row["text"], "score": row["reward"]}
+        {"prompt": row.get("prompt", group["prompt"]), "completion": row["text"], "score": row["reward"]}
+        | {name: row[name] for name in ("turns", "failure") if name in row}
         for group in records
         for row in group["completions"]
     ]
 
 
 def show_completions(title: str, rows: list[dict[str, Any]]) -> None:
-    def shown(text: Any) -> str:
-        text = text if isinstance(text, str) else "\n".join(f"{turn['role']}: {turn.get('content')}" for turn in text)
-        return text if len(text) <= 600 else f"{text[:300]} [...] {text[-300:]}"
+    def cells(row: dict[str, Any]) -> tuple[str, str, Any]:
+        prompt = row["prompt"]
+        if not isinstance(prompt, str):
+            prompt = "\n".join(f"{message['role']}: {text_of(message)}" for message in prompt)
+        completion = _abridged("\n".join(map(_turn_line, row.get("turns", ()))) or row["completion"])
+        if "failure" in row:
+            return _abridged(prompt), f"{completion}\n[failed: {_abridged(row['failure'])}]".lstrip(), "failed"
+        return _abridged(prompt), completion, row["score"]
 
-    cells = ((shown(row["prompt"]), shown(row["completion"]), row["score"]) for row in rows)
-    show_table(title, ("prompt", "completion", "score"), cells, lines=True)
+    show_table(title, ("prompt", "completion", "score"), map(cells, rows), lines=True)
+
+
+def _turn_line(turn: dict[str, Any]) -> str:
+    reward = f" ({turn['reward']:+.3g})" if turn["reward"] else ""
+    return f"{turn['role']}{reward}: {turn['text']}"
+
+
+def _abridged(text: str) -> str:
+    return text if len(text) <= 600 else f"{text[:300]} [...] {text[-300:]}"
 
 
 class ProgressBar:
