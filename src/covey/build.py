@@ -50,6 +50,7 @@ _UNUSED_BY_A_BASELINE: dict[str, Any] = {
     **{"beta": 0.0, "sync_ref_model": False, "adap_kl_ctrl": False, "use_vllm": False, "report_to": "none"},
     **{"eval_strategy": "no", "eval_on_start": False, "save_strategy": "no"},
     **{"metric_for_best_model": None, "load_best_model_at_end": False, "router_aux_loss_coef": 0.0},
+    "max_staleness": 0,
 }
 
 
@@ -163,9 +164,11 @@ class Builder:
         """The fields of a run that hold no state of it, and so can be made again. running: the run, if it exists."""
         engine = self.engine
         algorithm = self.algorithm(args, given.advantage_estimator, given.objective)
-        sampler = sampler_of(args, given, engine, datasets, running.sampler.generator if running else None)
+        sampler = sampler_of(args, given, engine, datasets, running.sampler if running else None)
         tokenizer = datasets.encoder.tokenizer
-        scorer, rule = scorer_of(args, given, engine, tokenizer, self.loader, algorithm.reward_models_read_ids)
+        scorer, rule = scorer_of(
+            args, given, engine, tokenizer, self.loader, algorithm.reward_models_read_ids, sampler.has_turns
+        )
         passes = learning.passes_of(args, engine, running.measurer.passes if running else None)
         measurer = learning.measurer_of(args, engine, passes, self.frozen, sampler.generator)
         return {
@@ -183,6 +186,7 @@ class Builder:
             "reference": learning.reference_of(args, self.frozen, engine, self.reference_masters),
             "length": args,
             "output": args,
+            "max_staleness": args.max_staleness,
             "refill_factor": args.dynamic_sampling_max_factor if args.dynamic_sampling else None,
         }
 
@@ -250,6 +254,8 @@ class Builder:
     def _rewire(self, args: TrainerConfig, given: Arguments, changed: set[str]) -> None:
         run = self.run
         engine = self.engine
+        if changed & edits.OF_ROLLOUTS_AHEAD:
+            run.drop_ahead()
         if args.sync_ref_model and self.frozen is not None:
             widen_to_sync(engine, self.frozen, self.narrowed, self.reference_masters)
         rows = _rows_of(args, given) if changed & {"train_dataset", "prompt_column"} else self.rows

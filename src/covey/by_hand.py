@@ -6,6 +6,7 @@ The loop's own records do not change, so those rollouts are copies, and `score()
 import copy
 import itertools
 import math
+import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -15,11 +16,24 @@ from covey import trace
 from covey.errors import UsageError
 from covey.rollout.rewards import RewardRule
 from covey.rollout.scorer import checked_scores
+from covey.rollout.scoring import tell_of_failures
 from covey.run import snapshots
 from covey.run.hooks import Hooks
 from covey.run.randomness import IN_ROLLOUT_FUNC
 from covey.run.run import Rollout, Run
-from covey.trace import Message, Score, ScoredGroup, Scores, Trace, Turn, prompts_of, segments_of, traces_of
+from covey.trace import (
+    FailedScore,
+    Lease,
+    Message,
+    Score,
+    ScoredGroup,
+    Scores,
+    Segment,
+    Trace,
+    Turn,
+    prompts_of,
+    traces_of,
+)
 
 _GIVEN = "given"  # the name of rewards that are passed to update()
 
@@ -58,7 +72,7 @@ class InRolloutFunc:
         key = (run.seed, IN_ROLLOUT_FUNC, run.counters.draws, run.world.rank, next(self._calls))
         with run.world.alone():
             sampler = replace(run.sampler, rollout_func=None)
-            return sampler.sample(prompts, checked_group_size(group_size) or self.group_size, key)[0]
+            return sampler.sample(prompts, checked_group_size(group_size) or self.group_size, key)
 
 
 def checked_group_size(num_generations: int | None) -> int | None:
@@ -86,6 +100,30 @@ class Prompt:
     columns: dict[str, Any] = field(default_factory=dict)  # the row's other columns
 
 
+class _Hold:
+    """Keeps an episode's environment open until `update()`, or until its completion is thrown away."""
+
+    def __init__(self, lease: Lease, run: Run) -> None:
+        self.lease = lease
+        self.end = weakref.finalize(self, run.sampler.desk.end, [lease])
+
+    def __deepcopy__(self, memo: Any) -> "_Hold":
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(None), ()
+
+
+@dataclass(frozen=True)
+class _Played:
+    """What a completion's own fields do not show of its episode."""
+
+    turns: tuple[Turn, ...] = ()
+    forks: dict[int, trace.Ids] = field(default_factory=dict)  # where a branch starts, the tokens that it follows
+    rewards: dict[str, float | None] = field(default_factory=dict)
+    content: str | list[Message] | None = None  # of its prompt, if that is not its group's
+
+
 @dataclass
 class Completion:
     """What followed a prompt. The first four lists have one entry per token."""
@@ -103,6 +141,10 @@ class Completion:
     rewards: dict[str, Score] = field(default_factory=dict)  # by function, once it is scored
     extra: dict[str, Any] = field(default_factory=dict)  # what reward functions logged about it
     _prompt_ids: list[int] | None = field(default=None, repr=False)  # if a rollout_func gave others than its group's
+    failure: str | None = None  # the cause, if the episode failed. It is then neither scored nor trained on
+    _judges_failure: str | None = field(default=None, repr=False)
+    _played: _Played = field(default=_Played(), repr=False, compare=False)
+    _hold: _Hold | None = field(default=None, repr=False, compare=False)
 
     def as_messages(self) -> list[Message]:
         return self.messages or [{"role": "assistant", "content": self.text}]
@@ -124,6 +166,7 @@ class Completion:
 class Group:
     prompt: Prompt
     completions: list[Completion]
+    _player: int | None = field(default=None, repr=False, compare=False)  # the process that has its environments
 
 
 @dataclass
@@ -149,11 +192,14 @@ class Rollouts:
 
 
 def _prompt_of(shared: Prompt, row: Completion) -> Prompt:
-    return shared if row._prompt_ids is None else replace(shared, ids=row._prompt_ids)
+    own = shared if row._prompt_ids is None else replace(shared, ids=row._prompt_ids)
+    return own if row._played.content is None else replace(own, content=row._played.content)
 
 
-def handed_out(groups: Sequence[trace.Group]) -> Rollouts:
-    def completion(episode: Trace, is_chat: bool) -> Completion:
+def handed_out(groups: Sequence[trace.Group], run: Run) -> Rollouts:
+    def completion(episode: Trace, prompt: trace.Prompt) -> Completion:
+        is_chat = prompt.is_chat
+        content = None if episode.content == prompt.content else copy.deepcopy(episode.content)
         return Completion(
             episode.ids,
             episode.by_policy,
@@ -165,27 +211,50 @@ def handed_out(groups: Sequence[trace.Group]) -> Rollouts:
             columns=dict(episode.columns),
             counts=dict(episode.counts),
             environment_reward=episode.environment_reward,
+            failure=episode.failure,
+            _played=_Played(episode.turns, _forks_of(episode), dict(episode.rewards), content),
+            _hold=_Hold(episode.lease, run) if episode.lease else None,
         )
 
     def copied(group: trace.Group) -> Group:
         prompt = Prompt(list(group.prompt.ids), copy.deepcopy(group.prompt.content), dict(group.prompt.columns))
-        rows = [completion(episode, group.prompt.is_chat) for episode in group.traces]
+        rows = [completion(episode, group.prompt) for episode in group.traces]
         for row, own in zip(rows, prompts_of([group]), strict=True):
             row._prompt_ids = None if own.ids == prompt.ids else list(own.ids)
-        return Group(prompt, rows)
+        return Group(prompt, rows, group.player if run.sampler.has_turns else None)
 
     return Rollouts([copied(group) for group in groups])
+
+
+def _forks_of(episode: Trace) -> dict[int, trace.Ids]:
+    _, *others = branches = episode.branches()
+    starts = itertools.accumulate(len(branch.ids) - branch.start for branch in branches)
+    return {start: branch.ids[: branch.start] for start, branch in zip(starts, others, strict=False)}
+
+
+def release(rollouts: Rollouts, run: Run) -> None:
+    for row in rollouts.completions:
+        if row._hold:
+            row._hold.end()
+    run.sampler.desk.wait_for_closing()
 
 
 def taken_back(rollouts: Rollouts) -> list[ScoredGroup]:
     """With whatever scores the completions hold."""
 
     def episode(prompt: Prompt, row: Completion) -> Trace:
-        *earlier, last = row.as_messages()
-        turns = (*map(Turn, earlier), Turn(last, row.environment_reward))
-        written = row.written + [True] * (len(row.ids) - len(row.written))  # scoring does not read it
-        segments = segments_of(_prompt_of(prompt, row).ids, row.ids, written, row.logprobs, row.entropy)
-        return Trace(segments, row.text, row.finished, turns, row.columns, row.counts)
+        return Trace(
+            _segments_of(_prompt_of(prompt, row), row),
+            row.text,
+            row.finished,
+            _turns_of(row),
+            row.columns,
+            row.counts,
+            rewards=row._played.rewards,
+            content=row._played.content,
+            failure=row.failure,
+            lease=row._hold.lease if row._hold else None,
+        )
 
     if len({len(group.completions) for group in rollouts.groups}) != 1:
         raise UsageError("The rollouts need at least one group, and the same number of completions in each.")
@@ -193,10 +262,34 @@ def taken_back(rollouts: Rollouts) -> list[ScoredGroup]:
         ScoredGroup(
             trace.Prompt(group.prompt.ids, group.prompt.content, group.prompt.columns),
             tuple(episode(group.prompt, row) for row in group.completions),
-            tuple(Scores(row.rewards, row.extra) for row in group.completions),
+            tuple(Scores(row.rewards, row.extra, row._judges_failure) for row in group.completions),
+            player=group._player,
         )
         for group in rollouts.groups
     ]
+
+
+def _segments_of(prompt: Prompt, row: Completion) -> tuple[Segment, ...]:
+    written = row.written + [True] * (len(row.ids) - len(row.written))  # scoring does not read it
+    logprobs, entropy = (values if len(values) == len(row.ids) else [] for values in (row.logprobs, row.entropy))
+    contexts = {0: tuple(prompt.ids)} | {start: ids for start, ids in row._played.forks.items() if start < len(row.ids)}
+    branches = itertools.starmap(slice, itertools.pairwise([*contexts, None]))
+    return tuple(
+        segment
+        for context, own in zip(contexts.values(), branches, strict=True)
+        for segment in trace.segments_of(context, row.ids[own], written[own], logprobs[own], entropy[own])
+    )
+
+
+def _turns_of(row: Completion) -> tuple[Turn, ...]:
+    """With each reward on its own turn, unless the completion has been edited so that this is no longer known."""
+    played = row._played.turns
+    is_same_length = all((turn.end or 0) <= len(row.ids) for turn in played)
+    is_same_reward = Trace((), "", True, played).environment_reward == row.environment_reward
+    if played and is_same_length and is_same_reward and row.messages in ([], [turn.message for turn in played]):
+        return played
+    *earlier, last = row.as_messages()
+    return (*map(Turn, earlier), Turn(last, row.environment_reward))
 
 
 def write_scores(rollouts: Rollouts, scored: Sequence[ScoredGroup], logged: dict[str, float]) -> None:
@@ -205,11 +298,12 @@ def write_scores(rollouts: Rollouts, scored: Sequence[ScoredGroup], logged: dict
     for group, found in zip(rollouts.groups, scored, strict=True):
         for row, scores in zip(group.completions, found.scores, strict=True):
             row.rewards = dict(scores.rewards)
+            row._judges_failure = scores.failure
             row.extra = row.extra | dict(scores.extra)
 
 
 def is_scored(rollouts: Rollouts) -> bool:
-    return all(row.rewards for row in rollouts.completions)
+    return all(row.rewards or row.failure for row in rollouts.completions)
 
 
 def rollout_of(rollouts: Rollouts, rule: RewardRule) -> Rollout:
@@ -217,7 +311,9 @@ def rollout_of(rollouts: Rollouts, rule: RewardRule) -> Rollout:
         raise UsageError("Each completion needs ids, and one entry of `written` for each of them.")
     if rollouts._penalty_is_in:
         rule = replace(rule, unfinished_penalty=0.0)
-    return Rollout.of(taken_back(rollouts), rule, rollouts._logged)
+    groups = taken_back(rollouts)
+    tell_of_failures(groups, rule.said)
+    return Rollout.of(groups, rule, rollouts._logged)
 
 
 def write_rewards(rollouts: Rollouts, rewards: Sequence[Any], run: Run) -> None:
@@ -234,7 +330,8 @@ def write_rewards(rollouts: Rollouts, rewards: Sequence[Any], run: Run) -> None:
                 "missing_eos_penalty is not subtracted again. If they do not, subtract it yourself.",
             )
     for row, score in zip(rollouts.completions, given, strict=True):
-        row.rewards = {_GIVEN: score}
+        row._judges_failure = score.cause if isinstance(score, FailedScore) else None
+        row.rewards = {_GIVEN: None if row.failure or row._judges_failure else score}
 
 
 def _is_same(given: Score, total: float) -> bool:

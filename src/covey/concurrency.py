@@ -10,8 +10,8 @@ import os
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Awaitable, Callable, Coroutine, Iterable
-from concurrent.futures import Future, wait
+from collections.abc import Awaitable, Callable, Collection, Coroutine, Iterable
+from concurrent.futures import FIRST_EXCEPTION, Future, wait
 from contextlib import suppress
 from contextvars import ContextVar
 from typing import Any, TypeVar
@@ -23,6 +23,8 @@ _CANCEL_SECONDS = 2  # for cancelled coroutines to clean up
 # call from inside a loop or beside it.
 _idle_loops: defaultdict[int, list[asyncio.AbstractEventLoop]] = defaultdict(list)
 _users_loops: dict[tuple[int, int], asyncio.AbstractEventLoop] = {}
+_errands: defaultdict[asyncio.AbstractEventLoop, list[tuple[Callable[[], Any], asyncio.Future[Any]]]]
+_errands = defaultdict(list)  # for the thread that runs each loop
 _depth = ContextVar("depth", default=0)  # of users' coroutines that are blocked in a call of Covey
 _starting = threading.Lock()
 
@@ -79,8 +81,12 @@ async def result_of(future: Future[Result], timeout: float | None = None) -> Res
 
 
 async def on_calling_thread(work: Callable[[], Result]) -> Result:
-    """For a user's function that is bound to the thread which called the trainer. All else waits for it."""
-    return work()
+    """For a user's function that is bound to the thread which called the trainer. The loop stops for it."""
+    loop = asyncio.get_running_loop()
+    future: asyncio.Future[Result] = loop.create_future()
+    _errands[loop].append((work, future))
+    loop.stop()
+    return await future
 
 
 def needs_calling_thread(error: BaseException | None) -> bool:
@@ -92,33 +98,99 @@ def needs_calling_thread(error: BaseException | None) -> bool:
     return False
 
 
-def run_all(coroutines: Iterable[Coroutine[Any, Any, Result]]) -> list[Result]:
-    """Runs them side by side, and returns their results in order. The first error, or a signal, cancels the rest."""
-    idle = _idle_loops[os.getpid()]
-    loop = idle.pop() if idle else asyncio.new_event_loop()
-    tasks = [loop.create_task(coroutine) for coroutine in coroutines]
-    try:
-        if tasks:
-            _run_until(loop, asyncio.wait(tasks, return_when=asyncio.FIRST_EXCEPTION))
+def wait_for_all(futures: Collection[Future[Any]]) -> None:
+    """Blocks, and raises the first error. It wakes now and then, since a signal may reach another thread."""
+    pending = set(futures)
+    while pending:
+        done, pending = wait(pending, timeout=0.1, return_when=FIRST_EXCEPTION)
+        for future in done:
+            future.result()
+
+
+def cancel_all(futures: Collection[Future[Any]]) -> None:
+    """Of the users' loop, with a moment to clean up."""
+    wait([future for future in futures if future.cancel()], timeout=_CANCEL_SECONDS)
+
+
+class Tasks:
+    """Coroutines that run while their owner waits for something, on its thread, and stand still in between."""
+
+    def __init__(self) -> None:
+        self._loop: asyncio.AbstractEventLoop | None = None  # while there are any
+        self._tasks: list[asyncio.Task[Any]] = []
+
+    def start(self, coroutine: Coroutine[Any, Any, Result]) -> asyncio.Task[Result]:
+        if self._loop is None:
+            idle = _idle_loops[os.getpid()]
+            self._loop = idle.pop() if idle else asyncio.new_event_loop()
+        self._tasks.append(task := self._loop.create_task(coroutine))
+        task.add_done_callback(_stop_if_failed)
+        return task
+
+    def run(self, coroutine: Coroutine[Any, Any, Result]) -> Result:
+        """Runs them all until this one ends. An error in any, or a signal, cancels them all."""
+        try:
+            awaited = self.start(coroutine)
+            awaited.add_done_callback(_stop)
+            while not awaited.done():
+                _run_until_stopped(awaited.get_loop())
+                for task in filter(_has_failed, self._tasks):
+                    task.result()
+            return awaited.result()
+        except BaseException:
+            self.cancel()
+            raise
+        finally:
+            self._forget_those_done()
+
+    def cancel(self) -> None:
+        """All of them, with a moment to clean up."""
+        tasks, self._tasks = self._tasks, []
+        deadline = time.monotonic() + _CANCEL_SECONDS
         for task in tasks:
-            if task.done():
-                task.result()  # raises the first error, and not the cancellations that it is about to cause
-        return [task.result() for task in tasks]
-    finally:
-        _cancel(loop, tasks)
+            task.add_done_callback(_stop)
+            task.cancel()
+        while self._loop and not all(task.done() for task in tasks) and (seconds := deadline - time.monotonic()) > 0:
+            alarm = self._loop.call_later(seconds, self._loop.stop)
+            # These two leave the loop anew from each task that they pass through, and the caller has its error already.
+            with suppress(SystemExit, KeyboardInterrupt):
+                _run_until_stopped(self._loop)
+            alarm.cancel()
         for task in tasks:
             mark_retrieved(task)
-        idle.append(loop)
+        self._forget_those_done()
+
+    def _forget_those_done(self) -> None:
+        self._tasks = [task for task in self._tasks if not task.done()]
+        if self._loop and not self._tasks:
+            _idle_loops[os.getpid()].append(self._loop)
+            self._loop = None
 
 
-def _cancel(loop: asyncio.AbstractEventLoop, tasks: list[asyncio.Task[Any]]) -> None:
-    deadline = time.monotonic() + _CANCEL_SECONDS
-    for task in tasks:
-        task.cancel()
-    while not all(task.done() for task in tasks) and (seconds := deadline - time.monotonic()) > 0:
-        # These two leave the loop anew from each task that they pass through, and the caller has its error already.
-        with suppress(SystemExit, KeyboardInterrupt):
-            _run_until(loop, asyncio.wait(tasks, timeout=seconds))
+def run_all(coroutines: Iterable[Coroutine[Any, Any, Result]]) -> list[Result]:
+    """Runs them side by side, and returns their results in order. The first error, or a signal, cancels the rest."""
+    tasks = Tasks()
+    started = [tasks.start(coroutine) for coroutine in coroutines]
+    tasks.run(all_done(started))
+    return [task.result() for task in started]
+
+
+async def all_done(tasks: Collection[asyncio.Future[Any]]) -> None:
+    if tasks:
+        await asyncio.wait(tasks)
+
+
+def _has_failed(task: asyncio.Task[Any]) -> bool:
+    return task.done() and not task.cancelled() and task.exception() is not None
+
+
+def _stop(task: asyncio.Task[Any]) -> None:
+    task.get_loop().stop()
+
+
+def _stop_if_failed(task: asyncio.Task[Any]) -> None:
+    if _has_failed(task):
+        _stop(task)
 
 
 def mark_retrieved(task: asyncio.Future[Any]) -> None:
@@ -127,29 +199,36 @@ def mark_retrieved(task: asyncio.Future[Any]) -> None:
         task.exception()
 
 
-def _run_until(loop: asyncio.AbstractEventLoop, coroutine: Coroutine[Any, Any, Any]) -> None:
-    task = loop.create_task(coroutine)
-    if not _has_running_loop():
-        try:
-            loop.run_until_complete(task)
-        finally:
-            task.cancel()
-        return
-    # A notebook's own loop has this thread.
+def _run_until_stopped(loop: asyncio.AbstractEventLoop) -> None:
+    if _has_running_loop():
+        _run_beside(loop)
+    else:
+        loop.run_forever()
+    for work, future in _errands.pop(loop, ()):
+        if not future.cancelled():
+            try:
+                future.set_result(work())
+            except (Exception, SystemExit) as error:
+                future.set_exception(error)
+
+
+def _run_beside(loop: asyncio.AbstractEventLoop) -> None:
+    """For a notebook, whose own loop has this thread."""
     may_begin = threading.Event()  # not before the `try`, or a signal could leave the loop running
 
     def run() -> None:
         may_begin.wait()
-        loop.run_until_complete(task)
+        loop.run_forever()
 
     running = in_thread(run)
     try:
         may_begin.set()
         running.result()
-    finally:
-        loop.call_soon_threadsafe(task.cancel)
+    except BaseException:
+        loop.call_soon_threadsafe(loop.stop)
         may_begin.set()
         wait([running])
+        raise
 
 
 def _has_running_loop() -> bool:

@@ -1,14 +1,14 @@
 """The one loop. `train()` runs it to the end, and `update()` runs it on one rollout."""
 
 import math
-from collections.abc import Callable
 
 from covey.run.hooks import Hooks
 from covey.run.metrics import Metrics, RunningMeans
-from covey.run.run import Rollout, Run
+from covey.run.run import Run
+from covey.run.supply import Supply
 
 
-def learn(run: Run, hooks: Hooks, next_rollout: Callable[[], Rollout], last_step: float = math.inf) -> Metrics:
+def learn(run: Run, hooks: Hooks, supply: Supply, last_step: float = math.inf) -> Metrics:
     """Takes steps until the hooks stop it, or up to `last_step`, and returns the means of their metrics.
 
     A rollout may feed several steps, and a checkpoint may fall between them, so the run holds those that are left.
@@ -16,13 +16,18 @@ def learn(run: Run, hooks: Hooks, next_rollout: Callable[[], Rollout], last_step
     steps = RunningMeans()
     while run.step < last_step and not hooks.should_stop:
         hooks.before_step()
+        supply.sample_ahead()  # with max_staleness, for later steps too
 
         if not run.steps_left:
-            rollout = next_rollout()  # sampled with the present weights, and scored
+            sampled = supply.take()
+            with run.meter.timing("estimate"):  # while the judges work
+                batch, measured, model_metrics = run.measurer.measure(
+                    sampled.groups, run.needs_old_logprobs, is_stale=sampled.staleness > 0
+                )
+            rollout = sampled.scored()
             with run.meter.timing("estimate"):
-                batch, measured, model_metrics = run.measurer.measure(rollout.groups, run.needs_old_logprobs)
                 experience, algorithm_metrics = run.algorithm.estimate(batch, measured, rollout.rewards)
-            run.plan_steps(rollout, experience, model_metrics | algorithm_metrics)
+            run.plan_steps(rollout, experience, model_metrics | algorithm_metrics, sampled.staleness)
         elif run.on_policy:  # its first update was cut short
             run.sample_again()
 

@@ -150,6 +150,7 @@ class Group:
 
     prompt: Prompt
     traces: tuple[Trace, ...]
+    player: int | None = field(default=None, kw_only=True)  # the process that sampled it, and has its environments
 
 
 class FailedScore(float):

@@ -30,11 +30,13 @@ from covey.errors import UsageError
 from covey.loop import learn
 from covey.models.overrides import overridden
 from covey.rollout.rewards import Rewards
+from covey.rollout.scoring import tell_of_failures
 from covey.run import evaluation, hub, saving
 from covey.run.hooks import Hooks, OpenRunHooks, Owner
 from covey.run.metrics import group_records
 from covey.run.opening import opened, start_schedule
 from covey.run.randomness import random_state_kept
+from covey.run.supply import DatasetSupply, Supply
 from covey.run.terminal import completion_rows, show_completions
 from covey.wiring.agents import own_reward_names
 
@@ -171,15 +173,21 @@ class Trainer(TrainerSurface):
             raise UsageError("train() needs a train_dataset.")
         if own_stages and run.refill_factor:
             raise UsageError(f"dynamic_sampling would not call your {own_stages[0]}(). Refill the groups there.")
+        if own_stages:
+            self._refuse_staleness()
         with self._opened(resume_from_checkpoint) as hooks:
             if own_stages:
                 self._train_by_hand(hooks, scores="score" in own_stages)
             else:
-                learn(run, hooks, run.next_rollout)
+                learn(run, hooks, DatasetSupply(run))
         return TrainOutput(run.step, hooks.summary["train_loss"], hooks.summary)
 
     def _overrides(self, name: str) -> bool:
         return getattr(getattr(self, name), "__func__", None) is not _STAGES[name]
+
+    def _refuse_staleness(self) -> None:
+        if self._run.max_staleness:
+            raise UsageError("max_staleness is for train() with its own stages. A loop by hand says when to sample.")
 
     def _train_by_hand(self, hooks: Hooks, scores: bool) -> None:
         with self._updating_with(hooks):
@@ -194,13 +202,15 @@ class Trainer(TrainerSurface):
         It gives a handle with `should_stop` and `save_checkpoint()`. The final model is saved as by `train()`.
         """
         self._follow_edits(will_train=True)
+        self._refuse_staleness()
         with self._opened(resume_from_checkpoint) as hooks, self._updating_with(hooks):
             yield OpenRun(self._run, hooks)
 
     @contextmanager
     def _updating_with(self, hooks: Hooks) -> Iterator[None]:
         run = self._run
-        learn(run, hooks, run.next_rollout, last_step=run.step + len(run.steps_left))  # if saved inside a rollout
+        run.drop_ahead()
+        learn(run, hooks, Supply(), last_step=run.step + len(run.steps_left))  # if saved inside a rollout
         with overridden("_hooks", [(self, hooks)]):
             yield
 
@@ -241,12 +251,12 @@ class Trainer(TrainerSurface):
         """
         run = self._run
         if inside := self._in_rollout_func:
-            return by_hand.handed_out(inside.sample(by_hand.encoded(run, prompts), num_generations))
+            return by_hand.handed_out(inside.sample(by_hand.encoded(run, prompts), num_generations), run)
         self._follow_edits()
         if prompts is None and run.prompts is None:
             raise UsageError("sample() needs prompts, as the trainer has no train_dataset.")
         encoded = run.next_prompts(run.plan.prompts) if prompts is None else by_hand.encoded(run, prompts)
-        return by_hand.handed_out(run.sample(encoded, by_hand.checked_group_size(num_generations)))
+        return by_hand.handed_out(run.sample(encoded, by_hand.checked_group_size(num_generations)), run)
 
     def score(self, rollouts: Rollouts) -> list[float]:
         """Runs the reward functions. Returns each completion's weighted reward, NaN where it has none."""
@@ -265,6 +275,7 @@ class Trainer(TrainerSurface):
         hooks = self._hooks
         run.steps_left = []  # of a rollout that train() stopped in
         self._follow_edits(will_train=True)
+        self._refuse_staleness()
         if hooks and hooks.should_stop:
             raise UsageError(f"The run ended at step {run.step}. Go on only while its `should_stop` is false.")
         if rewards is not None:
@@ -276,7 +287,8 @@ class Trainer(TrainerSurface):
             start_schedule(run, run.length.max_steps if run.length.max_steps > 0 else None)
             self._show()
         with overridden("_hooks", [(self, None)]):  # so that a callback's own update does not call the callbacks
-            metrics = learn(run, hooks or Hooks(), lambda: rollout, last_step=run.step + run.plan.steps_per_rollout)
+            metrics = learn(run, hooks or Hooks(), Supply(rollout), last_step=run.step + run.plan.steps_per_rollout)
+        by_hand.release(rollouts, run)
         if hooks is None:
             run.log()
         return metrics
@@ -321,6 +333,7 @@ class Trainer(TrainerSurface):
             raise UsageError("generate_completions() needs an eval_dataset or a train_dataset.")
         prompts = list(itertools.islice(stream.each(), min(8, run.output.num_completions_to_print or 5)))
         groups, _ = evaluation.sample_and_score(run, prompts, group_size=1)
+        tell_of_failures(groups, run.scorer.said)
         rows = completion_rows(group_records(groups, Rewards(groups, run.reward_rule)))
         show_completions(f"Step {run.step}", rows)
         return rows

@@ -27,9 +27,7 @@ def branching_trainer(folder, traces, family="llama", **options):
         return traces[episode.key]
 
     trainer = tiny.sgd_trainer("grpo", folder, model=tiny.model(family), **options)
-    trainer._run.sampler = dataclasses.replace(
-        trainer._run.sampler, agents=lambda prompt, size: (prompt, [agent] * size)
-    )
+    trainer._run.sampler = dataclasses.replace(trainer._run.sampler, agent=agent)
     return trainer
 
 

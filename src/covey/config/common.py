@@ -86,9 +86,12 @@ class Sampling(Options):
     stop_token_id: int | None = option(None, "The same, by id. By default every EOS id ends one.", NOT_NEGATIVE)
     dynamic_sampling: bool = option(False, "Replace groups whose rewards all tie with fresh prompts.")
     dynamic_sampling_max_factor: int = option(4, "Sample at most this many times a rollout's prompts.", COUNT)
+    max_staleness: int = option(0, "The steps that sampling may run ahead, so as not to wait.", NOT_NEGATIVE)
     max_tool_calling_iterations: int | None = option(None, "The most replies in a completion.", NOT_NEGATIVE)
     max_turn_length: int | None = option(None, "A turn is ended at this many tokens, and the episode goes on.", COUNT)
-    tool_timeout: float = option(60.0, "Seconds after which a tool call counts as failed.", POSITIVE, free=True)
+    tool_timeout: float = option(
+        60.0, "Seconds for a tool's call; if set, for an environment's too.", POSITIVE, free=True
+    )
 
 
 @dataclass(kw_only=True)
@@ -96,6 +99,9 @@ class Learning(Options):
     """Rewards and the update"""
 
     reward_weights: list[float] | None = option(None, "One per reward function.")
+    score_by_group: bool | None = option(
+        None, "Whether reward functions get each group alone. By default judges do, after turns.", free=True
+    )
     reward_model_path: str | None = option(None, "A reward model, used when the trainer is given none.", free=True)
     non_eos_penalty: bool = option(False, "An unfinished completion scores penalty_reward_value.")
     penalty_reward_value: float = option(-1.0, "See non_eos_penalty.", "(-inf, inf)")

@@ -15,6 +15,7 @@ from covey.trace import Segment
 
 Key = tuple[int, ...]  # names an episode: the seed, the stream, the rollout, the prompt's place in it, the sibling
 LINGER = 0.02  # seconds: long enough for quick tools to answer, so that their episodes share the next batch
+_HOPS = 6  # turns of the loop between two steps, so that a caller does not lose a step to each `await` on its way
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,17 @@ class Request:
         return next((end for end in ends if self.stop_strings.reached(ids, end)), None)
 
 
-class Generator(Protocol):
+class Writer(Protocol):
+    """What an episode asks for its turns."""
+
+    async def generate(self, request: Request) -> Segment:
+        """Cancelling the call withdraws the request."""
+
+    def forget(self, key: Key) -> None:
+        """That episode will ask for nothing more, so nothing need be kept for its next turn."""
+
+
+class Generator(Writer, Protocol):
     """Samples from the policy for any caller on the event loop, and batches whatever is waiting."""
 
     logprob_temperature: float  # at which it reports log-probs
@@ -50,12 +61,6 @@ class Generator(Protocol):
 
         What it holds for them is freed at the end.
         """
-
-    async def generate(self, request: Request) -> Segment:
-        """Cancelling the call withdraws the request."""
-
-    def forget(self, key: Key) -> None:
-        """That episode will ask for nothing more, so nothing need be kept for its next turn."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -115,6 +120,8 @@ class RequestQueue:
         try:
             while busy:
                 await asyncio.sleep(self._linger)
+                for _ in range(_HOPS):
+                    await asyncio.sleep(0)
                 arrived = self._arrived
                 self._arrived = []
                 busy = self._step([job for job in arrived if not job.withdrawn])

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import torch
@@ -18,7 +18,7 @@ from covey.learn.passes import Passes
 from covey.models.network import IDLE, Network
 from covey.models.overrides import overridden
 from covey.parallel.engine import Engine
-from covey.trace import Group, Trace, traces_of
+from covey.trace import Group, Prompt, Segment, Trace, traces_of
 
 GAP = "sampling/sampling_logp_difference"
 
@@ -52,8 +52,14 @@ class Measurer:
     mask_truncated: bool
     said: set[str] = field(default_factory=set, compare=False)  # the warnings so far
 
-    def measure(self, groups: Sequence[Group], needs_old: bool) -> tuple[Batch, Measurements, dict[str, float]]:
-        """needs_old: the algorithm reads the old log-probs, or the rollout feeds more than one update."""
+    def measure(
+        self, groups: Sequence[Group], needs_old: bool, is_stale: bool = False
+    ) -> tuple[Batch, Measurements, dict[str, float]]:
+        """needs_old: the algorithm reads the old log-probs, or the rollout feeds more than one update.
+
+        is_stale: earlier weights sampled it. The old log-probs are then the generator's, so that the ratio in the
+            objective corrects for those weights and for the generator's arithmetic at once.
+        """
         batch = Batch.of(groups, self.mask_truncated)
         traces = traces_of(groups)
         old = sampled = batch.per_token([trace.logprobs for trace in traces])
@@ -63,14 +69,17 @@ class Measurer:
 
         network = self.engine.network
         corrects = self.generator.correction is not None
-        needs_policy = entropy is None or corrects or (needs_old and not self.generator.is_exact)
+        needs_own_old = not is_stale and (corrects or (needs_old and not self.generator.is_exact))
+        needs_policy = entropy is None or needs_own_old
         needs_values = network.critic is not None or network.value_head is not None
         if needs_policy or needs_values:
             outputs = self.forward(network, batch, policy=needs_policy, values=needs_values)
             values = outputs.values if needs_values else None
-        if needs_policy:
+            entropy = outputs.entropy if needs_policy else entropy
+        if is_stale:
+            sampled = None
+        elif needs_policy:
             old = outputs.logprobs
-            entropy = outputs.entropy
             if any(trace.logprobs is not None for trace in traces):
                 correction, metrics = self._compare(batch, old, traces)
             elif corrects:
@@ -79,8 +88,20 @@ class Measurer:
 
         assert entropy is not None
         ref = None if self.reference is None else self.forward(self.reference, batch).logprobs
-        measured = Measurements(entropy, sampled, old if needs_old else None, ref, values, correction)
+        measured = Measurements(entropy, sampled, old if needs_old or is_stale else None, ref, values, correction)
         return batch, measured, metrics | {"entropy": batch.mean(entropy)}
+
+    def check_generator(self, turns: Sequence[Segment]) -> None:
+        """Holds some turns to the weights that have just sampled them, as a stale rollout cannot be.
+
+        Each process gives its own, and all must call it.
+        """
+        if self.generator.largest_gap is None:
+            return
+        shares = self.engine.world.gather([replace(turn, parent=_flattened(turn.parent)) for turn in turns])
+        if traces := [Trace((turn,), text="", finished=True) for share in shares for turn in share]:
+            batch = Batch.of([Group(Prompt([], ""), tuple(traces))], mask_truncated=False)
+            self._compare(batch, self.forward(self.engine.network, batch).logprobs, traces)
 
     @torch.no_grad()
     def forward(
@@ -160,3 +181,7 @@ class Measurer:
 
     def _warn_uncorrected(self, cause: str) -> None:
         warn_once(self.said, cause, f"vllm_importance_sampling_correction cannot be applied, as {cause}.")
+
+
+def _flattened(context: Segment | None) -> Segment | None:
+    return context and Segment(context.path())

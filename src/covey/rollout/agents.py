@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from covey.errors import UsageError
-from covey.generate.protocol import Generator, Key, Request
+from covey.generate.protocol import Key, Request, Writer
 from covey.generate.text import StopStrings, decoded
 from covey.trace import Lease, Prompt, Segment, Trace, Turn
 
@@ -26,7 +26,7 @@ class Rules:
 class Episode:
     """What an agent acts through. It holds the tokens so far, and keeps them within the length limits."""
 
-    def __init__(self, prompt: Prompt, key: Key, generator: Generator, rules: Rules) -> None:
+    def __init__(self, prompt: Prompt, key: Key, generator: Writer, rules: Rules) -> None:
         self.key = key
         self.generator = generator
         self.rules = rules

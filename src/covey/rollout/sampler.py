@@ -1,14 +1,15 @@
 """From prompts to groups of traces. Each process does its share of the groups, and then all have them all."""
 
+import asyncio
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Coroutine, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 
-from covey.concurrency import run_all
+from covey.concurrency import all_done
 from covey.console import warn_once
 from covey.data.copies import own_copies, own_copy, survives_sending
 from covey.data.messages import as_written
@@ -20,6 +21,7 @@ from covey.models.inputs import Inputs
 from covey.models.network import IDLE, Network, dropout_mode
 from covey.parallel.engine import Engine, NoRoom
 from covey.rollout.agents import Agent, Episode, Rules, single_turn
+from covey.rollout.desk import Desk
 from covey.rollout.external import OutputReader
 from covey.trace import Group, Prompt, Trace, traces_of
 
@@ -30,6 +32,25 @@ class Fallback:
 
     generator: Generator  # which samples from the shards
     room: int  # the bytes that must be free beside the gathered weights
+
+
+@dataclass(frozen=True)
+class Play:
+    """The episodes of some prompts, under way. Each process plays a share of the groups."""
+
+    prompts: list[Prompt]
+    group_size: int
+    places: list[int]  # of this process's share
+    tasks: list[asyncio.Task[Group]]  # one for each of those, unless a `rollout_func` plays
+    desk: Desk
+    clearings: int  # the desk's, when it began
+
+    @property
+    def is_lost(self) -> bool:
+        return self.desk.clearings != self.clearings
+
+    async def ended(self) -> None:
+        await all_done([task for task in self.tasks if not task.done()])
 
 
 @dataclass(frozen=True)
@@ -52,45 +73,120 @@ class Sampler:
     rollout_func: Callable[[list[Any], int], dict[str, Any]] | None = None
     stop_strings: list[str] = field(default_factory=list)
     said: set[str] = field(default_factory=set)  # the run's warnings so far
+    desk: Desk = field(default_factory=Desk)
 
     @functools.cached_property
-    def _stops(self) -> StopStrings | None:
-        return StopStrings(self.stop_strings, self.tokenizer) if self.stop_strings else None
+    def rules(self) -> Rules:
+        return Rules(
+            self.tokenizer,
+            self.stop_ids,
+            self.max_tokens,
+            self.max_turn_tokens,
+            self.context,
+            self.engine.network.policy.config.vocab_size,
+            StopStrings(self.stop_strings, self.tokenizer) if self.stop_strings else None,
+        )
+
+    @property
+    def has_turns(self) -> bool:
+        """Whether episodes wait for something between their turns, and so depend on the clock."""
+        return self.agent is not single_turn
 
     @property
     def can_repeat(self) -> bool:
         """Whether the paged generator can be put through the same passes again, with no tool or environment."""
-        return isinstance(self.generator, PagedGenerator) and self.agent is single_turn
+        return isinstance(self.generator, PagedGenerator) and not self.has_turns
 
     def sample(
         self, prompts: list[Prompt], group_size: int, key: Key, first_place: int = 0, rows: int | None = None
-    ) -> tuple[list[Group], int]:
-        """The groups, and the tokens that went through the model. The key and a prompt's place seed its group.
+    ) -> list[Group]:
+        play = self.begin(prompts, group_size, key, first_place)
+        self.serve(play.ended, rows)
+        return self.collect(play)
+
+    def begin(
+        self,
+        prompts: list[Prompt],
+        group_size: int,
+        key: Key,
+        first_place: int = 0,
+        on_group: Callable[[int, Group], None] = lambda place, group: None,
+    ) -> Play:
+        """The episodes go on whenever the sampler serves. The key and a prompt's place seed its group.
 
         The groups share nothing with the prompts, so they may be handed to a user to edit.
+        on_group: hears of each of this process's groups as it ends, with its place.
         """
-        world = self.engine.world
-        prompts = _own(prompts)
-        computed = 0
+        places = self.engine.world.mine([len(prompt.ids) + group_size * self.max_tokens for prompt in prompts])
+        play = Play(own_prompts(prompts), group_size, places, [], self.desk, self.desk.clearings)
+        self.desk.wait_for_closing()  # environments may need what their forerunners held
 
-        def work(places: list[int]) -> list[Group]:
-            nonlocal computed
+        async def play_group(place: int) -> Group:
+            keys = [(*key, first_place + place, sibling) for sibling in range(group_size)]
+            episodes = [Episode(play.prompts[place], own_key, self.desk, self.rules) for own_key in keys]
+            played = [self.desk.tasks.start(self._play(episode)) for episode in episodes]
+            await all_done(played)
+            pairs = [(episode.prompt, task.result()) for episode, task in zip(episodes, played, strict=True)]
+            shown = next((prompt for prompt, trace in pairs if trace.failure is None), play.prompts[place])
+            group = Group(shown, tuple(trace for _, trace in pairs), player=self.engine.world.rank)
+            on_group(place, group)
+            return group
+
+        if self.rollout_func is None:
+            play.tasks.extend(self.desk.tasks.start(play_group(place)) for place in play.places)
+            self.desk.playing += len(play.places) * group_size
+        return play
+
+    async def _play(self, episode: Episode) -> Trace:
+        try:
+            return await self.agent(episode)
+        except EpisodeError as error:
+            return replace(episode.trace(), failure=str(error) or repr(error))
+        finally:
+            self.desk.playing -= 1
+            self.desk.forget(episode.key)
+            if episode.lease:
+                self.desk.hold(episode.lease)
+
+    def serve(self, until: Callable[[], Coroutine[Any, Any, None]], rows: int | None = None) -> None:
+        """Lets every episode under way play with the present weights. Every process must call it."""
+
+        def serve_own() -> None:
+            most_rows = min(rows or self.rows, self.desk.playing)
+            with self._policy() as (network, generator), generator.serving(network, most_rows):
+                self.desk.serve(generator, most_rows, until)
+
+        try:
             if self.rollout_func is None:
-                keyed = {(*key, first_place + place): prompts[place] for place in places}
-                groups, computed = self._play(keyed, group_size, rows or self.rows)
-            else:
-                groups = self._call_rollout_func([prompts[place] for place in places], group_size)
-                computed = self.generator.tokens_computed
-            # Every process has the dataset's columns already, and they may be large or impossible to send.
-            return [Group(replace(group.prompt, columns={}), group.traces) for group in groups]
+                self.engine.world.together(serve_own)
+        except BaseException:
+            self.desk.clear()
+            raise
 
-        found = world.map(work, costs=[len(prompt.ids) + group_size * self.max_tokens for prompt in prompts])
-        self._warn_of_spare_ids(traces_of(found))
+    def collect(self, play: Play) -> list[Group]:
+        """Every process's groups, once they have ended."""
+        world = self.engine.world
+        own: dict[int, Group] = {}
+
+        def to_send() -> dict[int, Group]:
+            if self.rollout_func:
+                groups = self._call_rollout_func([play.prompts[place] for place in play.places], play.group_size)
+            else:
+                groups = [task.result() for task in play.tasks]
+            own.update(zip(play.places, (replace(group, player=world.rank) for group in groups), strict=True))
+            return {place: _portable(group) for place, group in own.items()}
+
+        found = {place: group for share in world.together(to_send) for place, group in share.items()} | own
         groups = [
-            Group(replace(group.prompt, columns=prompt.columns), group.traces)
-            for prompt, group in zip(prompts, found, strict=True)
+            replace(found[place], prompt=replace(found[place].prompt, columns=prompt.columns))
+            for place, prompt in enumerate(play.prompts)
         ]
-        return groups, sum(world.gather(computed))
+        self._warn_of_spare_ids(traces_of(groups))
+        return groups
+
+    def release(self, groups: Sequence[Group]) -> None:
+        """Their environments have been seen by all who need them."""
+        self.desk.end(trace.lease for trace in traces_of(groups))
 
     def _warn_of_spare_ids(self, traces: list[Trace]) -> None:
         highest = max((max(segment.ids) for trace in traces for segment in trace.segments if segment.ids), default=0)
@@ -109,28 +205,11 @@ class Sampler:
         contents = [own_copy(prompt.content) for prompt in prompts for _ in range(group_size)]
         output = self.rollout_func(contents, group_size)
         vocab_size = self.engine.network.policy.config.vocab_size
-        reader = OutputReader(self.tokenizer, vocab_size, self.stop_ids, self._stops, self.said)
+        reader = OutputReader(self.tokenizer, vocab_size, self.stop_ids, self.rules.stop_strings, self.said)
         groups = reader.groups(output, prompts, group_size)
         if self.engine.world.size > 1:
             _check_can_be_sent(traces_of(groups))
         return groups
-
-    def _play(self, prompts: dict[Key, Prompt], group_size: int, rows: int) -> tuple[list[Group], int]:
-        vocab_size = self.engine.network.policy.config.vocab_size
-        rules = Rules(
-            self.tokenizer, self.stop_ids, self.max_tokens, self.max_turn_tokens, self.context, vocab_size, self._stops
-        )
-        with self._policy() as (network, generator):
-            episodes = [
-                Episode(prompt, (*key, sibling), generator, rules)
-                for key, prompt in prompts.items()
-                for sibling in range(group_size)
-            ]
-            with generator.serving(network, min(rows, len(episodes))):
-                traces = run_all(_play_one(self.agent, episode, generator) for episode in episodes)
-        starts = range(0, len(episodes), group_size)
-        groups = [Group(episodes[start].prompt, tuple(traces[start : start + group_size])) for start in starts]
-        return groups, generator.tokens_computed
 
     @contextmanager
     def _policy(self) -> Iterator[tuple[Network, Generator]]:
@@ -165,16 +244,13 @@ class Sampler:
             network.logits(Inputs.as_forest(IDLE, network.policy.device))
 
 
-async def _play_one(agent: Agent, episode: Episode, generator: Generator) -> Trace:
-    try:
-        return await agent(episode)
-    except EpisodeError as error:
-        return replace(episode.trace(), failure=str(error))
-    finally:
-        generator.forget(episode.key)
+def _portable(group: Group) -> Group:
+    """Every process has the dataset's columns already, and they may be large or impossible to send, as a lease is."""
+    traces = tuple(replace(trace, lease=None) for trace in group.traces)
+    return replace(group, prompt=replace(group.prompt, columns={}), traces=traces)
 
 
-def _own(prompts: list[Prompt]) -> list[Prompt]:
+def own_prompts(prompts: list[Prompt]) -> list[Prompt]:
     columns = own_copies(prompt.columns for prompt in prompts)
     return [Prompt(each.ids, as_written(each.content), own) for each, own in zip(prompts, columns, strict=True)]
 

@@ -1,20 +1,20 @@
-"""Calling the reward functions, and checking what they return."""
+"""Calling one reward function on some groups, and checking what it returns. `scoring.py` says when."""
 
 import functools
 import inspect
 import math
-from collections.abc import Awaitable, Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from typing import Any
 
-from covey.calling import call_with, keywords_for, parameters_of, taken_by
-from covey.concurrency import run_all
+from covey.calling import keywords_for, parameters_of, taken_by
 from covey.data.copies import own_copies, survives_sending
 from covey.errors import RewardError, UsageError
 from covey.generate.text import decoded
 from covey.parallel.world import World
 from covey.rollout.reward_model import RewardModel
-from covey.trace import Group, Score, ScoredGroup, Scores, Trace, prompts_of, traces_of
+from covey.trace import FailedScore, Group, Score, Trace, prompts_of, traces_of
 
 ENVIRONMENT = "environment"  # the names of the rewards that episodes bring with them
 AGENT = "agent"
@@ -33,7 +33,7 @@ def distinct_names(sources: list[Any], taken: tuple[str, ...] = ()) -> list[str]
 
 
 def checked_scores(name: str, returned: Any, rows: Sequence[Trace]) -> list[Score]:
-    """One finite float, None, or list of floats per token, for each row."""
+    """One finite float, None, FailedScore, or list of floats per token, for each row."""
     returned = returned.tolist() if hasattr(returned, "tolist") else returned
     returned = list(returned) if isinstance(returned, Iterator) else returned
     if not isinstance(returned, list | tuple) or len(returned) != len(rows):
@@ -49,6 +49,9 @@ def checked_scores(name: str, returned: Any, rows: Sequence[Trace]) -> list[Scor
 
     scores: list[Score] = []
     for i, (value, row) in enumerate(zip(returned, rows, strict=True)):
+        if isinstance(value, FailedScore):
+            scores.append(value)
+            continue
         value = value.tolist() if hasattr(value, "tolist") else value
         if isinstance(value, list | tuple) and len(value) != row.length:
             raise RewardError(
@@ -59,20 +62,31 @@ def checked_scores(name: str, returned: Any, rows: Sequence[Trace]) -> list[Scor
     return scores
 
 
+class RewardRaised(RewardError):
+    """A function raised, as a judge does whose service is down. Returning the wrong thing is a plain RewardError."""
+
+
 @contextmanager
-def _blamed(name: str) -> Iterator[None]:
+def blamed(name: str) -> Iterator[None]:
     try:
         yield
     except RewardError:
         raise
     except Exception as error:
         where = inspect.trace(0)[-1]
-        raise RewardError(
+        kind = RewardError if isinstance(error, UsageError) else RewardRaised
+        raise kind(
             f"The reward {name} raised {type(error).__name__}: {error} ({where.filename}, line {where.lineno})"
         ) from error
 
 
-class _Notes:
+def is_async(function: Any) -> bool:
+    while isinstance(function, functools.partial):
+        function = function.func
+    return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
+
+
+class Notes:
     """What reward functions log while they score some rows.
 
     is_sent: other processes will get it, so a value that cannot be pickled is kept as its text.
@@ -98,57 +112,38 @@ class _Notes:
         return {"log_metric": log_metric, "log_extra": log_extra}
 
 
+@dataclass(frozen=True)
 class Scorer:
-    """Gives each episode its score from every reward function and reward model.
+    """A run's reward functions and reward models, by name.
 
-    Plain functions run one after another on the calling thread, and then the async ones side by side.
+    by_group: whether functions are called on each group alone. None leaves that to `takes_each_group`.
     said: the run's warnings so far.
     """
 
-    def __init__(
-        self, sources: dict[str, Callable[..., Any] | RewardModel], tokenizer: Any, world: World, said: set[str]
-    ) -> None:
-        self.said = said
-        self.sources = sources
-        self.tokenizer = tokenizer
-        self.world = world
-        self.functions = {name: source for name, source in sources.items() if not isinstance(source, RewardModel)}
-        self.models = {name: source for name, source in sources.items() if isinstance(source, RewardModel)}
+    sources: dict[str, Callable[..., Any] | RewardModel]
+    tokenizer: Any
+    world: World
+    said: set[str]
+    by_group: bool | None = None
+    has_turns: bool = False  # the episodes
+    on_calling_thread: set[str] = field(default_factory=set)  # async functions that have been seen to need it
 
-    def score(self, groups: Sequence[Group], trainer_state: Any) -> tuple[list[ScoredGroup], dict[str, float]]:
-        """The groups with their scores, and the means of what the functions logged. Each process does a share."""
-        notes = _Notes(is_sent=self.world.size > 1)
-        found = self.world.map(
-            lambda places: self._score_share([groups[place] for place in places], trainer_state, notes),
-            costs=[sum(trace.length for trace in group.traces) for group in groups],
-        )
-        logged: dict[str, list[float]] = {}
-        for share in self.world.gather(notes.metrics):
-            for name, value in share:
-                logged.setdefault(name, []).append(value)
-        scored = [ScoredGroup(group.prompt, group.traces, scores) for group, scores in zip(groups, found, strict=True)]
-        return scored, {name: sum(values) / len(values) for name, values in logged.items()}
+    @functools.cached_property
+    def functions(self) -> dict[str, Callable[..., Any]]:
+        return {name: source for name, source in self.sources.items() if not isinstance(source, RewardModel)}
 
-    def _score_share(self, groups: list[Group], trainer_state: Any, notes: _Notes) -> list[tuple[Scores, ...]]:
-        traces = traces_of(groups)
-        by_source: dict[str, list[Score]] = {}
-        # If a function fails on one process, all must know before any enters a sharded model's pass.
-        self.world.together(lambda: by_source.update(self._call_functions(groups, trainer_state, notes)))
-        for name, model in self.models.items():
-            by_source[name] = checked_scores(name, model.score(groups), traces)
+    @functools.cached_property
+    def models(self) -> dict[str, RewardModel]:
+        return {name: source for name, source in self.sources.items() if isinstance(source, RewardModel)}
 
-        def scores_of(row: int) -> Scores:
-            rewards = {name: by_source[name][row] for name in self.sources}
-            if (reward := traces[row].environment_reward) is not None:
-                (rewards[ENVIRONMENT],) = checked_scores(ENVIRONMENT, [reward], [traces[row]])
-            for name, reward in traces[row].rewards.items():
-                (rewards[name],) = checked_scores(name, [reward], [traces[row]])
-            return Scores(rewards, dict(notes.extra.get(row, {})))
+    def takes_each_group(self, name: str) -> bool:
+        """A function may compare the rows that it is shown, so a rollout is split only where waiting is at stake."""
+        function = self.functions[name]
+        if self.by_group is None:
+            return getattr(function, "scores_rows_alone", False) or (self.has_turns and is_async(function))
+        return self.by_group
 
-        scores = map(scores_of, range(len(traces)))
-        return [tuple(next(scores) for _ in group.traces) for group in groups]
-
-    def _inputs(self, name: str, groups: list[Group], hooks: dict[str, Any]) -> dict[str, Any]:
+    def inputs(self, name: str, groups: list[Group], hooks: dict[str, Any]) -> dict[str, Any]:
         """Those that the function takes. Each completion's are its own, so that editing them harms nothing."""
         function = self.functions[name]
         wanted = parameters_of(function)
@@ -165,6 +160,9 @@ class Scorer:
         if "raw_completions" in wanted:
             given["raw_completions"] = [decoded(self.tokenizer, trace.ids) for trace in traces]
 
+        if any(trace.lease for trace in traces):  # the very instances, so they go with the hooks and are not copied
+            hooks = hooks | {"environments": [trace.lease and trace.lease.environment for trace in traces]}
+
         rows = [{**prompt.columns, **trace.columns} for prompt, trace in pairs]
         columns = dict.fromkeys(column for row in rows for column in row)
         for keyword, column in keywords_for(function, columns, [*given, *hooks], self.said).items():
@@ -175,29 +173,3 @@ class Scorer:
             offered = dict.fromkeys(map(str, [*columns, *given, *hooks]))
             raise UsageError(f"The reward {name} needs {', '.join(lacking)}, but is given {', '.join(offered)}.")
         return {keyword: own_copies(given[keyword]) for keyword in taken_by(function, given)} | hooks
-
-    def _call_functions(self, groups: list[Group], trainer_state: Any, notes: _Notes) -> dict[str, list[Score]]:
-        traces = traces_of(groups)
-        hooks = {"trainer_state": trainer_state, **notes.hooks(len(traces))}
-        scores = {}
-        awaited = {}
-        with ExitStack() as if_one_raises:
-            for name, function in self.functions.items() if groups else ():
-                inputs = self._inputs(name, groups, hooks)
-                with _blamed(name):
-                    returned = call_with(function, **inputs)
-                    if inspect.iscoroutine(returned):
-                        if_one_raises.callback(returned.close)
-                    if inspect.isawaitable(returned):
-                        awaited[name] = returned
-                    else:
-                        scores[name] = checked_scores(name, returned, traces)
-            if_one_raises.pop_all()
-
-        async def finish(name: str, pending: Awaitable[Any]) -> list[Score]:
-            with _blamed(name):
-                return checked_scores(name, await pending, traces)
-
-        if awaited:
-            scores |= zip(awaited, run_all(map(finish, awaited, awaited.values())), strict=True)
-        return scores

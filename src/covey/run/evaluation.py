@@ -13,6 +13,7 @@ from covey.console import log
 from covey.data.stream import PromptStream
 from covey.errors import UsageError
 from covey.rollout.rewards import Rewards
+from covey.rollout.scoring import Scoring, causes_of, tell_of_failures
 from covey.run.metrics import Metrics, RunningMeans, describe, group_records
 from covey.run.randomness import EVALUATING, random_state_kept
 from covey.run.run import Run
@@ -55,9 +56,20 @@ def sample_and_score(
     run: Run, prompts: list[Prompt], group_size: int, first_place: int = 0, rows: int | None = None
 ) -> tuple[list[ScoredGroup], Metrics]:
     """With the same random numbers every time."""
+    sampler = run.sampler
     with random_state_kept(run.world.device), run.signals.interruptible():
-        groups, _ = run.sampler.sample(prompts, group_size, (run.seed, EVALUATING, 0), first_place, rows)
-        return run.scorer.score(groups, run.state)
+        scoring = Scoring(run.scorer, run.state)
+        play = sampler.begin(prompts, group_size, (run.seed, EVALUATING, 0), first_place, on_group=scoring.add)
+        try:
+            sampler.serve(play.ended, rows)
+            groups = sampler.collect(play)
+            scoring.ask_all(groups)
+            found = scoring.finish(groups)
+        finally:
+            scoring.cancel()
+            sampler.release(list(scoring.groups.values()))
+        sampler.desk.wait_for_closing()
+        return found
 
 
 def evaluate(run: Run, prompts: PromptStream) -> Evaluation:
@@ -74,11 +86,13 @@ def evaluate(run: Run, prompts: PromptStream) -> Evaluation:
     with bar:
         while chunk := list(itertools.islice(remaining, chunk_size)):
             scored, extra = sample_and_score(run, chunk, group_size, len(groups), output.per_device_eval_batch_size)
-            losses += [_losses_of(run, scored)] * len(chunk) if has_loss else []
+            if has_loss and not all(causes_of(scored)):
+                losses += [_losses_of(run, scored)] * len(chunk)
             groups += map(_without_logprobs, scored)
             logged.add(extra)
             bar.update(len(chunk))
 
+    tell_of_failures(groups, run.scorer.said)
     rewards = Rewards(groups, run.reward_rule)
     totals = rewards.totals.numpy()
     metrics = logged.means() | describe(groups, rewards)

@@ -41,6 +41,8 @@ def opened(run: Run, resume: Resume, owner: Owner) -> Iterator[OpenRunHooks]:
         with _saved_if_cut_short(run):
             hooks.begin()
             yield hooks
+            run.halt()
+            run.sampler.desk.wait_for_closing()
             hooks.end()
             _load_best(run, folder)
             callbacks = run.callbacks.handler.callbacks
@@ -168,6 +170,8 @@ def _saved_if_cut_short(run: Run) -> Iterator[None]:
                 _save_after(run, error)
             except Exception as second:
                 log.warning(f"The run could not be saved as it ended: {second}")
+        if not run.signals.insisted:
+            run.sampler.desk.wait_for_closing()
         raise
 
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -23,11 +24,13 @@ from covey.parallel.world import World
 from covey.rollout.rewards import RewardRule, Rewards
 from covey.rollout.sampler import Sampler
 from covey.rollout.scorer import Scorer
+from covey.rollout.scoring import scored_now
 from covey.run.callbacks import Callbacks
+from covey.run.draw import Draw
 from covey.run.folder import RunFolder
 from covey.run.keeping_outputs import tokens_to_keep
 from covey.run.logbook import Logbook
-from covey.run.metrics import Meter, Metrics, RunningMeans, describe, group_records
+from covey.run.metrics import Meter, Metrics, describe, group_records
 from covey.run.randomness import SAMPLING, SPLITTING, random_state, set_random_state
 from covey.run.record import Record
 from covey.run.signals import Signals
@@ -44,12 +47,18 @@ class Rollout:
     rewards: Rewards
     logged: Metrics  # by the reward functions
     drawn: list[ScoredGroup]  # all that were sampled for it. Only dynamic sampling leaves some out
+    draw: Draw | None = None  # among those ahead, that it began as
 
     @classmethod
     def of(
-        cls, groups: list[ScoredGroup], rule: RewardRule, logged: Metrics, drawn: list[ScoredGroup] | None = None
+        cls,
+        groups: list[ScoredGroup],
+        rule: RewardRule,
+        logged: Metrics,
+        drawn: list[ScoredGroup] | None = None,
+        draw: Draw | None = None,
     ) -> "Rollout":
-        return cls(groups, Rewards(groups, rule), logged, drawn or groups)
+        return cls(groups, Rewards(groups, rule), logged, drawn or groups, draw)
 
 
 @dataclass
@@ -107,12 +116,14 @@ class Run:
     output: Output
     seed: int
     refill_factor: int | None  # dynamic sampling's bound
+    max_staleness: int
     model_name: str
     leftovers: Leftovers
     frozen_fingerprint: float  # a checksum of the weights that stay as they are
     fingerprint_of_text: float | None  # the same without the towers, if there are any
 
     counters: Counters = field(default_factory=Counters)
+    ahead: list[Draw] = field(default_factory=list)  # begun, and not yet in hand; the oldest first
     experience: Experience | None = None  # of the rollout in hand
     steps_left: list[list[list[int]]] = field(default_factory=list)  # that it feeds: minibatches of rows
     on_policy: bool = True  # no update has been made since it was sampled
@@ -139,6 +150,12 @@ class Run:
     def total_steps(self) -> int:
         return self.plan.total_steps(self.length, self.prompts.size if self.prompts else None)
 
+    @property
+    def epoch(self) -> float:
+        """Of the prompts that have been learnt from."""
+        assert self.prompts is not None
+        return self.ahead[0].epoch if self.ahead else self.prompts.epoch
+
     # Rollouts
 
     def next_prompts(self, count: int) -> list[Prompt]:
@@ -150,24 +167,46 @@ class Run:
     def end_epoch(self) -> None:
         """Passes over the rest of its prompts. A run whose length is in epochs ends with its last."""
         if self.prompts:
+            self.drop_ahead()
             self.prompts.end_epoch()
             self.state.epoch = self.prompts.epoch
             counts_epochs = self.length.max_steps <= 0 and self.length.total_episodes is None
             if counts_epochs and self.state.epoch >= self.length.num_train_epochs:
                 self.callbacks.control.should_training_stop = True
 
-    def sample(self, prompts: list[Prompt], group_size: int | None = None) -> list[Group]:
+    @contextmanager
+    def sampling(self) -> Iterator[None]:
         self._note_position()
-        group_size = group_size or self.plan.group_size
-        with self.meter.timing("sample"):
-            groups, computed = self._draw(self.counters.draws, prompts, group_size)
-        self.counters.draws += 1
+        desk = self.sampler.desk
+        before = desk.tokens_computed
+        with self.meter.timing("sample"), self.signals.interruptible():
+            yield
+        self.meter.count("tokens/computed", sum(self.world.gather(desk.tokens_computed - before)))
+
+    @contextmanager
+    def scoring(self) -> Iterator[None]:
+        with self.signals.interruptible(), self.meter.timing("score"):
+            yield
+
+    def count_sampled(self, groups: list[Group]) -> None:
         traces = traces_of(groups)
-        padded_width = max(len(prompt.ids) for prompt in prompts) + max(trace.length for trace in traces) - 1
-        self.meter.count("tokens/computed", computed)
+        padded_width = max(len(group.prompt.ids) for group in groups) + max(trace.length for trace in traces) - 1
         self.meter.count("tokens/padded", len(traces) * padded_width)
         self.meter.count("tokens/sampled", sum(trace.policy_length for trace in traces))
+
+    def sample(self, prompts: list[Prompt], group_size: int | None = None) -> list[Group]:
+        """For a loop by hand."""
+        group_size = group_size or self.plan.group_size
+        with self.sampling(), self.keeping_outputs(prompts, group_size):
+            groups = self.sampler.sample(prompts, group_size, key=(self.seed, SAMPLING, self.counters.draws))
+        self.counters.draws += 1
+        self.count_sampled(groups)
         return groups
+
+    def score(self, groups: Sequence[Group]) -> tuple[list[ScoredGroup], Metrics]:
+        """For a loop by hand."""
+        with self.scoring():
+            return scored_now(self.scorer, groups, self.state)
 
     def sample_again(self) -> None:
         """Brings back the kept outputs that a failure has lost, so that the update in hand is the same to the bit."""
@@ -176,48 +215,31 @@ class Run:
         first_branches = [branches[0] for branches in batch.rows[:: batch.group_size]]
         prompts = [Prompt(list(branch.ids[: branch.start]), content="") for branch in first_branches]
         if self.counters.draws and self.sampler.can_repeat and self._tokens_to_keep(prompts, batch.group_size):
-            self._draw(self.counters.draws - 1, prompts, batch.group_size)
+            with self.signals.interruptible(), self.keeping_outputs(prompts, batch.group_size):
+                self.sampler.sample(prompts, batch.group_size, key=(self.seed, SAMPLING, self.counters.draws - 1))
 
-    def _draw(self, number: int, prompts: list[Prompt], group_size: int) -> tuple[list[Group], int]:
-        with self.signals.interruptible(), self.engine.network.kept.filling(self._tokens_to_keep(prompts, group_size)):
-            return self.sampler.sample(prompts, group_size, key=(self.seed, SAMPLING, number))
+    def keeping_outputs(self, prompts: list[Prompt], group_size: int) -> AbstractContextManager[None]:
+        return self.engine.network.kept.filling(self._tokens_to_keep(prompts, group_size))
 
     def _tokens_to_keep(self, prompts: list[Prompt], group_size: int) -> int:
-        if self.refill_factor:  # `sample_again` could not repeat several draws
+        if self.refill_factor or self.max_staleness:  # the next update is not on the last draw alone
             return 0
         return tokens_to_keep(self.sampler, self.learner, prompts, group_size)
 
-    def score(self, groups: Sequence[Group]) -> tuple[list[ScoredGroup], Metrics]:
-        with self.signals.interruptible(), self.meter.timing("score"):
-            return self.scorer.score(groups, self.state)
+    def halt(self) -> None:
+        """Stops all that is under way: episodes, environments and judges. The draws ahead can be taken up again."""
+        for draw in self.ahead:
+            draw.halt()
+        self.sampler.desk.clear()
 
-    def next_rollout(self) -> Rollout:
-        """From the dataset's next prompts."""
-        if self.refill_factor:
-            return self._refilled_rollout(most=self.plan.prompts * self.refill_factor)
-        groups, logged = self.score(self.sample(self.next_prompts(self.plan.prompts)))
-        return Rollout.of(groups, self.reward_rule, logged)
-
-    def _refilled_rollout(self, most: int) -> Rollout:
-        """Dynamic sampling (Yu et al. 2025): fresh prompts replace the groups whose rewards tie."""
-        wanted = self.plan.prompts
-        kept: list[ScoredGroup] = []
-        drawn: list[ScoredGroup] = []
-        logged = RunningMeans()
-        while count := min(wanted - len(kept), most - len(drawn)):
-            groups, metrics = self.score(self.sample(self.next_prompts(count)))
-            logged.add(metrics)
-            ties = Rewards(groups, self.reward_rule).ties().tolist()
-            kept += [group for group, is_tie in zip(groups, ties, strict=True) if not is_tie]
-            drawn += groups
-        self.meter.note({"dynamic_sampling/prompts": len(drawn), "dynamic_sampling/filled": len(kept) / wanted})
-        if len(kept) < wanted:
-            self.logbook.warn_once(
-                "unfilled",
-                f"Dynamic sampling found {len(kept)} of {wanted} groups with unequal rewards in {most} prompts, "
-                "and trains on what it has. See dynamic_sampling/filled, and dynamic_sampling_max_factor.",
-            )
-        return Rollout.of(kept or groups, self.reward_rule, logged.means(), drawn)
+    def drop_ahead(self) -> None:
+        """Gives their prompts back to the dataset."""
+        if self.ahead and self.prompts:
+            self.halt()
+            self.prompts.load_state_dict(self.ahead[0].position)
+            self.counters.draws = self.ahead[0].number
+            self.ahead = []
+            self.keep_position()
 
     def _note_position(self) -> None:
         if self._position is None:
@@ -232,7 +254,9 @@ class Run:
 
     def rewind(self) -> None:
         """Makes the run stand as if the rollout or the update that was under way had not begun."""
+        self.halt()
         if (before := self._position) is not None:
+            self.ahead = [draw for draw in self.ahead if draw.number < before.draws]
             if self.prompts and before.prompts:
                 self.prompts.load_state_dict(before.prompts)
             self.counters.draws = before.draws
@@ -245,7 +269,7 @@ class Run:
 
     # Steps
 
-    def plan_steps(self, rollout: Rollout, experience: Experience, metrics: Metrics) -> None:
+    def plan_steps(self, rollout: Rollout, experience: Experience, metrics: Metrics, staleness: int) -> None:
         """Takes a rollout in hand, in place of any other."""
         if rollout.rewards.totals.isnan().all():
             self.logbook.warn_once("no reward", "Every reward in a rollout was None, so it teaches nothing.")
@@ -256,7 +280,10 @@ class Run:
         key = (self.seed, SPLITTING, self.counters.draws)
         self.experience = experience
         self.steps_left = self.plan.steps(len(rollout.groups), experience.batch.group_size, key)
-        self.on_policy = True
+        self.ahead = [draw for draw in self.ahead if draw is not rollout.draw]
+        self.on_policy = not staleness
+        if self.max_staleness:
+            self.meter.note({"staleness/max": staleness})
         self.shown_groups = group_records(rollout.groups, rollout.rewards, experience, self.output.log_completions)
         for prompt, trace in zip(prompts_of(rollout.drawn), traces_of(rollout.drawn), strict=True):
             self.counters.episodes += 1
@@ -314,7 +341,7 @@ class Run:
         self.step_has_begun = False
         self.state.num_input_tokens_seen = self.counters.tokens
         if self.prompts:
-            self.state.epoch = self.prompts.epoch
+            self.state.epoch = self.epoch
         if self.reference:
             self.reference.after_step(self.step)
         return metrics

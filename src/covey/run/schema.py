@@ -4,11 +4,14 @@ The names here are the format. They are spelt out, so that no change to a class 
 """
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from covey.config.plan import Plan
 from covey.learn.batch import Batch, Experience, Measurements
-from covey.trace import Branch
+from covey.rollout.scoring import Verdict
+from covey.run.draw import Draw
+from covey.trace import Branch, Group, Prompt, Segment, Trace
 
 # Each of these is {the name in a checkpoint: the attribute that it comes from}.
 COUNTERS = {
@@ -33,6 +36,8 @@ TRAINER_STATE = {
         *("best_metric", "best_global_step", "best_model_checkpoint"),
     )
 }
+_DRAW = {name: name for name in ("position", "epoch", "number", "step")}
+_VERDICT = {name: name for name in ("scores", "extra", "metrics")}
 _MEASUREMENTS = {name: name for name in ("entropy", "sampled", "old", "ref", "values", "correction")}
 _ROLLOUT = "rollout/"
 
@@ -71,6 +76,37 @@ def read_experience(tensors: Mapping[str, Any], version: int) -> Experience | No
     rows = [tuple(Branch(tuple(branch["ids"]), branch["start"]) for branch in row) for row in saved["branches"]]
     batch = Batch(rows, saved["group_size"], saved["mask"])
     return Experience(batch, Measurements(**attributes(_MEASUREMENTS, saved)), saved["advantages"], saved["returns"])
+
+
+def stored_draw(draw: Draw, groups: list[Group] | None, verdicts: Mapping[tuple[str, int], Verdict]) -> dict[str, Any]:
+    """A rollout that is ahead. Its rows are not stored, as they may hold anything: a resume reads them again."""
+
+    def completion(trace: Trace) -> dict[str, Any]:
+        return {name: getattr(trace, name) for name in ("ids", "logprobs", "entropy", "text", "finished")}
+
+    def group(found: Group) -> dict[str, Any]:
+        return {"prompt_ids": found.prompt.ids, "completions": list(map(completion, found.traces))}
+
+    return stored(_DRAW, draw) | {
+        "prompts": len(draw.prompts),
+        "groups": None if groups is None else list(map(group, groups)),
+        "verdicts": [{"reward": name, "group": place} | stored(_VERDICT, x) for (name, place), x in verdicts.items()],
+    }
+
+
+def read_draw(saved: Mapping[str, Any], prompts: list[Prompt]) -> Draw:
+    def group(prompt: Prompt, found: Mapping[str, Any]) -> Group:
+        root = Segment(tuple(found["prompt_ids"]))
+        traces = []
+        for row in found["completions"]:
+            entropy = row["entropy"] and tuple(row["entropy"])
+            turn = Segment(tuple(row["ids"]), root, by_policy=True, logprobs=tuple(row["logprobs"]), entropy=entropy)
+            traces.append(Trace((turn,), row["text"], row["finished"]))
+        return Group(replace(prompt, ids=found["prompt_ids"]), tuple(traces))
+
+    groups = saved["groups"] and list(map(group, prompts, saved["groups"]))
+    verdicts = {(x["reward"], x["group"]): Verdict(**attributes(_VERDICT, x)) for x in saved["verdicts"]}
+    return Draw(prompts, **attributes(_DRAW, saved), groups=groups, verdicts=verdicts)
 
 
 def _rollout_from_version_1(saved: dict[str, Any]) -> dict[str, Any]:

@@ -7,8 +7,10 @@ from typing import Any
 
 from covey.console import log
 from covey.errors import UsageError
+from covey.rollout.sampler import own_prompts
 from covey.run import checkpoints, earlier, files, schema
 from covey.run.checkpoints import SavedTensors
+from covey.run.draw import Draw
 from covey.run.identity import check_continues, edits_to_repeat, identity_of, tell_of_changes
 from covey.run.metrics import RunningMeans
 from covey.run.randomness import random_state, set_random_state
@@ -38,6 +40,7 @@ def write(run: Run, only_model: bool = False) -> Path:
         "trainer_state": schema.stored(schema.TRAINER_STATE, run.state),
         "progress": schema.stored(schema.COUNTERS, run.counters) | schema.stored(schema.IN_HAND, run),
         "stream": run.prompts and run.prompts.state_dict(),
+        "ahead": [_stored_draw(run, draw) for draw in run.ahead],
         "beta": run.algorithm.kl_coefficient,
         "random": world.gather(random_state(world.device)),
         "callbacks": world.gather(run.callbacks.exported()),
@@ -57,6 +60,13 @@ def write(run: Run, only_model: bool = False) -> Path:
     checkpoints.save(world, path, write_for_others, state, _own_tensors(run, only_model))
     run.unannounced = True
     return path
+
+
+def _stored_draw(run: Run, draw: Draw) -> dict[str, Any]:
+    """It waits for no judge. A resume asks again for the verdicts that had not come."""
+    groups, own = draw.lasting()
+    verdicts = {key: verdict for share in run.world.gather(own) for key, verdict in share.items()}
+    return schema.stored_draw(draw, groups, verdicts)
 
 
 def _is_saved(path: Path, only_model: bool) -> bool:
@@ -124,6 +134,8 @@ def restore(run: Run, path: Path, follow_edits: Callable[[], None]) -> int:
         run.algorithm.kl_coefficient = saved["beta"]
 
     run.counters = Counters(**schema.attributes(schema.COUNTERS, saved["progress"]))
+    run.halt()
+    run.ahead = [] if afresh else _read_ahead(run, saved.get("ahead", []))
     vars(run).update(schema.attributes(schema.IN_HAND, saved["progress"]))
     run.experience = schema.read_experience(SavedTensors(path, rank=0), checkpoints.version_of(path))
     run.due = saved.get("due", [])
@@ -141,6 +153,18 @@ def restore(run: Run, path: Path, follow_edits: Callable[[], None]) -> int:
     run.logbook.losses = RunningMeans(saved["losses"])
     run.logbook.elapsed = saved["elapsed"]
     return int(run.state.max_steps)
+
+
+def _read_ahead(run: Run, saved: list[dict[str, Any]]) -> list[Draw]:
+    if not (saved and run.prompts):
+        return []
+    position = run.prompts.state_dict()
+    draws = []
+    for draw in saved:
+        run.prompts.load_state_dict(draw["position"])
+        draws.append(schema.read_draw(draw, own_prompts(run.prompts.take(draw["prompts"]))))
+    run.prompts.load_state_dict(position)
+    return draws
 
 
 def _of_this_process(run: Run, per_process: list[Any]) -> Any:

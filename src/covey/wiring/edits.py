@@ -20,6 +20,7 @@ OF_THE_PROMPTS = {
     *("shuffle_dataset", "data_seed", "train_dataset", "eval_dataset", "tokenizer"),
     *("tools", "environment", "environment_factory", "agent", "rollout_func"),
 }
+OF_ROLLOUTS_AHEAD = {*OF_THE_PLAN, *OF_THE_PROMPTS, "rewards", "reward_tokenizers"}  # which are then sampled again
 OF_A_NEW_OPTIMIZER = {"optim", "optimizer", WEIGHTS}
 OF_THE_OPTIMIZER = {"learning_rate", "adam_beta1", "adam_beta2", "adam_epsilon", "weight_decay"}
 OF_THE_SCHEDULE = {"lr_scheduler_type", "lr_scheduler_kwargs", "warmup_steps"}

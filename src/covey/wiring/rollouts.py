@@ -18,6 +18,7 @@ from covey.generate.text import id_count
 from covey.models.loading import Loader
 from covey.models.network import Capability
 from covey.parallel.engine import Engine
+from covey.rollout.desk import Desk
 from covey.rollout.reward_model import is_reward_model, load_reward_model
 from covey.rollout.rewards import RewardRule
 from covey.rollout.sampler import Fallback, Sampler
@@ -37,15 +38,17 @@ def _said(engine: Engine) -> set[str]:
 
 
 def sampler_of(
-    args: TrainerConfig, given: Arguments, engine: Engine, datasets: Datasets, running: Generator | None = None
+    args: TrainerConfig, given: Arguments, engine: Engine, datasets: Datasets, before: Sampler | None = None
 ) -> Sampler:
-    """running: the generator so far, when a run's options have changed. A vLLM engine is started only once."""
+    """before: the sampler so far, when a run's options have changed. Its episodes go on, and so does a vLLM engine."""
+    running = before.generator if before else None
     tokenizer = datasets.encoder.tokenizer
     stop_ids = sampling.stop_ids(args, engine.network.policy.model, tokenizer)
     from_shards = engine.shards_weights and not (args.ds3_gather_for_generation or args.use_vllm)
     if from_shards and running is None:
         log.info("Sampling from the shards, which gathers each layer once per token.")
     generator = _generator(args, given, engine, datasets, stop_ids, from_shards, running)
+    _check_staleness(args, given, generator)
     fallback = None
     if engine.shards_weights and not from_shards and _is_paged(args, engine):
         on_shards = _generator(args, given, engine, datasets, stop_ids, from_shards=True, running=running)
@@ -67,7 +70,20 @@ def sampler_of(
         rollout_func=given.rollout_func,
         stop_strings=sampling.stop_strings(args),
         said=_said(engine),
+        desk=before.desk if before else Desk(),
     )
+
+
+def _check_staleness(args: TrainerConfig, given: Arguments, generator: Generator) -> None:
+    if args.max_staleness and given.rollout_func:
+        raise UsageError(
+            "A rollout_func returns only when it is done, so max_staleness cannot overlap it. Pass an agent."
+        )
+    if args.max_staleness and generator.logprob_temperature != args.temperature:
+        raise UsageError(
+            "max_staleness needs the sampler's log-probs, which this vLLM gives at a temperature of 1 only. Set that, "
+            "or drop top_k, top_p, min_p and repetition_penalty."
+        )
 
 
 def _is_paged(args: TrainerConfig, engine: Engine) -> bool:
@@ -120,7 +136,13 @@ def _state_to_come(args: TrainerConfig, engine: Engine) -> int:
 
 
 def scorer_of(
-    args: TrainerConfig, given: Arguments, engine: Engine, tokenizer: Any, loader: Loader, may_read_ids: bool
+    args: TrainerConfig,
+    given: Arguments,
+    engine: Engine,
+    tokenizer: Any,
+    loader: Loader,
+    may_read_ids: bool,
+    has_turns: bool,
 ) -> tuple[Scorer, RewardRule]:
     """A reward model that has been loaded before comes as its RewardModel, and is taken as it is."""
     load = functools.partial(
@@ -143,4 +165,5 @@ def scorer_of(
         unfinished_penalty=args.missing_eos_penalty or 0.0,
         said=said,
     )
-    return Scorer(dict(zip(names, sources, strict=True)), tokenizer, engine.world, said), rule
+    by_name = dict(zip(names, sources, strict=True))
+    return Scorer(by_name, tokenizer, engine.world, said, args.score_by_group, has_turns), rule

@@ -1,0 +1,110 @@
+"""Where episodes ask for their turns. They may outlast the weights, and the generator, that they began with."""
+
+import asyncio
+from collections.abc import Callable, Coroutine, Iterable
+from concurrent.futures import Future
+from typing import Any
+
+from covey.concurrency import Tasks, wait_for_all
+from covey.generate.protocol import LINGER, Generator, Key, Request
+from covey.trace import Lease, Segment
+
+_WITNESSES = 8
+
+
+class Desk:
+    """Holds a process's episodes under way, and their environments. The sampler opens it between updates.
+
+    A request that comes while it is closed waits for the next weights, so one turn is written by one policy.
+    """
+
+    def __init__(self) -> None:
+        self.tasks = Tasks()
+        self.playing = 0  # episodes
+        self.tokens_computed = 0  # by all its generators
+        self.clearings = 0
+        self.witnesses: list[Segment] = []  # the first few turns since it last opened
+        self._generator: Generator | None = None
+        self._is_open = False
+        self._writing = 0  # requests that the generator has
+        self._listeners: list[asyncio.Future[None]] = []
+        self._leases: dict[int, Lease] = {}
+        self._closing: list[Future[None]] = []
+
+    async def generate(self, request: Request) -> Segment:
+        await self._until(lambda: self._is_open)
+        assert self._generator is not None
+        self._writing += 1
+        try:
+            segment = await self._generator.generate(request)
+        finally:
+            self._writing -= 1
+            self._tell()
+        self.witnesses += [segment][: _WITNESSES - len(self.witnesses)]
+        return segment
+
+    def forget(self, key: Key) -> None:
+        if self._generator:
+            self._generator.forget(key)
+
+    def serve(self, generator: Generator, rows: int, until: Callable[[], Coroutine[Any, Any, None]]) -> None:
+        """Lets the episodes play on a generator that is serving. If anything fails, all of them are cancelled."""
+
+        async def serve() -> None:
+            await until()
+            # Others may be under way. While they fill a fair batch they go on, so that their environments have work
+            # during the update. Then the turns that have begun are finished.
+            while self.playing and not await self.is_quiet(below=max(1, rows // 4), seconds=LINGER):
+                pass
+            self._is_open = False
+            await self._until(lambda: not self._writing)
+
+        self._generator = generator
+        self._is_open = True
+        self.witnesses = []
+        self._tell()
+        try:
+            self.tasks.run(serve())
+            self.tokens_computed += generator.tokens_computed
+        finally:
+            self._generator = None
+            self._is_open = False
+
+    async def is_quiet(self, below: int, seconds: float) -> bool:
+        """Waits until fewer turns than that are being written, and tells whether it is still so a moment later."""
+        await self._until(lambda: self._writing < below)
+        await asyncio.sleep(seconds)
+        return self._writing < below
+
+    async def _until(self, holds: Callable[[], bool]) -> None:
+        while not holds():
+            self._listeners.append(listener := asyncio.get_running_loop().create_future())
+            await listener
+
+    def _tell(self) -> None:
+        listeners, self._listeners = self._listeners, []
+        for listener in listeners:
+            if not listener.done():
+                listener.set_result(None)
+
+    # Environments
+
+    def hold(self, lease: Lease) -> None:
+        self._leases[id(lease)] = lease
+
+    def end(self, leases: Iterable[Lease | None]) -> None:
+        """Those that have not ended yet. It does not wait."""
+        for lease in leases:
+            if held := self._leases.pop(id(lease), None):
+                self._closing.append(held.end())
+
+    def wait_for_closing(self) -> None:
+        closing, self._closing = self._closing, []
+        wait_for_all(closing)
+
+    def clear(self) -> None:
+        """Ends every episode and every lease."""
+        self.tasks.cancel()
+        self.playing = 0
+        self.clearings += 1
+        self.end(list(self._leases.values()))
