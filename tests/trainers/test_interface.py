@@ -123,7 +123,7 @@ def test_evaluation_scores_each_prompt_once_and_leaves_training_alone(tmp_path):
 
 def test_pass_at_k_and_the_interval():
     passes = np.array([[1, 0, 0, 0], [0, 0, 0, 0]], dtype=bool)
-    assert [pass_at(k, passes) for k in (1, 2, 4)] == [0.125, 0.25, 0.5]
+    assert [pass_at(k, passes, np.zeros_like(passes)) for k in (1, 2, 4)] == [0.125, 0.25, 0.5]
     assert interval(np.arange(400) % 2.0) == pytest.approx((0.5 - 1.96 / 40, 0.5 + 1.96 / 40), abs=0.006)
 
 

@@ -1,6 +1,7 @@
 """The batch arithmetic: from a config to prompts per rollout, updates per rollout and steps per run."""
 
 import math
+from collections.abc import Collection
 from dataclasses import dataclass
 
 import numpy as np
@@ -73,14 +74,17 @@ class Plan:
             raise UsageError("The prompts have no known length, so set max_steps or total_episodes.")
         return math.ceil(args.num_train_epochs * dataset_size / self.prompts) * self.steps_per_rollout
 
-    def steps(self, groups: int, group_size: int, key: tuple[int, ...]) -> list[list[list[int]]]:
+    def steps(
+        self, groups: int, group_size: int, key: tuple[int, ...], failed: Collection[int] = ()
+    ) -> list[list[list[int]]]:
         """A rollout's steps, each a list of updates, each a list of rows. Siblings stay together, to share a prompt."""
         random = np.random.default_rng(key)
         rows = np.arange(groups * group_size).reshape(groups, group_size)
+        orders = [random.permutation(rows).flatten() for _ in range(self.epochs)]
         updates = [
             sorted(part.tolist())
-            for _ in range(self.epochs)
-            for part in np.array_split(random.permutation(rows).flatten(), self.minibatches)
+            for order in orders
+            for part in np.array_split(order[~np.isin(order, list(failed))], self.minibatches)
         ]
         return [updates] if self.step_is_rollout else [[update] for update in updates]
 

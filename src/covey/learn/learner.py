@@ -118,8 +118,8 @@ class Learner:
         assert measured.old is not None
         if not mask.any():
             return {"loss": math.nan}
-        rows = list(range(len(mask)))
-        targets = self._targets(Minibatch(experience, rows, per_epoch=1, on_policy=True)).map(lambda x: x[mask])
+        rows = experience.batch.survivors
+        targets = self._targets(Minibatch(experience, rows, per_epoch=1, on_policy=True)).map(lambda x: x[mask[rows]])
         with torch.enable_grad():  # a user's objective is checked to depend on the log-probs
             logprobs, entropy = (x[mask].requires_grad_() for x in (measured.old, measured.entropy))
             loss = self.objective.policy_loss(logprobs, entropy, targets)
@@ -143,7 +143,7 @@ class Learner:
 
     def _routing(self, batch: Batch, rows: list[int]) -> StepRouting | None:
         routers = self.balance.routers
-        if routers is None or not self.balance.coefficient:
+        if routers is None or not self.balance.coefficient or not rows:
             return None
         return StepRouting(self.engine, self.passes, routers, batch, rows)
 

@@ -46,10 +46,14 @@ def interval(values: np.ndarray) -> tuple[float, float]:
     return float(low), float(high)
 
 
-def pass_at(k: int, passes: np.ndarray) -> float:
-    """The chance that one of k samples passes, without bias, from all G (Chen et al. 2021). passes: [P, G]."""
-    group = passes.shape[1]
-    return float(np.mean([1 - math.comb(group - int(count), k) / math.comb(group, k) for count in passes.sum(1)]))
+def pass_at(k: int, passes: np.ndarray, failed: np.ndarray) -> float:
+    """The chance that one of k samples passes, without bias, from all that did not fail (Chen et al. 2021).
+
+    passes, failed: [P, G]. A prompt with fewer than k survivors is left out.
+    """
+    counts = zip((~failed).sum(1).tolist(), passes.sum(1).tolist(), strict=True)
+    chances = [1 - math.comb(size - count, k) / math.comb(size, k) for size, count in counts if size >= k]
+    return float(np.mean(chances)) if chances else math.nan
 
 
 def sample_and_score(
@@ -100,7 +104,7 @@ def evaluate(run: Run, prompts: PromptStream) -> Evaluation:
         metrics[name] = float(prompt_means(np.array([[each.get(name, math.nan) for each in losses]]))[0])
     metrics["reward_ci_low"], metrics["reward_ci_high"] = interval(prompt_means(totals))
     for k in sorted({1 << power for power in range(group_size.bit_length())} | {group_size}):
-        metrics[f"pass@{k}"] = pass_at(k, totals >= output.pass_threshold)
+        metrics[f"pass@{k}"] = pass_at(k, totals >= output.pass_threshold, rewards.failed.numpy())
     return Evaluation(metrics | {"prompts": len(totals)}, totals, group_records(groups, rewards))
 
 

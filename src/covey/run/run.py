@@ -21,6 +21,7 @@ from covey.learn.schedule import Schedule
 from covey.models.leftovers import Leftovers
 from covey.parallel.engine import Engine
 from covey.parallel.world import World
+from covey.report.findings import CUT_OFF_PREFERRED, cut_off_preferred
 from covey.rollout.rewards import RewardRule, Rewards
 from covey.rollout.sampler import Sampler
 from covey.rollout.scorer import Scorer
@@ -277,9 +278,13 @@ class Run:
             self.logbook.warn_once(
                 "no tokens", "Every completion in a rollout was masked. Raise max_completion_length."
             )
+        if metrics.get(CUT_OFF_PREFERRED):
+            finding = cut_off_preferred(vars(self.output))
+            self.logbook.warn_once(finding.key, f"{finding.message} {finding.advice}")
+        batch = experience.batch
         key = (self.seed, SPLITTING, self.counters.draws)
         self.experience = experience
-        self.steps_left = self.plan.steps(len(rollout.groups), experience.batch.group_size, key)
+        self.steps_left = self.plan.steps(len(rollout.groups), batch.group_size, key, batch.failed)
         self.ahead = [draw for draw in self.ahead if draw is not rollout.draw]
         self.on_policy = not staleness
         if self.max_staleness:

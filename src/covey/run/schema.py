@@ -60,6 +60,7 @@ def stored_experience(experience: Experience) -> dict[str, Any]:
         "branches": [[{"ids": branch.ids, "start": branch.start} for branch in row] for row in batch.rows],
         "group_size": batch.group_size,
         "mask": batch.mask,
+        "failed": sorted(batch.failed),
         "advantages": experience.advantages,
         "returns": experience.returns,
     }
@@ -74,7 +75,7 @@ def read_experience(tensors: Mapping[str, Any], version: int) -> Experience | No
     if version == 1:
         saved = _rollout_from_version_1(saved)
     rows = [tuple(Branch(tuple(branch["ids"]), branch["start"]) for branch in row) for row in saved["branches"]]
-    batch = Batch(rows, saved["group_size"], saved["mask"])
+    batch = Batch(rows, saved["group_size"], saved["mask"], failed=frozenset(saved.get("failed", ())))
     return Experience(batch, Measurements(**attributes(_MEASUREMENTS, saved)), saved["advantages"], saved["returns"])
 
 

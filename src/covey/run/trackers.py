@@ -68,7 +68,7 @@ def log_completions(callbacks: list[Any], step: int, groups: list[dict[str, Any]
         import pandas
 
         rows = [
-            {"step": step, "prompt": _cell(group["prompt"]), "completion": row["text"]}
+            {"step": step, "prompt": _cell(row.get("prompt", group["prompt"])), "completion": row["text"]}
             | row["rewards"]
             | {column: _cell(value) for column, value in row["extra"].items()}
             | {"advantage": row["advantage"]}
