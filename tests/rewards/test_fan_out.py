@@ -30,6 +30,12 @@ def test_the_scorer_gets_one_row_and_only_what_it_names():
     assert reward.__name__ == "judge"
 
 
+def test_an_environment_is_offered_and_hides_no_column():
+    assert run(per_completion(lambda environment: environment), ["a", "b"], environments=[1, 2]) == [1, 2]
+    both = per_completion(lambda environment, environments: (environment, environments))
+    assert run(both, ["a"], environment=["chess"], environments=[1]) == [("chess", 1)]
+
+
 def test_sync_calls_overlap():
     barrier = threading.Barrier(4, timeout=10)
     scores = run(per_completion(lambda completion: (barrier.wait(), completion)[1], limit=4), list(range(8)))

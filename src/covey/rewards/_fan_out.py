@@ -12,7 +12,7 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 from covey.calling import keywords_for
-from covey.concurrency import in_thread, result_of
+from covey.concurrency import in_thread, needs_calling_thread, result_of
 from covey.console import warn_once
 from covey.errors import UsageError
 from covey.rewards._contract import Text
@@ -39,8 +39,8 @@ def per_completion(
     """An async reward that calls `function` once for each completion, `limit` calls at a time over all batches.
 
     function: sync (run in threads) or async. It gets the keywords that it names, out of `completion`, `prompt`,
-        `completion_ids`, `raw_prompt`, `raw_completion`, the row's columns, `trainer_state` and `log_metric`.
-        If it raises, that episode has failed. Only a UsageError stops the run.
+        `completion_ids`, `raw_prompt`, `raw_completion`, the row's columns, `environment`, `trainer_state` and
+        `log_metric`. If it raises, that episode has failed. Only a UsageError stops the run.
     timeout: seconds for one call, from when it starts. A call that takes longer is abandoned and scores None, or
         fails its episode if `fail_on_timeout`. The share of such calls is logged as `rewards/<name>/timeouts`.
     retries: further tries after an error or a timeout. The first waits up to `retry_delay` seconds, and each later
@@ -63,6 +63,8 @@ def per_completion(
     def keywords(batch: dict[str, Any], completion: Text, index: int) -> dict[str, Any]:
         offered = {_SINGULAR.get(k, k): v if k in _SHARED else v[index] for k, v in batch.items() if v is not None}
         offered["completion"] = completion  # over a dataset column of that name
+        if "environments" in offered:  # a column keeps the name, as it may be what chose the environment
+            offered.setdefault("environment", offered["environments"])
         chosen = {keyword: offered[key] for keyword, key in keywords_for(function, offered, (), said).items()}
         try:
             signature.bind(**chosen)
@@ -78,9 +80,9 @@ def per_completion(
             try:
                 async with slots:
                     return await _within(timeout, _call(function, arguments))
-            except UsageError:
-                raise
             except Exception as error:
+                if isinstance(error, UsageError) or needs_calling_thread(error):  # no other try here would end better
+                    raise
                 counts["timeouts"] += isinstance(error, _TooLate)
                 if (delay := next(delays, None)) is None:
                     if isinstance(error, _TooLate) and not fail_on_timeout:
