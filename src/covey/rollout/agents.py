@@ -30,20 +30,20 @@ class Episode:
         self.key = key
         self.generator = generator
         self.rules = rules
+        self.lease: Lease | None = None  # set it as soon as there is one: the sampler ends it, whatever happens
+        self.begin(prompt)
+
+    def begin(self, prompt: Prompt) -> None:
+        """Starts afresh from this prompt."""
+        if self.rules.vocab_size and (largest := max(prompt.ids)) >= self.rules.vocab_size:
+            raise UsageError(f"A prompt has the token id {largest}, which the model lacks. Check the tokenizer.")
+        self.prompt = prompt
+        self.root = self.last = Segment(tuple(prompt.ids))
         self.segments: list[Segment] = []
         self.turns: list[Turn] = []
         self.length = 0
         self.finished = False  # the last turn ended by itself, and no reply has been left out for lack of room
         self.was_capped = False  # the last turn reached `max_turn_tokens`. It is not finished, but may be answered
-        self.lease: Lease | None = None  # set it as soon as there is one: the sampler ends it, whatever happens
-        self.begin(prompt)
-
-    def begin(self, prompt: Prompt) -> None:
-        """Starts from this prompt. Call it before the first turn."""
-        if self.rules.vocab_size and (largest := max(prompt.ids)) >= self.rules.vocab_size:
-            raise UsageError(f"A prompt has the token id {largest}, which the model lacks. Check the tokenizer.")
-        self.prompt = prompt
-        self.root = self.last = Segment(tuple(prompt.ids))
 
     @property
     def room(self) -> int:

@@ -1,17 +1,23 @@
 """The ways in which models write tool calls. A reader raises ValueError for text that is not in its format."""
 
-import ast
 import json
 import re
-import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 _JSON = json.JSONDecoder(strict=False)  # models write line breaks inside strings
-_CONSTANTS = {"true": True, "false": False, "null": None}
-_NAME = r"[^\s<>\[\]{}()\"]{1,256}"
+_NAME = r"[^\s<>\[\]{}()\"]{1,256}+"
+_KEY = r'[^<>"\n]{1,256}+'
+_CONSTANTS = {"True": "true", "False": "false", "None": "null"}
+_ESCAPES = {"\\": "\\", "'": "'", '"': '"', "/": "/", "b": "\b", "f": "\f", "n": "\n", "r": "\r", "t": "\t"}
+_PYTHON_TOKENS = (
+    r"(?P<quotes>'{3}|\"{3}|'|\")(?P<string>(?:(?!(?P=quotes))[^\\]|\\.)*+)(?P=quotes)",
+    r"(?P<word>[\w.+-]++)\s*+(?P<role>[(=])?",
+    r"(?P<last_comma>,)(?=\s*+[)\]}])",
+    r"(?P<mark>[,:()\[\]{}])",
+)
 
 
 class Bare(str):
@@ -20,6 +26,8 @@ class Bare(str):
 
 @dataclass(frozen=True)
 class Call:
+    """As it was written, and not yet checked."""
+
     name: Any
     arguments: Any
 
@@ -75,44 +83,34 @@ def _value_in(match: re.Match[str]) -> str:
 
 
 def _python_calls(text: str) -> Iterator[Call]:
-    for statement in _python(text).body:
-        value = statement.value if isinstance(statement, ast.Expr) else None
-        for call in value.elts if isinstance(value, ast.List) else [value]:
-            if not isinstance(call, ast.Call) or call.args:
-                raise ValueError("A call must name each of its arguments.")
-            name = ast.unparse(call.func).replace(" - ", "-")  # a tool's name may have hyphens
-            yield Call(name, {keyword.arg: _literal(keyword.value) for keyword in call.keywords})
+    return _json_objects(python_as_json(text))
 
 
-def python_value(text: str) -> Any:
-    """A literal of Python's, which may hold JSON's constants. Nothing is run."""
-    match _python(text).body:
-        case [ast.Expr(value)]:
-            return _literal(value)
-    raise ValueError("It is not one value.")
+def python_as_json(text: str) -> str:
+    """Calls with named arguments, and literals. Python's own parser would refuse an argument named `from`."""
+    written = []
+    closers: list[str] = []  # one for each open parenthesis
+    for token in _pieces(text, *_PYTHON_TOKENS):
+        word, mark = token["word"], token["mark"]
+        if token["quotes"]:
+            written.append(json.dumps(re.sub(r"\\(x\w\w|u\w{4}|U\w{8}|.)", _unescaped, token["string"])))
+        elif token["role"] == "(":
+            if closers:
+                raise ValueError("An argument is itself a call.")
+            written.append(f'{{"name": "{word}", "arguments": {{')
+            closers.append("}}")
+        elif word:
+            written.append(f'"{word}":' if token["role"] else _CONSTANTS.get(word, word))
+        elif mark == "(":
+            written.append("[")
+            closers.append("]")
+        elif mark:
+            written.append(closers.pop() if mark == ")" and closers else mark)
+    return " ".join(written)
 
 
-def _python(text: str) -> ast.Module:
-    try:
-        with warnings.catch_warnings(action="ignore"):  # of escapes such as \d
-            return ast.parse(text.strip())
-    except (SyntaxError, MemoryError) as error:  # the second is the parser's own limit on depth
-        raise ValueError("It is not Python.") from error
-
-
-def _literal(node: ast.expr | None) -> Any:
-    match node:
-        case ast.Name(name) if name in _CONSTANTS:
-            return _CONSTANTS[name]
-        case ast.Constant(value) if value is None or isinstance(value, str | int | float):
-            return value
-        case ast.UnaryOp(ast.USub(), ast.Constant(int() | float() as number)):
-            return -number
-        case ast.List(items) | ast.Tuple(items):
-            return [_literal(item) for item in items]
-        case ast.Dict(keys, values):
-            return {str(_literal(key)): _literal(value) for key, value in zip(keys, values, strict=True)}
-    raise ValueError("It is not a literal.")
+def _unescaped(escape: re.Match[str]) -> str:
+    return chr(int(escape[1][1:], 16)) if escape[1][1:] else _ESCAPES.get(escape[1], escape[0])
 
 
 def _gemma(quote: str, text: str) -> Iterator[Call]:
@@ -128,12 +126,12 @@ def _gemma(quote: str, text: str) -> Iterator[Call]:
 _XML = partial(
     _tagged,
     rf"<function=(?P<name>{_NAME})>(?P<body>.*?)</function>",
-    rf"<parameter=(?P<key>{_NAME})>\n?+(?P<value>.*?)\n?</parameter>",
+    rf"<parameter=(?P<key>{_KEY})>\n?+(?P<value>.*?)\n?</parameter>",
 )
 _KEYS_AND_VALUES = partial(
     _tagged,
     rf"(?P<name>{_NAME})(?P<body>.*)",
-    rf"<arg_key>(?P<key>{_NAME})</arg_key>\s*+<arg_value>(?P<value>.*?)</arg_value>",
+    rf"<arg_key>(?P<key>{_KEY})</arg_key>\s*+<arg_value>(?P<value>.*?)</arg_value>",
 )
 _BAR = "\uff5c"  # DeepSeek's tokens have wide bars, and low blocks for spaces
 _DSML = f"{_BAR}DSML{_BAR} ?"
@@ -143,7 +141,7 @@ def _invocations(prefix: str) -> Callable[[str], Iterator[Call]]:
     return partial(
         _tagged,
         rf'<{prefix}invoke name="(?P<name>{_NAME})">(?P<body>.*?)</{prefix}invoke>',
-        rf'<{prefix}parameter name="(?P<key>{_NAME})"(?: string="(?:(?P<quoted>true)|false)")?>'
+        rf'<{prefix}parameter name="(?P<key>{_KEY})"(?: string="(?:(?P<quoted>true)|false)")?>'
         rf"(?P<value>.*?)</{prefix}parameter>",
     )
 
@@ -165,6 +163,7 @@ _KIMI = partial(
 _MISTRAL = partial(_named_json, rf"(?P<name>{_NAME})(?:\[CALL_ID\]\w*+)?\[ARGS\](?P<json>.*?)(?:\[TOOL_CALLS\]|\Z)")
 _CHANNELS = partial(_named_json, rf"(?:functions\.)?(?P<name>{_NAME})[^{{]*?<\|message\|>(?P<json>.*)")
 _LLAMA_TAGS = r"(?:<\|python_tag\|>|<\|python_start\|>(?:<\|python_end\|>)?)"
+_CALL = r'\{\s*+(?:"type":\s*+"function",\s*+)?"name":\s*+"[^"]{1,256}+",\s*+"(?:parameters|arguments)"'
 NINE_DIGITS = "{number:09d}"  # Mistral's templates take no other length
 
 CALL_FORMATS = (
@@ -191,11 +190,6 @@ CALL_FORMATS = (
     CallFormat("Gemma's", r"<\|tool_call>", r"<tool_call\|>", partial(_gemma, '<|"|>'), call_id=NINE_DIGITS),
     CallFormat("FunctionGemma's", "<start_function_call>", "<end_function_call>", partial(_gemma, "<escape>")),
     CallFormat("channels", r"<\|start\|>assistant(?:<\|channel\|>\w{1,16})? to=", r"<\|call\|>|<\|end\|>", _CHANNELS),
-    CallFormat(
-        "bare JSON",
-        rf'(?:\A\s*+{_LLAMA_TAGS}?|<\|python_end\|>)\s*+(?P<head>\{{\s*+(?:"type":\s*+"function",\s*+)?"name")',
-        None,
-        _json_objects,
-    ),
+    CallFormat("bare JSON", rf"(?:\A\s*+{_LLAMA_TAGS}?|<\|python_end\|>)\s*+(?P<head>{_CALL})", None, _json_objects),
     CallFormat("bare Python", rf"\A\s*+{_LLAMA_TAGS}?(?P<head>\[[\w.-]{{1,256}}\()", None, _python_calls),
 )

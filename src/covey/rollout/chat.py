@@ -1,10 +1,9 @@
 """Between a chat's messages and the policy's tokens, in both directions, by the tokenizer's own chat template."""
 
-import json
 import os
 import re
+from collections import defaultdict, deque
 from collections.abc import Sequence
-from contextlib import suppress
 from functools import cached_property
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -16,7 +15,7 @@ from covey.data.templates import rendered
 from covey.errors import EpisodeError, UsageError
 from covey.generate.text import decoded
 from covey.rollout.contexts import Contexts, last_ids
-from covey.rollout.dialect import MARK, QUESTION, REASONING_FIELDS, Dialect
+from covey.rollout.dialect import MARK, QUESTION, Dialect
 from covey.rollout.turns import (
     MALFORMED,
     MAX_TURN_CHARACTERS,
@@ -28,6 +27,7 @@ from covey.rollout.turns import (
 from covey.trace import Message, Prompt, Segment
 
 Tools = Sequence[Any] | None  # functions, or their JSON schemas
+_REASONING_TAGS = " ".join(known.opens + known.closes for known in REASONING_FORMATS if not known.lead)
 _PREFIX_TOKENS = 1024  # of a turn's context, in which a response_template finds where the turn began
 
 
@@ -43,10 +43,10 @@ class ChatFormat:
         self.contexts = Contexts(tokenizer, end_markers=self.stop_ids & special)
         self.special_texts = {token: self.contexts.decode([token]) for token in special}
         self.dialect = Dialect(tokenizer, template_options, [self.special_texts[i] for i in self.stop_ids & special])
-        self._as_written: WeakKeyDictionary[Segment, tuple[Message, str]] = WeakKeyDictionary()
+        self._parsed: WeakKeyDictionary[Segment, tuple[str, str]] = WeakKeyDictionary()  # gist, and content as written
         self._said: set[str] = set()
 
-    @cached_property
+    @property
     def _own_fields(self) -> Sequence[str]:
         """Those that the tokenizer's response_template reads."""
         return list((getattr(self.tokenizer, "response_template", None) or {}).get("fields", ()))
@@ -56,6 +56,11 @@ class ChatFormat:
             raise UsageError(
                 "This tokenizer does not say how its tool calls are written. Use a model whose chat template "
                 "supports tools, set tokenizer.response_template, or pass an `environment`, which works with any model."
+            )
+        if not self.dialect.shows_results:
+            raise UsageError(
+                "This chat template leaves out or refuses a message with the role 'tool', so the model would never "
+                "see a result. Set a tokenizer.chat_template that writes it, or pass an `environment`."
             )
         if not self.dialect.shows_tools:
             message = "This chat template does not show the tools to the model. Describe them in the system prompt."
@@ -72,25 +77,36 @@ class ChatFormat:
             if tools:
                 return None
             message = {"content": self._unclosed(turn, text)}
-        message = {key: self._plain(turn, value) if isinstance(value, str) else value for key, value in message.items()}
-        message = {"role": "assistant"} | {key: value for key, value in message.items() if value or key == "content"}
-        if "tool_calls" in message and self.dialect.drops_calls:
-            self._as_written[turn] = (_gist(message), self._unclosed(turn, text))
-        return message
+        plain = {key: self._plain(turn, value) if isinstance(value, str) else value for key, value in message.items()}
+        plain = {"role": "assistant", "content": ""} | {key: value for key, value in plain.items() if value}
+        self._parsed[turn] = (_gist(plain), self._as_written(turn, text, message))
+        return plain
+
+    def _as_written(self, turn: Segment, text: str, message: Message) -> str:
+        """The content with which the template would come closest to writing the turn again, if it wrote no calls."""
+        reasoning = self.dialect.reasoning
+        if "tool_calls" in message:
+            text = self._unclosed(turn, text)
+            return (
+                text.partition(reasoning.closes)[2].lstrip() if reasoning and "reasoning_content" in message else text
+            )
+        if reasoning and reasoning.lead:  # all its special tokens are the template's to write
+            return self._plain(turn, message["content"])
+        return self._plain(turn, message["content"], only_in=self.dialect.opening + self.dialect.closing)
 
     def _read(self, turn: Segment, text: str, has_tools: bool) -> Message:
         if len(text) > MAX_TURN_CHARACTERS:
             raise ValueError("The turn is too long to read.")
         if self._own_fields and (not has_tools or "tool_calls" in self._own_fields):
             message = read_own_way(self.tokenizer, text, self.contexts.decode(last_ids(turn.parent, _PREFIX_TOKENS)))
-            plain = self._plain(turn, self._unclosed(turn, text))
+            whole = self._unclosed(turn, text)
             if has_tools or "tool_calls" not in message:  # but with the white space that was sampled
-                return message | ({"content": plain} if plain.strip() == message["content"] else {})
+                return message | ({"content": whole} if whole.strip() == message["content"] else {})
         reasoning = self.dialect.reasoning
         calls = self.dialect.calls if has_tools else None
         text = self._unclosed(turn, text)
         if reasoning:
-            before = self.contexts.decode(last_ids(turn.parent, 8)).rstrip()
+            before = self.contexts.decode(last_ids(turn.parent, len(reasoning.opens) + 8)).rstrip()
             text = (reasoning.opens if before.endswith(reasoning.opens) else reasoning.lead) + text
         if calls and calls.closes and turn.ids[-1] not in self.stop_ids:
             last = re.split(calls.opens, text)[1:][-1:]
@@ -106,12 +122,12 @@ class ChatFormat:
         is_marker = turn.ids[-1] in self.special_texts or self.dialect.closing.rstrip() == stop.rstrip() != ""
         return text.removesuffix(stop) if is_marker else text
 
-    def _plain(self, turn: Segment, text: str) -> str:
+    def _plain(self, turn: Segment, text: str, only_in: str | None = None) -> str:
         """Without the special tokens that the policy wrote, but for those that set its reasoning apart."""
-        kept = [tag for known in REASONING_FORMATS if not known.lead for tag in (known.opens, known.closes)]
         for token in sorted(self.special_texts.keys() & set(turn.ids)):
-            if self.special_texts[token] not in kept:
-                text = text.replace(self.special_texts[token], "")
+            special = self.special_texts[token]
+            if special not in _REASONING_TAGS and (only_in is None or special in only_in):
+                text = text.replace(special, "")
         return text
 
     def context(
@@ -123,16 +139,22 @@ class ChatFormat:
         prompt: the row's, if the chat starts with its messages, and the first of `sampled` is or follows its ids.
         """
         schemas = _schemas(tools)
-        chat = self._for_template(messages, sampled)
+        chat = self.dialect.fitted(messages)
         opening = [] if prompt is None else chat[: len(prompt.content)]
+        self._restore(chat[len(opening) :], sampled, keeps_special_tokens=prompt is not None)
         is_begun = bool(opening) and opening[-1]["role"] == "assistant"
         if is_begun and len(chat) > len(opening):
-            chat[len(opening) - 1 : len(opening) + 1] = [_joined(opening[-1], chat[len(opening)])]
+            chat[len(opening) - 1 : len(opening) + 1] = [self._joined(opening[-1], chat[len(opening)])]
         text = self._render(chat, schemas)
         if opening:
             root = sampled[0].parent or sampled[0]
             sampled = [*self.contexts.stand_in(root, lambda: self._render(opening, schemas, is_begun), text), *sampled]
         return self.contexts.segment(text, sampled, lambda: self._ending(chat, schemas))
+
+    def _joined(self, begun: Message, turn: Message) -> Message:
+        """A prompt's last message, and the turn that went on with it. A response_template has read both already."""
+        is_whole = self._own_fields and turn["content"].startswith(begun["content"].strip())
+        return begun | turn | {"content": turn["content"] if is_whole else begun["content"] + turn["content"]}
 
     def _render(self, chat: Sequence[Message], tools: Tools, goes_on: bool = False) -> str:
         try:
@@ -146,38 +168,29 @@ class ChatFormat:
         last = max((at for at, message in enumerate(chat) if message["role"] == "assistant"), default=None)
         if last is None:
             return ""
-        turn: Message = chat[last] | {"content": MARK}
-        if calls := turn.get("tool_calls"):
-            turn["tool_calls"] = [call | {"function": call["function"] | {"arguments": {"a": MARK}}} for call in calls]
+        turn = dict(chat[last])
+        if "tool_calls" in turn and not self.dialect.drops_calls:  # Gemma puts such a turn's text after the results
+            marked = {"arguments": {"a": MARK}}
+            turn["tool_calls"] = [call | {"function": call["function"] | marked} for call in turn["tool_calls"]]
+        else:
+            turn["content"] = MARK
         try:
             return self._render([QUESTION, turn, *chat[last + 1 :]], tools).rpartition(MARK)[2]
         except EpisodeError:
             return ""
 
-    def _for_template(self, messages: Sequence[Message], sampled: Sequence[Segment]) -> list[Message]:
-        chat = [self._tidy(message) for message in messages]
-        if not any("tool_calls" in message for message in chat):
-            return chat
-        if self.dialect.drops_calls:
-            written = [self._as_written[segment] for segment in reversed(sampled) if segment in self._as_written]
-            for message in (message for message in chat if "tool_calls" in message):
-                gist = _gist(message)
-                message["content"] = next((text for each, text in written if each == gist), message["content"])
-        elif self.dialect.calls and self.dialect.calls.call_id:
-            _number_calls(chat, self.dialect.calls.call_id)
-        return chat
-
-    def _tidy(self, message: Message) -> Message:
-        """A copy without what OpenAI's API has and templates do not expect."""
-        tidy: Message = {"content": ""} | {key: value for key, value in message.items() if value is not None}
-        if calls := tidy.pop("tool_calls", None):
-            tidy["tool_calls"] = [_tidy_call(call) for call in calls]
-        thought = next((tidy[field] for field in REASONING_FIELDS if tidy.get(field)), None)
-        if thought and (reasoning := self.dialect.reasoning):
-            tidy[reasoning.field] = thought
-            if calls and reasoning.lead and isinstance(tidy["content"], str) and tidy["content"]:
-                tidy |= {reasoning.field: f"{thought}\n\n{tidy['content']}", "content": ""}  # there is room for one
-        return tidy
+    def _restore(self, chat: Sequence[Message], sampled: Sequence[Segment], keeps_special_tokens: bool) -> None:
+        """Puts back into the policy's own turns, if they are unchanged, what `parse` took out of their content."""
+        turns: dict[str, deque[str]] = defaultdict(deque)
+        for segment in sampled:
+            if segment in self._parsed:
+                gist, text = self._parsed[segment]
+                turns[gist].append(text)
+        for message in chat:
+            is_needed = self.dialect.drops_calls if "tool_calls" in message else keeps_special_tokens
+            if is_needed and message["role"] == "assistant" and (texts := turns.get(_gist(message))):
+                message["content"] = texts[0]
+                texts.rotate(-1)
 
     def after(self, turn: Message, replies: list[Message], is_closed: bool = True) -> list[int]:
         """What the chat template puts between the end of `turn` and the start of the next one."""
@@ -201,35 +214,6 @@ def _schemas(tools: Tools) -> list[Any]:
     return [get_json_schema(tool) if callable(tool) else tool for tool in tools or ()]
 
 
-def _tidy_call(call: Message) -> Message:
-    function = dict(call.get("function") or call)
-    if isinstance(arguments := function.get("arguments"), str):
-        with suppress(ValueError, RecursionError):
-            function["arguments"] = json.loads(arguments or "{}")
-    return {"type": "function", **call, "function": function}
-
-
-def _gist(message: Message) -> Message:
-    return {"content": message["content"], "calls": [call["function"].copy() for call in message["tool_calls"]]}
-
-
-def _joined(begun: Message, turn: Message) -> Message:
-    """A prompt's last message, and the turn that went on with it. A response_template may have read both already."""
-    is_whole = turn["content"].startswith(begun["content"].strip())
-    return begun | turn | {"content": turn["content"] if is_whole else begun["content"] + turn["content"]}
-
-
-def _number_calls(chat: list[Message], form: str) -> None:
-    """Gives the calls ids of that form. A result gets its own call's, or else that of the next with no result."""
-    number = 0
-    unanswered: list[tuple[Any, str]] = []
-    for message in chat:
-        if message["role"] == "assistant":
-            unanswered = []
-        for call in message.get("tool_calls", ()):
-            unanswered.append((call.get("id"), form.format(name=call["function"].get("name"), number=number)))
-            call["id"] = unanswered[-1][1]
-            number += 1
-        if message["role"] == "tool" and unanswered:
-            at = next((at for at, (old, _) in enumerate(unanswered) if old == message.get("tool_call_id")), 0)
-            message["tool_call_id"] = unanswered.pop(at)[1]
+def _gist(message: Message) -> str:
+    calls = [call["function"] for call in message.get("tool_calls", ())]
+    return repr([message["content"], [(call.get("name"), call.get("arguments")) for call in calls]])

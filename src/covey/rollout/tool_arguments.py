@@ -2,7 +2,6 @@
 
 import enum
 import json
-import math
 import types
 import typing
 from collections.abc import Callable, Iterator, Mapping
@@ -10,7 +9,7 @@ from contextlib import suppress
 from typing import Any
 
 from covey.data.limits import MAX_NESTING
-from covey.rollout.call_formats import Bare, python_value
+from covey.rollout.call_formats import Bare, python_as_json
 
 _KINDS = {
     type(None): "null",
@@ -33,8 +32,11 @@ def _typed(value: Any, schema: Any, root: Any, depth: int) -> Any:
     if depth > MAX_NESTING:
         raise ValueError("The arguments are nested too deeply.")
     choices = _choices(schema, root)
-    fits = ((reading, choice) for reading in _readings(value, choices) for choice in choices if _fits(reading, choice))
-    value, schema = next(fits, (_as_json(value) if isinstance(value, Bare) and not choices else value, {}))
+    if choices:
+        fits = ((reading, choice) for reading in _readings(value) for choice in choices if _fits(reading, choice))
+        value, schema = next(fits, (value, {}))
+    else:
+        value, schema = _as_json(value) if isinstance(value, Bare) else value, {}
     if isinstance(value, list):
         first = schema.get("prefixItems")
         schemas = dict(enumerate(first)) if isinstance(first, list) else {}
@@ -42,8 +44,6 @@ def _typed(value: Any, schema: Any, root: Any, depth: int) -> Any:
     if isinstance(value, dict):
         named, others = _mapping(schema.get("properties")), schema.get("additionalProperties")
         return {key: _typed(item, named.get(key, others), root, depth + 1) for key, item in value.items()}
-    if isinstance(value, float) and not math.isfinite(value):
-        raise ValueError("JSON has no such number.")
     return str(value) if isinstance(value, Bare) else value
 
 
@@ -79,38 +79,31 @@ def _fits(value: Any, choice: dict[str, Any]) -> bool:
     return is_of_type and (choice["enum"] is None or value in choice["enum"])
 
 
-def _readings(value: Any, choices: list[dict[str, Any]]) -> Iterator[Any]:
+def _readings(value: Any) -> Iterator[Any]:
     """What the model may have meant, the likeliest first."""
-    if not choices:
-        return
     if not isinstance(value, Bare):
         yield value
-    if all(choice["type"] == "string" for choice in choices) and isinstance(value, str):
-        meant = value
-    else:
-        meant = _as_json(value) if isinstance(value, str) else value
+    meant = _as_json(value) if isinstance(value, str) else value
     if not isinstance(meant, str):
         yield meant
     if isinstance(meant, float) and meant.is_integer():
         yield int(meant)
     if isinstance(value, str):
         yield from (str(value), value.strip())
-    elif value is not None:
-        yield json.dumps(value, ensure_ascii=False)
-    if type(meant) is int and meant in (0, 1):
-        yield bool(meant)
-    if isinstance(value, str):
         with suppress(ValueError):
             yield int(value)  # as "007" and "+7", which JSON lacks
+    elif value is not None:
+        yield json.dumps(value, ensure_ascii=False)
+    if (word := str(meant).strip().lower()) in ("true", "1", "false", "0"):
+        yield word in ("true", "1")
 
 
 def _as_json(text: str) -> Any:
     """Templates write a value that is not text as JSON, or as Python prints it. Anything else is text."""
-    for read in (json.loads, python_value):
-        with suppress(ValueError):
-            value = read(text)
-            is_number_or_more = not isinstance(value, str | float) or (type(value) is float and math.isfinite(value))
-            return value if is_number_or_more else text
+    with suppress(ValueError, OverflowError, RecursionError):
+        value = json.loads(python_as_json(text))
+        json.dumps(value, allow_nan=False)
+        return text if isinstance(value, str) else value
     return text
 
 

@@ -1,5 +1,6 @@
 """A turn's text as a message: its reasoning, its answer and its tool calls. transformers' parser finds the regions."""
 
+import json
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -11,7 +12,8 @@ from covey.trace import Message
 
 MAX_TURN_CHARACTERS = 1_000_000
 MAX_CALLS = 256
-MALFORMED = (ValueError, KeyError, TypeError, AttributeError, RecursionError)  # what reading a model's text may raise
+# What reading a model's text may raise.
+MALFORMED = (ValueError, KeyError, TypeError, AttributeError, OverflowError, RecursionError)
 _NAME = re.compile(r"\S{1,256}")
 
 
@@ -42,6 +44,8 @@ REASONING_FORMATS = (
 
 def read_turn(tokenizer: Any, text: str, reasoning: ReasoningFormat | None, calls: CallFormat | None) -> Message:
     """Its `tool_calls`, if it has any, are Calls."""
+    if not (reasoning or calls):
+        return {"content": text}
     verbatim = {"content_args": {"strip": False}, "repeats": True}
     fields: dict[str, Any] = {"content": verbatim | {"join": ""}}
     if reasoning:
@@ -97,8 +101,9 @@ def checked_calls(calls: Sequence[Call], schemas: Sequence[Mapping[str, Any]]) -
         arguments = call.arguments or {}
         if isinstance(arguments, str):  # JSON within JSON, as OpenAI's API has it
             arguments = typed({"": arguments}, {"properties": {"": {"type": "object"}}})[""]
-        if not (_NAME.fullmatch(call.name) and isinstance(arguments, dict) and None not in arguments):
+        if not (_NAME.fullmatch(call.name) and isinstance(arguments, dict)):
             raise ValueError("A call must have a name, and named arguments.")
         function = {"name": call.name, "arguments": typed(arguments, parameters.get(call.name))}
+        json.dumps(function, ensure_ascii=False, allow_nan=False).encode()  # refuses NaN, and half a character
         checked.append({"type": "function", "function": function})
     return checked
