@@ -104,7 +104,11 @@ def test_a_turn_that_the_next_roles_token_ends_is_followed_by_the_right_role_onc
 
 RESPELLED = {
     "white space": (chatml(content="{{ m.content | trim }}"), "\n so \n" + END, None),
-    "JSON": (chatml(), '<tool_call>{"name":"look"}</tool_call>' + END, [look]),
+    "JSON": (
+        chatml(content="{{ '@' if m.role == 'tool' and loop.previtem.tool_calls }}{{ m.content }}"),
+        '<tool_call>{"name":"look"}</tool_call>' + END,
+        [look],
+    ),
     "another stop token": (chatml(), "so</s>", None),
     "dropped reasoning": (thinker("loop.last"), "<think>\nHm.\n</think>\n\nso" + END, None),
     "begun reasoning": (thinker("loop.last", "<think>\n"), "Hm.\n</think>\n\nso" + END, None),
@@ -293,3 +297,13 @@ def test_special_tokens_that_the_template_puts_round_a_turn_are_not_written_twic
     game = Game(chat_format(chatml(content="<|text|>{{ m.content }}<|/text|>")))
     turn, context = game.play("<|text|>so<|/text|>", END)
     assert context.parent is turn and context.path() == game.templates_ids()
+
+
+@pytest.mark.parametrize("template", [chatml(), thinker("true"), thinker("true", "<think>\n")])
+def test_a_turn_with_calls_stays_as_it_was_written_unless_an_agent_sends_it(template):
+    game = Game(chat_format(template), tools=[look])
+    begun = "<think>\n" * (not game.text(game.episode.root.ids).endswith("<think>\n"))
+    for text in (f"So {CALL} and<s> {CALL}\n", '<tool_call>{"name":"look"}</tool_call>', CALL):
+        turn, context = game.play(f"{begun}Hm.\n</think>\n\n{text}{END}", reply={"role": "tool", "content": "5"})
+        assert game.messages[-2]["tool_calls"][0] == call("look") and context.parent is turn
+    assert game.chat.context(game.messages, [look], game.episode.segments).path() == game.templates_ids()

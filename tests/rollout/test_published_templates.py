@@ -18,6 +18,7 @@ _PATHS = sorted(Path(_TRL.origin).parent.glob("chat_templates/*.jinja")) if _TRL
 TEMPLATES = {path.stem: path.read_text() for path in _PATHS if "training" not in path.stem}
 STOPS = [
     *chats.STOPS,
+    "</assistant>",
     *("<|eot_id|>", "<turn|>", "<|tool_response>", "<end_of_turn>", "<|END_OF_TURN_TOKEN|>", "<end_of_utterance>"),
     "<\uff5cend\u2581of\u2581sentence\uff5c>",
 ]

@@ -98,7 +98,8 @@ CHANNELS = (
     + each_call(
         "<|start|>assistant to=functions.{{ c.name }}<|channel|>commentary json<|message|>" + ARGUMENTS + "<|call|>"
     )
-    + "{% else %}<|start|>{{ m.role }}{{ '<|channel|>final' if m.role == 'assistant' }}<|message|>{{ m.content }}<|end|>"
+    + "{% else %}<|start|>{{ m.role }}{{ '<|channel|>final' if m.role == 'assistant' }}"
+    "<|message|>{{ m.content }}<|end|>"
     "{% endif %}{% endfor %}{% if add_generation_prompt %}<|start|>assistant{% endif %}{# <|constrain|> #}"
 )
 CALLS = [
@@ -172,7 +173,8 @@ def test_reasoning_is_set_apart_also_where_the_prompt_began_it(prompt, text, fie
 def test_without_tools_or_a_field_for_reasoning_a_turn_is_its_text():
     text = '<think>Hm.</think> <tool_call>{"name": "look"}</tool_call> '
     assert read(chats.TAGGED_JSON, text + "<|im_start|>", None) == {"role": "assistant", "content": text}
-    assert read(chats.TAGGED_JSON, text)["content"] == "<think>Hm.</think>"
+    message = read(chats.TAGGED_JSON, text.replace("Hm.", "Use <tool_call>."))
+    assert (message["content"], message["tool_calls"]) == ("<think>Use <tool_call>.</think>", [call("look")])
 
 
 @pytest.mark.parametrize(

@@ -20,6 +20,7 @@ from covey.rollout.turns import (
     MALFORMED,
     MAX_TURN_CHARACTERS,
     REASONING_FORMATS,
+    ReasoningFormat,
     checked_calls,
     read_own_way,
     read_turn,
@@ -82,37 +83,47 @@ class ChatFormat:
         self._parsed[turn] = (_gist(plain), self._as_written(turn, text, message))
         return plain
 
-    def _as_written(self, turn: Segment, text: str, message: Message) -> str:
-        """The content with which the template would come closest to writing the turn again, if it wrote no calls."""
-        reasoning = self.dialect.reasoning
-        if "tool_calls" in message:
-            text = self._unclosed(turn, text)
-            return (
-                text.partition(reasoning.closes)[2].lstrip() if reasoning and "reasoning_content" in message else text
-            )
-        if reasoning and reasoning.lead:  # all its special tokens are the template's to write
-            return self._plain(turn, message["content"])
-        return self._plain(turn, message["content"], only_in=self.dialect.opening + self.dialect.closing)
-
     def _read(self, turn: Segment, text: str, has_tools: bool) -> Message:
         if len(text) > MAX_TURN_CHARACTERS:
             raise ValueError("The turn is too long to read.")
+        whole = self._unclosed(turn, text)
         if self._own_fields and (not has_tools or "tool_calls" in self._own_fields):
             message = read_own_way(self.tokenizer, text, self.contexts.decode(last_ids(turn.parent, _PREFIX_TOKENS)))
-            whole = self._unclosed(turn, text)
             if has_tools or "tool_calls" not in message:  # but with the white space that was sampled
                 return message | ({"content": whole} if whole.strip() == message["content"] else {})
         reasoning = self.dialect.reasoning
         calls = self.dialect.calls if has_tools else None
-        text = self._unclosed(turn, text)
-        if reasoning:
-            before = self.contexts.decode(last_ids(turn.parent, len(reasoning.opens) + 8)).rstrip()
-            text = (reasoning.opens if before.endswith(reasoning.opens) else reasoning.lead) + text
+        thought = self._thought_in(turn, whole) if calls and not reasoning else ""  # which stays in the content
+        text = self._begun(turn, reasoning) + whole if reasoning else whole.removeprefix(thought)
         if calls and calls.closes and turn.ids[-1] not in self.stop_ids:
             last = re.split(calls.opens, text)[1:][-1:]
             if last and not re.search(calls.closes, last[0]):
                 raise ValueError("The turn was ended inside a call.")
-        return read_turn(self.tokenizer, text, reasoning, calls)
+        message = read_turn(self.tokenizer, text, reasoning, calls)
+        return message | {"content": thought + message["content"]}
+
+    def _begun(self, turn: Segment, reasoning: ReasoningFormat) -> str:
+        """What the generation prompt wrote of the turn."""
+        before = self.contexts.decode(last_ids(turn.parent, len(reasoning.opens) + 8))  # with room for white space
+        return reasoning.opens if before.rstrip().endswith(reasoning.opens) else reasoning.lead
+
+    def _thought_in(self, turn: Segment, text: str) -> str:
+        """The start of the text, as far as it is reasoning."""
+        reasoning = self.dialect.reasoning or REASONING_FORMATS[0]
+        is_open = (self._begun(turn, reasoning) + text).lstrip().startswith(reasoning.opens)
+        return "".join(text.partition(reasoning.closes)[:2]) if is_open else ""
+
+    def _as_written(self, turn: Segment, text: str, message: Message) -> str:
+        """The content with which the template would come closest to writing the turn again, if given no calls."""
+        reasoning = self.dialect.reasoning
+        if "tool_calls" in message:
+            text = self._unclosed(turn, text)
+            if reasoning and (thought := self._thought_in(turn, text)):
+                return text.removeprefix(thought).lstrip(None if reasoning.is_padded else "")
+            return text
+        if reasoning and reasoning.lead:  # all its special tokens are the template's to write
+            return self._plain(turn, message["content"])
+        return self._plain(turn, message["content"], only_in=self.dialect.opening + self.dialect.closing)
 
     def _unclosed(self, turn: Segment, text: str) -> str:
         """Without the stop token, unless that is a word of the answer."""
@@ -141,7 +152,7 @@ class ChatFormat:
         schemas = _schemas(tools)
         chat = self.dialect.fitted(messages)
         opening = [] if prompt is None else chat[: len(prompt.content)]
-        self._restore(chat[len(opening) :], sampled, keeps_special_tokens=prompt is not None)
+        self._restore(chat[len(opening) :], sampled, is_own_chat=prompt is not None)
         is_begun = bool(opening) and opening[-1]["role"] == "assistant"
         if is_begun and len(chat) > len(opening):
             chat[len(opening) - 1 : len(opening) + 1] = [self._joined(opening[-1], chat[len(opening)])]
@@ -179,16 +190,23 @@ class ChatFormat:
         except EpisodeError:
             return ""
 
-    def _restore(self, chat: Sequence[Message], sampled: Sequence[Segment], keeps_special_tokens: bool) -> None:
-        """Puts back into the policy's own turns, if they are unchanged, what `parse` took out of their content."""
+    def _restore(self, chat: Sequence[Message], sampled: Sequence[Segment], is_own_chat: bool) -> None:
+        """Puts the policy's unchanged turns back as they were written, which a message cannot always tell.
+
+        is_own_chat: if not, it is an agent's, and gets only what any server would have to put back.
+        """
         turns: dict[str, deque[str]] = defaultdict(deque)
         for segment in sampled:
             if segment in self._parsed:
                 gist, text = self._parsed[segment]
                 turns[gist].append(text)
+        dialect = self.dialect
         for message in chat:
-            is_needed = self.dialect.drops_calls if "tool_calls" in message else keeps_special_tokens
-            if is_needed and message["role"] == "assistant" and (texts := turns.get(_gist(message))):
+            is_wanted = is_own_chat
+            if "tool_calls" in message:
+                is_wanted = dialect.drops_calls or (is_own_chat and dialect.takes_calls_as_text)
+            if is_wanted and message["role"] == "assistant" and (texts := turns.get(_gist(message))):
+                message.pop("tool_calls", None)
                 message["content"] = texts[0]
                 texts.rotate(-1)
 

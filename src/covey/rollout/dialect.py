@@ -81,8 +81,20 @@ class Dialect:
 
     @cached_property
     def shows_results(self) -> bool:
+        return "Sleet" in self._exchange({"tool_calls": [_CALL]})
+
+    @cached_property
+    def takes_calls_as_text(self) -> bool:
+        """Whether it makes the same of a call that is in a message's content."""
+        text = self._turn_with_call(None)
+        if self.calls and (found := re.search(self.calls.opens, text)):
+            text = text[found.start() :]
+        return self._exchange({"content": text}) == self._exchange({"tool_calls": [_CALL]})
+
+    def _exchange(self, turn: Message) -> str:
+        """Twice, as some templates write the first in a way of its own."""
         result = {"role": "tool", "name": "foretell", "content": "Sleet"}
-        return "Sleet" in self._trial(*self.fitted([{"role": "assistant", "tool_calls": [_CALL]}, result]))
+        return self._trial(*self.fitted([{"role": "assistant"} | turn, result] * 2), prompts=True)
 
     @cached_property
     def reasoning(self) -> ReasoningFormat | None:
