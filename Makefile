@@ -23,7 +23,7 @@ lint: install
 test: install
 	$(BIN)/pytest -q -n 2
 
-# TRL, Triton, the sharding engines, a browser (chromium on PATH) and a built wheel.
+# TRL, an agent framework, Triton, the sharding engines, a browser (chromium on PATH) and a built wheel.
 test-slow: install-peers install-deepspeed
 	$(BIN)/pytest -q -m slow
 
@@ -52,7 +52,7 @@ $(FLOORS)/installed: pyproject.toml constraints-floors.txt
 # TRL 1.9 is the last with PPO, so it has a folder of its own.
 install-peers: .venv/peers-installed
 .venv/peers-installed: .venv/installed
-	$(BIN)/pip install --quiet $(PINS) trl liger-kernel triton
+	$(BIN)/pip install --quiet $(PINS) trl liger-kernel triton openai-agents
 	$(BIN)/pip install --quiet --no-deps --upgrade --target .peers/trl-1.9 trl==1.9.0
 	touch $@
 

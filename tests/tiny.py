@@ -134,7 +134,7 @@ def trainer(kind="grpo", folder=None, **options):
     folder = folder or tempfile.mkdtemp(dir=_SCRATCH.name)
     names = ("model", "reward_funcs", "train_dataset", "eval_dataset", "processing_class", "reward_processing_classes")
     names += ("callbacks", "optimizers", "peft_config", "reward_model", "ref_model", "value_model", "tools")
-    names += ("environment", "rollout_func", "advantage_estimator", "objective")
+    names += ("environment", "environment_factory", "agent", "rollout_func", "advantage_estimator", "objective")
     given = {name: options.pop(name) for name in names if name in options}
     given = {"reward_funcs": count_a, "train_dataset": rows(), "processing_class": tokenizer()} | given
     given["model"] = given["model"] if "model" in given else model()

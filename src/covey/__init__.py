@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from covey.config.algorithms import GRPOConfig, PPOConfig, RLOOConfig
     from covey.config.scripts import ModelConfig, ScriptArguments, get_peft_config, get_quantization_config
     from covey.errors import RewardError, TrainingError, UsageError
+    from covey.rollout.endpoint import Endpoint
     from covey.rollout.environments import Environment
     from covey.trainer import GRPOTrainer, PPOTrainer, RLOOTrainer
 
@@ -35,6 +36,7 @@ __version__ = "0.1.0"
 __all__ = [
     "ArgumentParser",
     "DatasetMixtureConfig",
+    "Endpoint",
     "Environment",
     "GRPOConfig",
     "GRPOTrainer",
@@ -67,7 +69,7 @@ __all__ = [
 # Lightest first: a name loads no more than it needs, so that configs and --help do without torch.
 _HOMES = (
     *("errors", "config.algorithms", "config.scripts", "compat.parser", "compat.chats", "compat.mixture"),
-    *("compat.verbosity", "rollout.environments", "compat.model_setup", "trainer"),
+    *("compat.verbosity", "rollout.endpoint", "rollout.environments", "compat.model_setup", "trainer"),
 )
 
 _imports.install()
