@@ -90,6 +90,21 @@ def test_reward_functions_get_the_conversation(tmp_path):
     assert [turn["text"] for turn in logged] == ["ok", "more", "ok", "last", "ok"]
 
 
+def test_a_reward_model_that_reads_ids_gets_the_last_call():
+    records, critic = [], tiny.classifier(pad_token_id=1)
+
+    def solve(endpoint, prompt):
+        records.append(record := Record(0))
+        for chat in (prompt, [user("fed")]):
+            record.keep(ask(endpoint, chat, max_tokens=3, **IDS))
+
+    trainer = agent_trainer(solve, "ppo", reward_model=critic)
+    scores = trainer.score(trainer.sample())
+    last_calls = [record.calls[-1] for record in records]
+    expected = [critic(torch.tensor([context + ids])).logits.item() for context, ids in last_calls]
+    assert sorted(scores) == pytest.approx(sorted(expected), abs=1e-5)
+
+
 def test_what_counts_as_a_reward():
     rewards = [(True, 1), (np.float32(2), 2), (np.bool_(1), 1), (torch.tensor(3), 3), (None, None), (math.nan, None)]
     others = ["1", [1.0], {"reward": 1}, math.inf, 10**400, torch.ones(2), FailedScore("no judge")]
@@ -183,6 +198,14 @@ def test_an_agent_that_falls_over_a_limit_is_unfinished_and_has_not_failed(said)
     assert "the 3 calls that max_tool_calling_iterations allows" in said.text
 
 
+def test_an_answer_that_comes_after_a_refusal_does_not_lift_the_limit():
+    session = Session(lambda call: None, max_tokens=9, max_calls=1)
+    allowed, refused = session.begin(None, b"a"), session.begin(None, b"b")
+    session.settle(refused, refused.future.exception(0))
+    session.settle(allowed, server.Answer([], None, []))
+    assert session.is_out_of_room
+
+
 def test_an_agent_may_recover_from_too_long_a_chat():
     def solve(endpoint, prompt):
         code = refusal(endpoint, [user("a" * 509)]).code
@@ -198,13 +221,14 @@ def test_an_agent_may_recover_from_too_long_a_chat():
 
 
 def test_an_agent_that_never_returns_has_failed():
-    over, cancelled = threading.Event(), threading.Event()
+    over, began, cancelled = (threading.Event() for _ in range(3))
 
     def pester(endpoint):
         while refusal(endpoint, [user("a" * 509)]).status_code == 400:
             over.wait(0.02)
 
     async def dream(endpoint):
+        began.set()
         try:
             await asyncio.Event().wait()
         finally:
@@ -213,7 +237,7 @@ def test_an_agent_that_never_returns_has_failed():
     try:
         for agent in (answering(over.wait), pester, dream):
             assert "tool_timeout" in trace_of(agent, tool_timeout=0.2).failure
-        assert cancelled.wait(60)
+        assert not began.is_set() or cancelled.wait(60)
         for agent in (answering_async(over.wait), dream):  # the second never begins, as the first holds the loop
             assert "tool_timeout" in trace_of(agent, tool_timeout=0.2).failure
     finally:
@@ -231,6 +255,23 @@ def test_nothing_times_out_while_coveys_loop_stands_still(monkeypatch):
 
     response, trace = play(solve, tool_timeout=2, before_requests=stand_still)
     assert response.choices[0].message.content == "ok" and trace.failure is None
+
+
+def test_episodes_outlast_updates_when_sampling_runs_ahead():
+    updated, waited = threading.Event(), []
+
+    def solve(endpoint, prompt, number):
+        ask(endpoint, prompt)
+        if number == 1:  # the second rollout's
+            waited.append(updated.wait(60))
+        return float(ask(endpoint, prompt).choices[0].message.content == "ok")
+
+    callback = tiny.on("on_step_end", lambda **_: updated.set())
+    options = {"max_staleness": 1, "max_steps": 2, "per_device_train_batch_size": 4, "shuffle_dataset": False}
+    trainer = agent_trainer(solve, **saying("o", "k"), callbacks=[callback], **options)
+    trainer.train()
+    assert waited == [True] * 4
+    assert [(line["reward"], line["staleness/max"]) for line in trainer.state.log_history[:2]] == [(1, 0), (1, 1)]
 
 
 def test_an_abandoned_call_is_withdrawn_and_does_not_count():

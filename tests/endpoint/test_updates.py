@@ -72,6 +72,14 @@ def test_grpo(family, options):
     assert_is_grpos_update(*outcome, records)
 
 
+def test_a_loop_by_hand_keeps_the_branches():
+    records, model = [], tiny.model()
+    start, reference = copy.deepcopy(model), tiny.nudged(model)
+    trainer = agent_trainer(wandering(records), model=model, ref_model=copy.deepcopy(reference), beta=0.1)
+    trainer.update(trainer.sample())
+    assert_is_grpos_update(trainer, start, reference, records)
+
+
 def test_calls_side_by_side_each_draw_their_own_tokens():
     records = []
 

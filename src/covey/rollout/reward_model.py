@@ -85,7 +85,8 @@ class RewardModel:
 
     def _encode(self, prompt: Prompt, trace: Trace, reads_ids: bool) -> list[int]:
         """Too long a text loses its start, but for an opening special token, since the completion is what is judged."""
-        ids = prompt.ids + trace.ids
+        *earlier, last = trace.branches()  # they are no one text, so only the last is read
+        ids = list(last.ids) if earlier else prompt.ids + trace.ids
         kept = 0
         if not reads_ids:
             text, marked = self._text(prompt, trace)

@@ -66,7 +66,8 @@ class EndpointAgent:
             await answerer.close()
             episode.segments, episode.turns = transcript(session.answers)
         reward = self._reward(returned, session)
-        episode.finished = not (session.no_room or any(choice.is_cut_off for choice in session.answers[-1].choices))
+        is_cut_off = any(choice.is_cut_off for choice in session.answers[-1].choices)
+        episode.finished = not (is_cut_off or session.is_out_of_room)
         trace = episode.trace({"turns/mean": len(session.answers)}, {AGENT: reward})
         return replace(trace, content=session.answers[0].messages)
 
@@ -159,7 +160,7 @@ class EndpointAgent:
     def _reward(self, returned: Any, session: Session) -> float | None:
         if isinstance(returned, _Raised):
             cause = f"The agent raised {cause_of(returned.error)}"
-            if not (session.no_room and session.answers):
+            if not (session.is_out_of_room and session.answers):
                 raise EpisodeError(cause) from returned.error
             message = "An episode that meets a limit is unfinished. To give it a reward, catch the error in the agent."
             warn_once(self.said, "agent with no room", f"{message} {cause}")

@@ -14,7 +14,7 @@ from covey.generate.protocol import Key, Request
 from covey.generate.text import StopStrings, decoded
 from covey.rollout.agents import Episode
 from covey.rollout.chat import ChatFormat
-from covey.rollout.endpoint.request import ChatRequest, NoRoom, Refusal
+from covey.rollout.endpoint.request import ChatRequest, Refusal, TooLong
 from covey.rollout.endpoint.response import Answer, Choice
 from covey.rollout.endpoint.session import Call
 from covey.trace import Ids, Message, Segment
@@ -102,7 +102,7 @@ class Answerer:
             message = (
                 f"This model's maximum context length is {self._context} tokens. The messages have {len(context)}."
             )
-            raise NoRoom(message, "context_length_exceeded", "messages")
+            raise TooLong(message, "context_length_exceeded", "messages")
         return min(call.room, self._context - len(context)) if self._context else call.room
 
     def _requests(self, call: Call, context: Segment, ids: Ids, room: int) -> list[Request]:

@@ -28,8 +28,8 @@ class Refusal(Exception):
         self.body = {"error": {"message": message, "type": kind, "param": param, "code": code}}
 
 
-class NoRoom(Refusal):
-    """The episode has met one of the run's limits."""
+class TooLong(Refusal):
+    """The messages leave the model no room to answer."""
 
 
 def wrong_key() -> Refusal:

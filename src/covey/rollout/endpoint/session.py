@@ -8,7 +8,7 @@ from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from covey.rollout.endpoint.request import ChatRequest, NoRoom, Refusal, wrong_key
+from covey.rollout.endpoint.request import ChatRequest, Refusal, TooLong, wrong_key
 from covey.rollout.endpoint.response import Answer
 
 
@@ -72,7 +72,8 @@ class Session:
     def __init__(self, start: Callable[[Call], object], max_tokens: int, max_calls: int | None) -> None:
         self.answers: list[Answer] = []  # in the order that they were sent
         self.silence = Silence()
-        self.no_room: NoRoom | None = None  # unless a call has been answered since
+        self._met_limit = False  # one on the whole episode
+        self._chat_was_too_long = False  # and no call has been answered since
         self._start = start
         self._max_tokens = max_tokens
         self._max_calls = max_calls
@@ -81,6 +82,11 @@ class Session:
         self._under_way: set[Call] = set()
         self._sent: dict[bytes, Answer] = {}  # the last for each body
         self._abandoned: Counter[bytes] = Counter()
+
+    @property
+    def is_out_of_room(self) -> bool:
+        """Whether the agent has been refused for lack of room, and has not got round that."""
+        return self._met_limit or self._chat_was_too_long
 
     def answer_to_repeat(self, digest: bytes) -> Answer | None:
         """For a client's retry. If the attempt before it was answered after all, that answer got lost on its way."""
@@ -98,7 +104,8 @@ class Session:
                 request, digest, self._max_tokens - sum(each.sampled for each in self.answers), (*self.answers,)
             )
             if limit := self._limit_met(call):
-                call.end(NoRoom(f"The episode has {limit}.", "episode_limit_exceeded"))
+                self._met_limit = True
+                call.end(Refusal(f"The episode has {limit}.", "episode_limit_exceeded"))
             else:
                 self._start(call)
             self._under_way.add(call)
@@ -119,9 +126,9 @@ class Session:
             if self._is_open and isinstance(outcome, Answer):
                 self.answers.append(outcome)
                 self._sent[call.digest] = outcome
-                self.no_room = None
-            elif self._is_open and isinstance(outcome, NoRoom):
-                self.no_room = outcome
+                self._chat_was_too_long = False
+            elif self._is_open and isinstance(outcome, TooLong):
+                self._chat_was_too_long = True
             elif self._is_open and outcome is None:
                 self._abandoned[call.digest] += 1
                 call.future.cancel()
