@@ -55,7 +55,7 @@ class Dialect:
 
     def _trial(self, *turns: Message, tools: Sequence[Any] | None = (_TOOL,), prompts: bool = False) -> str:
         try:
-            return self.render([QUESTION, *turns], tools, add_generation_prompt=prompts)
+            return self.render([QUESTION, *turns], tools, add_generation_prompt=prompts, continue_final_message=False)
         except Exception:  # a template is a program, and may raise anything
             return ""
 
