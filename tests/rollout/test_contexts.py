@@ -307,3 +307,9 @@ def test_a_turn_with_calls_stays_as_it_was_written_unless_an_agent_sends_it(temp
         turn, context = game.play(f"{begun}Hm.\n</think>\n\n{text}{END}", reply={"role": "tool", "content": "5"})
         assert game.messages[-2]["tool_calls"][0] == call("look") and context.parent is turn
     assert game.chat.context(game.messages, [look], game.episode.segments).path() == game.templates_ids()
+
+
+def test_an_end_marker_that_is_no_stop_token_stays_inside_a_turn():
+    game = Game(chat_format(chatml(), ["ok"]))
+    turn, context = game.play("s", END, "o ", "ok")
+    assert context.parent is turn and game.text(context.ids) == END + REPLY

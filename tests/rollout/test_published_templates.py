@@ -50,7 +50,9 @@ def as_sampled(game, message):
 
 def assert_follows_the_template(game, context):
     dialect = game.chat.dialect
-    text = dialect.render(dialect.fitted(game.messages), game.tools, add_generation_prompt=True)
+    # The space that some templates put before a turn is sampled with it, and is not to be written twice.
+    messages = [message | {"content": message["content"].removeprefix(" ")} for message in game.messages]
+    text = dialect.render(dialect.fitted(messages), game.tools, add_generation_prompt=True)
     assert game.text(context.path()) == text
     assert list(context.ids) == game.chat.encode(text)[-len(context.ids) :]
 

@@ -123,7 +123,10 @@ class ChatFormat:
             return text
         if reasoning and reasoning.lead:  # all its special tokens are the template's to write
             return self._plain(turn, message["content"])
-        return self._plain(turn, message["content"], only_in=self.dialect.opening + self.dialect.closing)
+        content: str = message["content"].removeprefix(self.dialect.opening)
+        closing = self.dialect.closing  # of which the policy may have written a part, up to a special token
+        parts = [closing[: closing.find(each) + len(each)] for each in self._specials_in(turn) if each in closing]
+        return content.removesuffix(max(filter(content.endswith, parts), key=len, default=""))
 
     def _unclosed(self, turn: Segment, text: str) -> str:
         """Without the stop token, unless that is a word of the answer."""
@@ -133,13 +136,15 @@ class ChatFormat:
         is_marker = turn.ids[-1] in self.special_texts or self.dialect.closing.rstrip() == stop.rstrip() != ""
         return text.removesuffix(stop) if is_marker else text
 
-    def _plain(self, turn: Segment, text: str, only_in: str | None = None) -> str:
+    def _plain(self, turn: Segment, text: str) -> str:
         """Without the special tokens that the policy wrote, but for those that set its reasoning apart."""
-        for token in sorted(self.special_texts.keys() & set(turn.ids)):
-            special = self.special_texts[token]
-            if special not in _REASONING_TAGS and (only_in is None or special in only_in):
+        for special in self._specials_in(turn):
+            if special not in _REASONING_TAGS:
                 text = text.replace(special, "")
         return text
+
+    def _specials_in(self, turn: Segment) -> list[str]:
+        return [self.special_texts[token] for token in sorted(self.special_texts.keys() & set(turn.ids))]
 
     def context(
         self, messages: Sequence[Message], tools: Tools, sampled: Sequence[Segment], prompt: Prompt | None = None
