@@ -1,8 +1,10 @@
 """What a trainer is given beside its config."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
+
+Kept = TypeVar("Kept")
 
 
 def listed(value: Any) -> list[Any]:
@@ -37,3 +39,20 @@ class Arguments:
     advantage_estimator: Callable[..., Any] | None = None
     objective: Callable[..., Any] | None = None
     trainer_class: type | None = None  # if it is the user's own
+    _kept: dict[tuple[Any, int], Any] = field(default_factory=dict, repr=False, compare=False)
+
+    @property
+    def factories(self) -> dict[Any, Any]:
+        """By name. A lone one has the name None."""
+        factory = self.environment_factory
+        return dict(factory) if isinstance(factory, Mapping) else {} if factory is None else {None: factory}
+
+    @property
+    def has_turns(self) -> bool:
+        return bool(self.tools or self.environment or self.factories or self.agent)
+
+    def kept(self, kind: Callable[[Any], Kept], function: Any) -> Kept:
+        """`kind(function)`, made once. It outlasts the edits after which a run's parts are made again."""
+        if (kind, id(function)) not in self._kept:
+            self._kept[kind, id(function)] = kind(function), function
+        return self._kept[kind, id(function)][0]

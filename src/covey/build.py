@@ -17,7 +17,6 @@ from covey.arguments import Arguments, listed
 from covey.config.common import TrainerConfig
 from covey.config.fields import edited, fixed_options, snapshot
 from covey.console import set_level
-from covey.data.rows import open_rows
 from covey.errors import UsageError
 from covey.footprint import Setup
 from covey.learn.schedule import Schedule
@@ -40,7 +39,7 @@ from covey.wiring import edits, learning
 from covey.wiring.checks import check, checked_config, completed, in_use, tell_of_unused, with_a_tokenizer_each
 from covey.wiring.footprint import planned_setup
 from covey.wiring.models import loader_of, network_of, place_reference, set_quantised_types, widen_to_sync
-from covey.wiring.prompts import Datasets
+from covey.wiring.prompts import Datasets, training_rows
 from covey.wiring.provenance import Provenance, model_settings
 from covey.wiring.rollouts import sampler_of, scorer_of
 
@@ -74,7 +73,7 @@ class Builder:
         check(args, given)
         tell_of_unused(args, given)
         self.trackers = trackers(listed(args.report_to), args.logging_dir)
-        self.rows = _rows_of(args, given)
+        self.rows = training_rows(args, given)
 
         world = world_of(args.use_cpu, args.ddp_backend, args.ddp_timeout)
         plan = learning.plan_of(args, algorithm, world.size)
@@ -258,7 +257,7 @@ class Builder:
             run.drop_ahead()
         if args.sync_ref_model and self.frozen is not None:
             widen_to_sync(engine, self.frozen, self.narrowed, self.reference_masters)
-        rows = _rows_of(args, given) if changed & {"train_dataset", "prompt_column"} else self.rows
+        rows = training_rows(args, given) if changed & {"train_dataset", "prompt_column"} else self.rows
         datasets = self._datasets(args, given, rows) if changed & edits.OF_THE_PROMPTS else self.datasets
         plan = learning.plan_of(args, self.algorithm, engine.world.size) if changed & edits.OF_THE_PLAN else run.plan
         if datasets.train and run.prompts and "train_dataset" not in changed:
@@ -321,7 +320,3 @@ class Builder:
             values = self.args.to_dict()
             record.edits |= {name: values[name] for name in changed & {*before, *record.length, *edits.OF_THE_PLAN}}
             run.world.on_main(lambda: describe(run, folder))
-
-
-def _rows_of(args: TrainerConfig, given: Arguments) -> Any:
-    return None if given.train_dataset is None else open_rows(given.train_dataset, prompt_column=args.prompt_column)

@@ -2,12 +2,24 @@
 
 import functools
 import inspect
+import os
+import sysconfig
+import traceback
 from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 from covey.console import warn_once
 
 _BY_KEYWORD = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
+_NOT_THE_USERS = (os.path.dirname(__file__), *map(sysconfig.get_path, ("stdlib", "purelib", "platlib")), "<")
+
+
+def cause_of(error: BaseException) -> str:
+    """One line with its type, its message, and the last place in the user's own code that it passed."""
+    places = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_tb(error.__traceback__)]
+    places = [place for place in places if not place[0].startswith(_NOT_THE_USERS)] or places
+    where = " ({}, line {})".format(*places[-1]) if places else ""
+    return f"{type(error).__name__}: {' '.join(str(error).split()):.500}{where}"
 
 
 def _is_torch_module(function: Any) -> bool:

@@ -42,7 +42,12 @@ def spelt(value: Any, depth: int = _DEPTH) -> str:
 
 def code_digest(function: Any) -> str:
     """Of what a function, a class or a callable object computes: its code, its settings and its module's helpers."""
-    return f"{PYTHON}:{digest(' '.join(_parts(function, seen=set())))}"
+    return f"{PYTHON}:{digest(code_text(function))}"
+
+
+def code_text(function: Any) -> str:
+    """What `code_digest` digests. An instruction is its name and then its argument, as in LOAD_GLOBAL'print'."""
+    return " ".join(_parts(function, seen=set()))
 
 
 def _parts(thing: Any, seen: set[int]) -> Iterator[str]:

@@ -113,7 +113,14 @@ CHANGES = {
 # Rounding is all that these change, so they are held to the type that the layers compute in.
 PRECISIONS = {"bf16": torch.bfloat16, "fp16": torch.float16}
 # These need tools, tied rewards, an outside sampler or experts, and have tests of their own.
-ELSEWHERE = ("dynamic_sampling", "max_tool_calling_iterations", "use_vllm", "vllm_importance_sampling", "router_aux")
+ELSEWHERE = (
+    "dynamic_sampling",
+    "max_tool_calling_iterations",
+    "max_turn_length",
+    "use_vllm",
+    "vllm_importance_sampling",
+    "router_aux",
+)
 
 
 def length(completion_ids):

@@ -122,3 +122,14 @@ def test_a_local_file_loads_no_heavy_library(tmp_path):
         "print({'torch', 'datasets', 'transformers'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, text=True) == "set()\n"
+
+
+def test_an_index_comes_before_any_iterator():
+    class OwnIterator(Indexed):
+        def __iter__(self):
+            return self
+
+        def __next__(self):
+            raise AssertionError("it was iterated")
+
+    assert contents(open_rows(OwnIterator())) == ROWS

@@ -130,3 +130,18 @@ def test_the_fingerprint_follows_the_prompts_and_their_order():
         == make(["a b", "c"], chat_template_kwargs={"date": "tomorrow"}).fingerprint
         != make(["a b", "c"], as_chat=True).fingerprint
     )
+
+
+@pytest.mark.parametrize("shuffle", [False, True])
+def test_a_stream_is_read_ahead_only_to_be_shuffled_and_that_is_said(shuffle, said):
+    level = "a"
+
+    class Curriculum:
+        def __iter__(self):
+            return ({"prompt": level} for _ in itertools.count())
+
+    prompts = PromptStream(open_rows(Curriculum()), PromptEncoder(tokenizer(), context=None), shuffle=shuffle, seed=0)
+    prompts.take(1)
+    level = "b"
+    assert prompts.take(1)[0].content == ("a" if shuffle else "b")
+    assert ("shuffle_dataset=False" in said.text) == shuffle

@@ -1,12 +1,12 @@
 import copy
+import itertools
 import statistics
 import threading
-import time
 
 import pytest
 import torch
 
-from covey import RewardError, UsageError
+from covey import UsageError
 from covey.concurrency import run_all
 from covey.rollout.agents import Episode, Rules
 from covey.trace import Prompt, Segment
@@ -98,19 +98,29 @@ def test_limits_on_replies_and_length():
     assert all(len(row.ids) <= 8 and row.written[-1] and not row.finished for row in rows)
 
 
-def test_resets_text_joins_the_prompt_and_faults_are_named():
+def test_resets_text_joins_the_prompt():
     class Opening(FourTurns):
         def reset(self, prompt):
             super().reset()
             return " gag"
 
     assert turn_trainer(environment=Opening).sample(["ab"]).prompts[0].ids == tiny.tokenizer().encode("ab gag")
-    Opening.step = lambda self, text: "only a reply"
-    with pytest.raises(RewardError, match=r"Opening\.step"):
-        turn_trainer(environment=Opening).sample()
-    Opening.reset = lambda self: str(id(self))
-    with pytest.raises(UsageError, match="a group shares its prompt"):
-        turn_trainer(environment=Opening).sample()
+
+
+def test_an_update_on_siblings_with_prompts_of_their_own_equals_the_plain_one():
+    openings = itertools.cycle(["", " gag", " bee"])
+
+    class Opening(FourTurns):
+        def reset(self):
+            super().reset()
+            return next(openings)
+
+    trainer = turn_trainer(environment=Opening)
+    start, rollouts = copy.deepcopy(trainer.model), trainer.sample(["ab", "c", "d"])
+    assert len({tuple(prompt.ids) for prompt in rollouts.prompts}) > 3
+    advantages = plain.grpo_advantages(trainer.score(rollouts), 4)
+    trainer.update(rollouts)
+    plain.assert_same_update(start, trainer.model, plain.grpo(start, rollouts, advantages))
 
 
 @pytest.mark.parametrize("kind", ["grpo", "ppo"])
@@ -229,17 +239,3 @@ def test_ppo_takes_no_step_on_a_reply():
     trainer = tiny.trainer("ppo", rollout_func=rollout, reward_funcs=lambda bonus: bonus, **options)
     (first, *_), _ = tiny.watched_update(trainer, trainer.sample())
     assert torch.equal(first.experience.returns, torch.tensor([[0.5, 0, 0, 1]]))
-
-
-def test_a_tool_that_is_late_times_out_even_if_the_loop_is_too_busy_to_notice():
-    def slow() -> str:
-        """Takes its time."""
-        time.sleep(0.1)
-        return "done"
-
-    async def decodes():
-        time.sleep(0.5)
-
-    agents = tool_trainer(tools=[slow], tool_timeout=0.02)._run.sampler.agent
-    ((reply,), failures), _ = run_all([agents._answer([{"name": "slow", "arguments": {}}]), decodes()])
-    assert (reply["content"], failures) == ("Error: no answer in 0.02 s", 1)

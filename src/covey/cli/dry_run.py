@@ -8,6 +8,7 @@ import torch
 
 from covey.cli.footprint import can_run, table, verdict
 from covey.console import is_main_process, printable
+from covey.errors import UsageError
 from covey.footprint import Setup
 from covey.rollout.rewards import Rewards
 from covey.run.banner import opening_lines
@@ -16,6 +17,7 @@ from covey.run.metrics import group_records
 from covey.run.opening import start_schedule
 from covey.run.run import Run
 from covey.run.terminal import completion_rows, show_completions
+from covey.trace import prompts_of
 
 _PERCENTILES = {"shortest": 0, "median": 50, "90%": 90, "99%": 99, "longest": 100}
 
@@ -69,6 +71,10 @@ def _show_one_group(run: Run) -> None:
         run.tokenizer.decode(prompts[0].ids),
     )
     groups, _ = sample_and_score(run, prompts[:1], plan.group_size)
+    if (played := prompts_of(groups)[0].ids) != prompts[0].ids:
+        _show("As its first episode began:", run.tokenizer.decode(played))
     rewards = Rewards(groups, run.reward_rule)
+    if rewards.failed.all():
+        raise UsageError(f"Every episode of the first group failed: {rewards.causes[0]}")
     show_completions("Its group", completion_rows(group_records(groups, rewards)))
     _show(*(f"{name}: {value:.4g}" for name, value in rewards.metrics().items()))

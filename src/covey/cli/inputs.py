@@ -1,9 +1,11 @@
-"""What the training and evaluation commands share: from flags to a trainer's model and rewards."""
+"""What the training and evaluation commands share: from flags to a trainer's model, rewards and environment."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from covey.arguments import listed
 from covey.cli import policy
 from covey.config.common import TrainerConfig
 from covey.config.fields import option
@@ -17,6 +19,10 @@ class Inputs(ScriptArguments):
     reward_funcs: list[str] | None = option(None, "Each a built-in, module:function, file.py:function or a model.")
     reward_model_name_or_path: str | None = option(None, "The same as reward_model_path.")
     eval_dataset_name: str | None = option(None, "Held-out prompts; by default the dataset's test split.")
+    tools: list[str] | None = option(None, "Each file.py:name or module:name, of a function or a list of them.")
+    environment: str | None = option(None, "A class with reset and step, as file.py:name or module:name.")
+    environment_factory: str | None = option(None, "A class whose methods are tools, or a dict of them, likewise.")
+    agent: str | None = option(None, "A function that plays an episode through an endpoint, likewise.")
 
 
 def check(inputs: Inputs, model: ModelConfig, args: TrainerConfig, has_prompts: bool) -> None:
@@ -29,7 +35,13 @@ def check(inputs: Inputs, model: ModelConfig, args: TrainerConfig, has_prompts: 
     needs = {
         "--model_name_or_path": model.model_name_or_path or args.sft_model_path,
         "--dataset_name": has_prompts,
-        "--reward_funcs or --reward_model_path": inputs.reward_funcs or args.reward_model_path,
+        "--reward_funcs or --reward_model_path": (
+            inputs.reward_funcs
+            or args.reward_model_path
+            or inputs.environment
+            or inputs.environment_factory
+            or inputs.agent
+        ),
     }
     if missing := [flag for flag, value in needs.items() if not value]:
         raise UsageError(f"Give {', and '.join(missing)}.")
@@ -49,6 +61,15 @@ def _reward(spec: str) -> Any:
     return spec if names_a_model else resolve(spec)
 
 
+def _multi_turn(inputs: Inputs) -> dict[str, Any]:
+    from covey.rewards._lookup import find
+
+    tools = [tool for spec in inputs.tools or () for tool in listed(find(spec, "--tools", (list, tuple)))]
+    several = {"environment": (), "environment_factory": (Mapping,), "agent": ()}
+    named = {name: find(spec, f"--{name}", several[name]) for name in several if (spec := getattr(inputs, name))}
+    return {"tools": tools or None} | named
+
+
 def trainer_arguments(inputs: Inputs, model: ModelConfig, args: TrainerConfig, named: set[str]) -> dict[str, Any]:
     """named: the options that the user gave."""
     rewards = [_reward(spec) for spec in inputs.reward_funcs or ()]
@@ -60,4 +81,5 @@ def trainer_arguments(inputs: Inputs, model: ModelConfig, args: TrainerConfig, n
         "args": args,
         "peft_config": None if policy.adapter_folder(model, args) else get_peft_config(model),
         "quantization_config": get_quantization_config(model),
+        **_multi_turn(inputs),
     }

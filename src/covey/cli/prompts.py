@@ -63,13 +63,19 @@ class Source:
         """name: None for the mixture. role: train or test."""
         from covey.data.rows import load_split, open_rows
 
+        reading: dict[str, Any] = {
+            "prompt_column": self.prompt_column,
+            "needs_prompts": not self.inputs.environment_factory,
+        }
         if not name:
+            if not self.mixture.datasets:
+                raise UsageError("There are no held-out prompts. Give --eval_dataset_name.")
             if split not in self._mixed:
                 raise UsageError(
                     f"The mixture has no split {split!r}. It has train, and with test_split_size also test. "
                     "To choose a dataset's split, give its entry a `split:`."
                 )
-            return open_rows(self._mixed[split], prompt_column=self.prompt_column, name=f"the mixture ({split})")
+            return open_rows(self._mixed[split], name=f"the mixture ({split})", **reading)
         if split not in ("train", "test") and (_is_file(name) or (Path(name).expanduser() / "state.json").is_file()):
             raise UsageError(f"{name} is a single split, so --dataset_{role}_split {split} would do nothing.")
         return load_split(
@@ -77,7 +83,7 @@ class Source:
             config=self.inputs.dataset_config,
             split=split,
             streaming=self.inputs.dataset_streaming,
-            prompt_column=self.prompt_column,
+            **reading,
         )
 
 

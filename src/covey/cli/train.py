@@ -1,5 +1,6 @@
 """`covey grpo`, `covey rloo` and `covey ppo`."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -30,18 +31,23 @@ def run(command: str, words: list[str]) -> None:
     )
     given, mixture, model, args = parser.parse_args_and_config(words)
     named = parser.from_flags | parser.from_recipe
-    inputs.check(given, model, args, has_prompts=bool(given.dataset_name or mixture.datasets))
+    has_rows = bool(given.dataset_name or mixture.datasets)
+    inputs.check(given, model, args, has_prompts=has_rows or bool(given.environment_factory))
     policy.check(model, args, named)
     if "use_peft" in named and not model.use_peft and (adapter := policy.adapter_folder(model, args)):
         raise UsageError(f"use_peft is off, but {adapter} is an adapter. Drop it, or merge the adapter into its base.")
     source = prompts.Source(given, mixture, args.prompt_column)
-    train = source.for_training()
+    train = source.for_training() if has_rows else None
     evaluates = given.eval_dataset_name or mixture.test_split_size or args.eval_strategy != "no" or args.eval_on_start
     held_out = source.held_out() if evaluates else None
     if given.sanity_check:
-        train = train.head(1000)
+        train = train and train.head(1000)
         held_out = held_out and held_out.head(1000)
     arguments = inputs.trainer_arguments(given, model, args, named)
+    if not has_rows and isinstance(arguments["environment_factory"], Mapping):
+        raise UsageError("Give --dataset_name, with an `environment` column that picks each row's factory.")
+    if not has_rows and (unused := named & {"dataset_train_split", "sanity_check"}):
+        raise UsageError(f"With no dataset, {policy.as_flags(unused)} would do nothing.")
 
     from covey.run.folder import RunFolder
 

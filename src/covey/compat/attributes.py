@@ -1,7 +1,7 @@
 """The attributes that TRL's trainers have. They are plain ones, and what a script assigns to them is read back."""
 
 import copy
-from collections.abc import Sized
+from collections.abc import Mapping, Sized
 from typing import Any
 
 import torch
@@ -38,6 +38,7 @@ _FIXED = {
     "state": "Set its fields, or resume from a checkpoint",
     "callback_handler": "Use add_callback and remove_callback",
     "reward_func_names": "Set each function's __name__",
+    "environment_factories": "Assign environment_factory",
     "aux_loss_enabled": "Set router_aux_loss_coef",
     "eos_token_ids": "Set stop_token_id, or eos_token_id in generation_kwargs",
 }
@@ -103,6 +104,7 @@ def _from_the_run(run: Run, config: TrainerConfig, given: Arguments) -> dict[str
         "lr_scheduler": run.schedule.scheduler,
         "callback_handler": run.callbacks.handler,
         "tools": list(given.tools or ()),
+        "environment_factories": given.factories or None,
         "reward_funcs": [source.model if isinstance(source, RewardModel) else source for source in sources.values()],
         "reward_processing_classes": [
             x.processing_class if isinstance(x, RewardModel) else None for x in sources.values()
@@ -152,6 +154,8 @@ def _mark(name: str, value: Any) -> Any:
     if name.endswith("dataset"):
         is_listed = isinstance(value, Sized) and hasattr(value, "__getitem__") and not hasattr(value, "set_epoch")
         return id(value), len(value) if is_listed else None
+    if name.startswith("environment_factor") and isinstance(value, Mapping):
+        return {key: id(factory) for key, factory in value.items()}
     if isinstance(value, list | tuple | torch.Tensor):
         return [_mark(name, item) for item in (value.tolist() if isinstance(value, torch.Tensor) else value)]
     return id(value)

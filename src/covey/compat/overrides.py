@@ -15,7 +15,7 @@ _INSTEAD = {
     "pass rollout_func= or advantage_estimator=, or override sample()": """
         _generate_and_score_completions _generate _generate_single_turn _tokenize_prompts _prepare_inputs
         _prepare_input _move_model_to_vllm vllm_generation""",
-    "pass tools= or environment=": "_tool_call_loop _get_tool_suffix_ids environment_factory environment_factories",
+    "pass tools=, environment= or environment_factory=": "_tool_call_loop _get_tool_suffix_ids",
     "pass reward_funcs=, which can call log_metric and log_extra, or override score()": """
         _calculate_rewards _log_metric _log_completion_extra compute_metrics preprocess_logits_for_metrics""",
     "pass optimizers=(optimizer, scheduler), or set the config's optim and lr_scheduler_type": """

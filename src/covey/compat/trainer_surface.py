@@ -42,6 +42,15 @@ class TrainerSurface:
         named = self.args.hub_model_id if assigned == self._run.output.hub_model_id else assigned
         return named or self._output_dir.resolve().name
 
+    @property
+    def environments(self) -> list[Any] | None:
+        """Under `environment_factory`, the instances of the latest rollout: one for each completion on this process."""
+        return vars(self).get("environments", getattr(self._run.sampler.agent, "environments", None))
+
+    @environments.setter
+    def environments(self, own: Any) -> None:  # a subclass may have its own use for the word
+        vars(self)["environments"] = own
+
     # Processes
 
     @functools.cached_property

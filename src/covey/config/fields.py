@@ -219,6 +219,11 @@ def snapshot(config: Config) -> Config:
     return twin
 
 
+def is_left_unset(config: Options, name: str) -> bool:
+    """For a float: whether it is still the default's very object, and not an equal number that the user gave."""
+    return getattr(config, name) is _options(type(config))[name].default
+
+
 def edited(before: Options, after: Options) -> list[str]:
     """The options that differ."""
     return [name for name in _options(type(before)) if getattr(before, name) != getattr(after, name)]

@@ -12,7 +12,16 @@ from covey.data.templates import rendered
 from covey.errors import UsageError
 from covey.trace import Message, Prompt
 
+ROUTING_COLUMN = "environment"  # picks a row's factory, and so its tools
 _BATCH_CHARACTERS = 200_000
+
+
+class _Unwritten(str):
+    """The empty text that stands in for a prompt which its row lacks."""
+
+
+def is_unwritten(content: str | list[Message]) -> bool:
+    return not isinstance(content, str) and isinstance(content[-1].get("content"), _Unwritten)
 
 
 @dataclass
@@ -22,7 +31,11 @@ class Encoded:
 
 
 class PromptEncoder:
-    """Turns rows into prompts. A prompt's `content` stays whole when its ids are cut."""
+    """Turns rows into prompts. A prompt's `content` stays whole when its ids are cut.
+
+    tools: for every row, or for each value of ROUTING_COLUMN.
+    may_be_blank: an environment will add to the prompts, so they may be empty or missing.
+    """
 
     def __init__(
         self,
@@ -34,7 +47,8 @@ class PromptEncoder:
         chat_template_kwargs: dict[str, Any] | None = None,
         as_chat: bool = False,
         system_prompt: str | None = None,
-        tools: Sequence[Any] | None = None,
+        tools: Sequence[Any] | Mapping[Any, Sequence[Any]] | None = None,
+        may_be_blank: bool = False,
     ) -> None:
         if overlong_prompts not in ("error", "skip"):
             raise UsageError(f"overlong_prompts is {overlong_prompts!r}. Use 'error' or 'skip'.")
@@ -46,7 +60,9 @@ class PromptEncoder:
         self.skip = overlong_prompts == "skip"
         self.as_chat = as_chat or system_prompt is not None
         self.system_prompt = system_prompt
-        self.template_kwargs = {**({"tools": list(tools)} if tools else {}), **(chat_template_kwargs or {})}
+        self.tools = tools
+        self.may_be_blank = may_be_blank
+        self.template_kwargs = dict(chat_template_kwargs or {})
         self._vocabulary = len(tokenizer)
         # Only what the tokenizer puts before a text is wanted: an EOS after it would end the prompt.
         marked = tokenizer("a", return_special_tokens_mask=True)
@@ -77,23 +93,41 @@ class PromptEncoder:
         content = columns.pop("prompt", None)
         if any(_is_image(columns.get(name)) for name in ("image", "images")):
             raise UsageError(f"{where} has an image column, but Covey trains on text only. Remove the column.")
+        tools = self._tools_for(columns, where)
         if content is None and columns.get("input_ids") is not None:
             ids = self._given_ids(columns.pop("input_ids"), columns.pop("attention_mask", None), where)
             return Prompt(ids, self.tokenizer.decode(ids, skip_special_tokens=True), columns), ""
         if content is None or (isinstance(content, (str, list, tuple)) and not content):
-            raise UsageError(f"{where} has an empty prompt. Fill it in, or delete the row.")
+            if not self.may_be_blank:
+                raise UsageError(f"{where} has an empty prompt. Fill it in, or delete the row.")
+            content = [{"role": "user", "content": _Unwritten()}]
         if isinstance(content, str) and self.as_chat:
             content = [{"role": "user", "content": content}]
         if not isinstance(content, str):
-            content = checked_messages(content, where)
+            content = self._checked(content, where)
             if self.system_prompt is not None and content[0]["role"] not in ("system", "developer"):
                 content.insert(0, {"role": "system", "content": self.system_prompt})
-        text = content if isinstance(content, str) else self._render(content, where)
+        text = content if isinstance(content, str) else self._render(content, where, tools)
         try:
             text.encode()
         except UnicodeEncodeError as error:
             raise UsageError(f"{where} holds half a character, {text[error.start]!a}. Remove it.") from error
         return Prompt([], content, columns), text
+
+    def _checked(self, chat: Any, where: str) -> list[Message]:
+        if self.may_be_blank and isinstance(chat, list | tuple):
+            return checked_messages([*chat, {"role": "user", "content": "the text to come"}], where)[:-1]
+        return checked_messages(chat, where)
+
+    def _tools_for(self, columns: Row, where: str) -> Sequence[Any] | None:
+        if not isinstance(self.tools, Mapping):
+            return self.tools
+        if (name := columns.get(ROUTING_COLUMN)) not in list(self.tools):
+            raise UsageError(
+                f"{where} has {name!r:.60} in its {ROUTING_COLUMN!r} column, which must name one of "
+                f"environment_factory's {list(self.tools)}."
+            )
+        return self.tools[name]
 
     def _given_ids(self, ids: Any, mask: Any, where: str) -> list[int]:
         if self.as_chat:
@@ -108,14 +142,15 @@ class PromptEncoder:
             raise UsageError(f"{where} has {len(ids)} input_ids but an attention_mask of {len(mask)}. Make them match.")
         return list(ids) if mask is None else [i for i, real in zip(ids, mask, strict=True) if real]
 
-    def _render(self, messages: list[Message], where: str) -> str:
+    def _render(self, messages: list[Message], where: str, tools: Sequence[Any] | None) -> str:
         if not (self.tokenizer.chat_template or self.template_kwargs.get("chat_template")):
             raise UsageError(
                 f"{where} is a chat, but the tokenizer has no chat template. Use an instruct model, set "
                 "tokenizer.chat_template, or give plain text without as_chat and system_prompt."
             )
         goes_on = messages[-1]["role"] == "assistant"
-        options = {"add_generation_prompt": not goes_on, "continue_final_message": goes_on, **self.template_kwargs}
+        options = {"add_generation_prompt": not goes_on, "continue_final_message": goes_on}
+        options = {**options, **({"tools": list(tools)} if tools else {}), **self.template_kwargs}
         try:
             return rendered(self.tokenizer, as_written(messages), **options)
         except Exception as error:  # a template is a program, and may raise anything
@@ -159,7 +194,9 @@ class PromptEncoder:
     def _opening(self) -> list[int]:
         """The ids that the chat template puts before a first user message."""
         try:
-            text = self._render([{"role": "user", "content": "\ue000"}], "")
+            text = self._render(
+                [{"role": "user", "content": "\ue000"}], "", None if isinstance(self.tools, Mapping) else self.tools
+            )
         except UsageError:
             return []
         return self._tokenize([text.partition("\ue000")[0].rstrip(" ")])[0]
@@ -181,7 +218,7 @@ class PromptEncoder:
                     message["content"] = self._drop_tokens(message["content"], len(ids) - self.max_prompt_length)
                     if not any(other.get("content") for other in messages if other["role"] not in spared):
                         break
-                    ids = self._tokenize([self._render(messages, where)])[0]
+                    ids = self._tokenize([self._render(messages, where, self._tools_for(prompt.columns, where))])[0]
                     if len(ids) <= self.max_prompt_length:
                         return ids
         return None

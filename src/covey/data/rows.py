@@ -35,6 +35,7 @@ class Rows:
     read_one: Callable[[int], Located] | None = None
     columns: tuple[str, ...] = ()  # a row that lacks one of these gets None
     features: Mapping[str, Any] | None = None  # None unless the rows come from Arrow; then its types, as far as known
+    needs_prompts: bool = True  # if not, a row that lacks one gets None
 
     def __iter__(self) -> Iterator[tuple[str, Row]]:
         return map(self._complete, islice(self.read(), self.size))
@@ -51,29 +52,33 @@ class Rows:
 
     def _complete(self, located: Located) -> tuple[str, Row]:
         where, value = located
-        row = own_containers(_as_row(where, value, self.prompt_column))  # a stream may use its own again
+        row = own_containers(
+            _as_row(where, value, self.prompt_column, self.needs_prompts)
+        )  # a stream may reuse its own
         if self.features is not None and isinstance(row.get("prompt"), list):
             row["prompt"] = with_fillers_marked(row["prompt"], self.features.get(self.prompt_column))
         return where, dict.fromkeys(self.columns) | row
 
 
-def open_rows(dataset: Any, *, prompt_column: str = "prompt", name: str = "train_dataset") -> Rows:
+def open_rows(
+    dataset: Any, *, prompt_column: str = "prompt", name: str = "train_dataset", needs_prompts: bool = True
+) -> Rows:
     """Open a file's path, a sequence, a `datasets` dataset or a stream, and refuse what cannot hold prompts."""
     if isinstance(dataset, Rows):
         return dataset
     if isinstance(dataset, (str, os.PathLike)):
-        return _open_file(Path(dataset).expanduser(), prompt_column)
+        return _open_file(Path(dataset).expanduser(), prompt_column, needs_prompts)
     if isinstance(dataset, Mapping):
         raise UsageError(
             f"{name} is a {type(dataset).__name__} with the keys {list(dataset)[:20]}, not a dataset. Pass one split, "
             "as in dataset['train'], or a list with one dict for each row."
         )
-    if isinstance(dataset, Iterator):
-        raise UsageError(f"{name} can be read only once. Pass list(...) of it, or an object whose __iter__ restarts.")
     kinds = {kind.__name__ for kind in type(dataset).__mro__}  # by name, so that no library has to be imported
     if "DataFrame" in kinds:
         raise UsageError(f"{name} is a DataFrame. Pass datasets.Dataset.from_pandas(frame), or a list of dicts.")
     sized = hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__") and "IterableDataset" not in kinds
+    if not sized and isinstance(dataset, Iterator):
+        raise UsageError(f"{name} can be read only once. Pass list(...) of it, or an object whose __iter__ restarts.")
     if not sized and not isinstance(dataset, Iterable):
         raise UsageError(f"{name} is {dataset!r:.60}. Pass a dataset, a list of dicts, or a file's path.")
 
@@ -81,18 +86,20 @@ def open_rows(dataset: Any, *, prompt_column: str = "prompt", name: str = "train
         return f"{name}, row {index + 1} (index {index})"
 
     def read() -> Iterator[Located]:
-        rows = dataset if isinstance(dataset, Iterable) else (dataset[index] for index in range(len(dataset)))
+        # Arrow is far quicker in order. Any other class's own iterator may give other rows than its index does.
+        by_index = sized and "DatasetInfoMixin" not in kinds
+        rows = (dataset[index] for index in range(len(dataset))) if by_index else dataset
         return ((where(index), row) for index, row in enumerate(rows))
 
     def read_one(index: int) -> Located:
         return where(index), dataset[index]
 
     features = (dataset.features or {}) if "DatasetInfoMixin" in kinds else None
+    first_tells = not sized or hasattr(dataset, "column_names")
+    columns = _columns(islice(read(), 1 if first_tells else None), prompt_column, name, needs_prompts)
     if not sized:
-        return Rows(name, None, prompt_column, read, None, _columns(islice(read(), 1), prompt_column, name), features)
-    uniform = hasattr(dataset, "column_names")
-    columns = _columns(islice(read(), 1 if uniform else None), prompt_column, name)
-    return Rows(name, len(dataset), prompt_column, read, read_one, columns, features)
+        return Rows(name, None, prompt_column, read, None, columns, features, needs_prompts)
+    return Rows(name, len(dataset), prompt_column, read, read_one, columns, features, needs_prompts)
 
 
 def load_split(
@@ -102,11 +109,12 @@ def load_split(
     split: str = "train",
     streaming: bool = False,
     prompt_column: str = "prompt",
+    needs_prompts: bool = True,
 ) -> Rows:
     """Open a local file, a local dataset folder or a Hub dataset. A file is one split, whatever `split` says."""
     path = Path(name).expanduser()
     if not os.path.isdir(path) and _means_a_file(name, path):
-        return _open_file(path, prompt_column)
+        return _open_file(path, prompt_column, needs_prompts)
 
     import datasets
 
@@ -125,7 +133,7 @@ def load_split(
             f"Cannot load the split {split!r} of {name!r}: {error.__cause__ or error}\n"
             "Check the dataset's name, --dataset_config, and --dataset_train_split or --dataset_test_split."
         ) from error
-    return open_rows(dataset, prompt_column=prompt_column, name=f"{name} ({split})")
+    return open_rows(dataset, prompt_column=prompt_column, name=f"{name} ({split})", needs_prompts=needs_prompts)
 
 
 def _means_a_file(name: str, path: Path) -> bool:
@@ -137,7 +145,7 @@ def _means_a_file(name: str, path: Path) -> bool:
     return len(path.parts) != 2 or os.path.isdir(path.parent)
 
 
-def _open_file(path: Path, prompt_column: str) -> Rows:
+def _open_file(path: Path, prompt_column: str, needs_prompts: bool) -> Rows:
     """Parse the file once into an unnamed temporary file.
 
     That gives every format random access at 8 bytes of memory a row, and an edit to the file cannot change the run.
@@ -164,7 +172,7 @@ def _open_file(path: Path, prompt_column: str) -> Rows:
     weakref.finalize(read_one, spool.close)
     try:
         with progress_bar(read_file(path, prompt_column), "Reading rows") as rows:
-            columns = _columns(map(keep, rows), prompt_column, str(path))
+            columns = _columns(map(keep, rows), prompt_column, str(path), needs_prompts)
         spool.flush()
     except OSError as error:
         raise UsageError(
@@ -172,7 +180,9 @@ def _open_file(path: Path, prompt_column: str) -> Rows:
         ) from error
     size = len(offsets) - 1
     features: dict[str, Any] | None = {} if path.suffix.lower() == ".parquet" else None
-    return Rows(str(path), size, prompt_column, lambda: map(read_one, range(size)), read_one, columns, features)
+    return Rows(
+        str(path), size, prompt_column, lambda: map(read_one, range(size)), read_one, columns, features, needs_prompts
+    )
 
 
 def progress_bar(rows: Iterable[Any], label: str, total: int | None = None, show: bool = True) -> tqdm:
@@ -181,10 +191,10 @@ def progress_bar(rows: Iterable[Any], label: str, total: int | None = None, show
     return tqdm(rows, desc=label, total=total, unit=" rows", delay=1, leave=False, disable=hide)
 
 
-def _columns(rows: Iterable[Located], prompt_column: str, name: str) -> tuple[str, ...]:
+def _columns(rows: Iterable[Located], prompt_column: str, name: str, needs_prompts: bool) -> tuple[str, ...]:
     columns: Row = {}
     for where, row in rows:
-        columns |= _as_row(where, row, prompt_column)
+        columns |= _as_row(where, row, prompt_column, needs_prompts)
     if not columns:
         raise UsageError(f"{name} has no rows. It needs at least one, with a {prompt_column!r} column.")
     return tuple(columns)
@@ -198,7 +208,7 @@ def _as_dict(where: str, value: Any, prompt_column: str) -> Row:
     return dict(value)
 
 
-def _as_row(where: str, value: Any, prompt_column: str) -> Row:
+def _as_row(where: str, value: Any, prompt_column: str, needs_prompt: bool) -> Row:
     """A copy of the row with its prompt under "prompt". A column of another name stays, for rewards that ask for it."""
     row = _as_dict(where, value, prompt_column)
     check_limits(row, where)
@@ -206,6 +216,8 @@ def _as_row(where: str, value: Any, prompt_column: str) -> Row:
     key = prompt_column if prompt_column in row else next((k for k in row if str(k).strip().lower() == wanted), None)
     if key is not None:
         row["prompt"] = row.pop(key) if wanted == "prompt" else row[key]
+    elif not needs_prompt and wanted == "prompt":  # a column that was named on purpose must be there
+        row["prompt"] = None
     elif "input_ids" not in row or wanted not in ("prompt", "input_ids"):
         names = [str(column) for column in row]
         guess = get_close_matches(prompt_column, names, 1) or [n for n in names if n in _USUAL_NAMES] or ["NAME"]

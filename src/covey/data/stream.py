@@ -41,6 +41,11 @@ class PromptStream:
             first = encoder.encode(row, where)
             self.fingerprint = hashlib.sha256(ascii(first and first.content).encode()).hexdigest()[:16]
             self._add_to_sums(first)
+            if shuffle:
+                log.info(
+                    f"{rows.name} is a stream, and is read {SHUFFLE_BUFFER:,} rows ahead to be shuffled. If it adapts "
+                    "to the run, as a curriculum does, set shuffle_dataset=False."
+                )
         else:
             self._scan(progress)
 

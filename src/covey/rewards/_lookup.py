@@ -1,4 +1,4 @@
-"""Reward functions by name, for the command line."""
+"""Reward functions, and whatever else is in a user's file, by name, for the command line."""
 
 import ast
 import hashlib
@@ -34,19 +34,37 @@ def resolve(spec: str) -> Callable[..., Any]:
     spec = spec.strip()
     if is_built_in(spec):
         return _built_in(spec)
-    is_dotted = ":" not in spec and not spec.endswith(".py")
-    source, _, name = spec.rpartition("." if is_dotted else ":")
-    if not source or not name.isidentifier():
+    source, name = _split(spec)
+    if not source:
         raise UsageError(
             f"There is no reward {spec!r}.{_nearest(spec.partition('(')[0], BUILT_INS)} Give module:function, "
             f"file.py:function, or a built-in: {', '.join(BUILT_INS)}."
         )
-    module = _import(source)
-    function = getattr(module, name, None)
-    if not callable(function):
-        names = [key for key, value in vars(module).items() if callable(value) and not key.startswith("_")]
-        raise UsageError(f"{source} has no function {name!r}.{_nearest(name, names)} It has {names!r:.300}.")
+    function = _member(source, name, callable, "function")
     return _built_in(name) if name in BUILT_INS and function is getattr(rewards, name) else function
+
+
+def find(spec: str, flag: str, several: type | tuple[type, ...] = ()) -> Any:
+    """The function or class that `module:name` or `file.py:name` names. several: what may hold some, in its place."""
+    source, name = _split(spec.strip())
+    if not source:
+        raise UsageError(f"{flag} is {spec!r}. Give file.py:name or module:name.")
+    return _member(source, name, lambda value: callable(value) or isinstance(value, several), "function or class")
+
+
+def _split(spec: str) -> tuple[str, str]:
+    """The module or the file, which is empty if there is none, and the name in it."""
+    is_dotted = ":" not in spec and not spec.endswith(".py")
+    source, _, name = spec.rpartition("." if is_dotted else ":")
+    return source if name.isidentifier() else "", name
+
+
+def _member(source: str, name: str, fits: Callable[[Any], bool], kind: str) -> Any:
+    module = _import(source)
+    if not fits(member := getattr(module, name, None)):
+        names = [key for key, value in vars(module).items() if fits(value) and not key.startswith("_")]
+        raise UsageError(f"{source} has no {kind} {name!r}.{_nearest(name, names)} It has {names!r:.300}.")
+    return member
 
 
 def _built_in(spec: str) -> Callable[..., Any]:

@@ -1,91 +1,91 @@
 """The agent that plays against a user's environment."""
 
+import functools
 import itertools
-from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol
 
-from covey.calling import call_with, keywords_for
-from covey.concurrency import in_thread, result_of
 from covey.data.copies import own_copy
-from covey.errors import RewardError, UsageError
-from covey.rollout.chat import ChatFormat
-from covey.trace import Message, Prompt, Trace, Turn
+from covey.errors import EpisodeError
+from covey.rollout.callees import Callee
+from covey.rollout.calls import Limit
+from covey.rollout.instances import Instance, Lease, play_leased, reward_of
+from covey.rollout.openings import Opener
+from covey.rollout.replies import Conversation, text_of
+from covey.trace import Message, Trace, Turn
 
 if TYPE_CHECKING:  # so that `covey.Environment` does without torch
     from covey.rollout.agents import Episode
+    from covey.rollout.chat import ChatFormat
 
 
 class Environment(Protocol):
-    """A game or a task that answers the policy. Each completion gets an instance of its own."""
+    """A game or a task that answers the policy. Each completion gets an instance of its own, on a thread of its own.
+
+    Its methods may be async. If it has a `close`, that is called once the reward functions have seen it.
+    """
 
     def reset(self, **row: Any) -> str | None:
-        """Starts from a dataset row. Returned text is added to the prompt, and must be the same for siblings."""
+        """Starts from a dataset row. Returned text is added to the prompt."""
 
     def step(self, text: str) -> tuple[str | list[Message] | None, float | None, bool]:
-        """From the policy's turn to (reply, reward, done). It runs in a thread, while other rows go on decoding."""
+        """From the policy's turn to (reply, reward, done). Other rows go on decoding meanwhile."""
 
 
 @dataclass(frozen=True)
 class EnvironmentAgent:
     """Makes and resets an environment for each sibling, and plays it until it is done."""
 
-    new_environment: Callable[[], Environment]
-    chat: ChatFormat
+    maker: Callee
+    chat: "ChatFormat"
     max_replies: int | None
-    encode_row: Callable[[dict[str, Any], str], Prompt | None]
-    said: set[str] = field(default_factory=set)  # the run's warnings so far
+    opener: Opener
+    limit: Limit
 
     async def __call__(self, episode: "Episode") -> Trace:
-        environment = self.new_environment()
-        if opening := self._reset(environment, episode.prompt):
-            episode.begin(self._opened(episode.prompt, opening))
-        return await self.play(environment, episode)
+        return await play_leased(episode, self._lease, functools.partial(self._play, episode))
 
-    def _reset(self, environment: Environment, prompt: Prompt) -> str | None:
-        keywords = keywords_for(environment.reset, prompt.columns, ["prompt"], self.said)
-        row = {keyword: prompt.columns[column] for keyword, column in keywords.items()}
-        return call_with(environment.reset, **own_copy(row | {"prompt": prompt.content}))
+    def _lease(self) -> Lease:
+        return Lease(Instance(self.maker), on_end=lambda lease: lease.instance.close(self.limit))
 
-    async def play(self, environment: Environment, episode: "Episode") -> Trace:
-        turns = episode.turns
+    async def _play(self, episode: "Episode", instance: Instance) -> Trace:
+        prompt = episode.prompt
+        await self.opener.open(episode, instance, prompt.columns)
+        step = instance.name_of("step")
+        conversation = Conversation(episode, self.chat) if prompt.is_chat else None
         for replies_so_far in itertools.count():
             segment = await episode.write()
             message = {"role": "assistant", "content": episode.text_of(segment.ids)}
-            if not episode.finished:
-                turns.append(Turn(message, 0.0, episode.length))
+            episode.turns.append(Turn(message, 0.0, episode.length))
+            if not (episode.finished or episode.was_capped):
                 break
-            reply, reward, done = await _step(environment, message["content"])
-            turns.append(Turn(message, reward, episode.length))
+            reply, reward, done = _checked(await instance.call("step", self.limit, message["content"]), step)
+            episode.turns[-1] = Turn(message, reward, episode.length)
+            episode.finished |= done  # a game that was played out is finished, even if its last turn was capped
             if done or replies_so_far == self.max_replies:
                 break
-            replies = reply if isinstance(reply, list) else [{"role": "user", "content": reply or ""}]
-            if episode.prompt.is_chat:
-                ids = self.chat.after(message, replies, episode.is_at_stop_token)
-            else:
-                ids = self.chat.encode(reply or "")
-            if not episode.read(ids):
+            replies = _as_messages(reply, prompt.is_chat, step)
+            if conversation:
+                has_room = conversation.answer(self.chat.parse(segment, None) or message, replies)
+            elif has_room := episode.read(self.chat.encode(replies[0]["content"])):
+                episode.turns += map(Turn, replies)
+            if not has_room:
                 break
-            turns += map(Turn, replies)
         return episode.trace({"turns/mean": replies_so_far + 1})
 
-    def _opened(self, prompt: Prompt, opening: str) -> Prompt:
-        content = prompt.content
-        if isinstance(content, str):
-            content += opening
-        else:
-            content = [*content[:-1], content[-1] | {"content": content[-1]["content"] + opening}]
-        opened = self.encode_row({"prompt": content}, "a prompt with its environment's opening text")
-        if opened is None:
-            raise UsageError("With the text from the environment's reset a prompt is too long. Shorten one of them.")
-        return replace(opened, columns=prompt.columns)
+
+def _as_messages(reply: Any, is_chat: bool, step: str) -> list[Message]:
+    is_list = isinstance(reply, list) and (is_chat or reply)
+    if (text := text_of(reply if is_list else str(reply or ""))) is not None:
+        return [{"role": "user", "content": text}]
+    if not (is_chat and all(isinstance(each, dict) and "role" in each for each in reply)):
+        raise EpisodeError(f"{step} replied {reply!r:.80}. Reply with text, or in a chat with a list of messages.")
+    return list(own_copy(reply))
 
 
-async def _step(environment: Environment, text: str) -> tuple[Any, float, bool]:
+def _checked(returned: Any, step: str) -> tuple[Any, float, bool]:
     try:
-        reply, reward, done = await result_of(in_thread(lambda: environment.step(text)))
-        return own_copy(reply), 0.0 if reward is None else float(reward), done
-    except Exception as error:
-        raise RewardError(
-            f"{type(environment).__name__}.step, which must return (reply, reward, done), failed: {error!r}"
-        ) from error
+        reply, reward, done = returned
+        return reply, reward_of(reward, step) or 0.0, bool(done)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise EpisodeError(f"{step} returned {returned!r:.80}, but must return (reply, reward, done).") from error

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Collection
+from typing import Any
 
 import torch
 
@@ -91,9 +92,6 @@ def check(args: TrainerConfig, given: Arguments, is_built: bool = False) -> None
     only_in_generate = ", ".join(sampling.only_in_generate(args))
     rules = {
         "Name a model, or set sft_model_path.": given.model is None,
-        "There is no reward. Pass reward_funcs or reward_model.": (
-            not rewards and not own_reward_names(given) and given.train_dataset is not None
-        ),
         "Each reward must be a function, a model or a model's name.": not all(
             is_name(source) or callable(source) or isinstance(source, RewardModel) for source in given.rewards
         ),
@@ -101,8 +99,16 @@ def check(args: TrainerConfig, given: Arguments, is_built: bool = False) -> None
             args.reward_weights is not None and len(args.reward_weights) != rewards
         ),
         "reward_processing_classes must have one entry per reward.": len(given.reward_tokenizers) != rewards,
-        "Pass one of tools, environment, agent and rollout_func, not several.": (
-            sum(map(bool, (given.tools, given.environment, given.agent, given.rollout_func))) > 1
+        "Pass one of tools, environment, agent and rollout_func, not several. environment_factory counts as tools.": (
+            sum(map(bool, (given.tools or given.factories, given.environment, given.agent, given.rollout_func))) > 1
+        ),
+        "tools must be a list of functions, each with a __name__.": not isinstance(given.tools or [], Collection)
+        or not all(callable(tool) and hasattr(tool, "__name__") for tool in given.tools or ()),
+        "environment_factory must be a class, a function that makes one, or a dict of them by name.": (
+            given.environment_factory is not None and not _is_one_factory_or_a_dict(given.factories)
+        ),
+        "max_turn_length needs tools, an environment or an agent. For one turn, set max_completion_length.": (
+            args.max_turn_length and not given.has_turns
         ),
         "environment must be a class, or a function that makes one.": (
             given.environment and not callable(given.environment)
@@ -125,3 +131,12 @@ def check(args: TrainerConfig, given: Arguments, is_built: bool = False) -> None
     }
     if broken := [rule for rule, is_broken in rules.items() if is_broken]:
         raise UsageError(" ".join(broken))
+    has_prompts = given.train_dataset is not None or None in given.factories
+    if not own_reward_names(given) and not rewards and has_prompts:  # last, as it calls the factories
+        or_a_method = ", or give the environment a get_reward()" if given.factories else ""
+        raise UsageError(f"There is no reward. Pass reward_funcs or reward_model{or_a_method}.")
+
+
+def _is_one_factory_or_a_dict(factories: dict[Any, Any]) -> bool:
+    has_names = len(factories) == 1 or (len(factories) > 1 and None not in factories)
+    return has_names and all(map(callable, factories.values()))

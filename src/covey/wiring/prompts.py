@@ -1,12 +1,28 @@
 """The datasets, as streams of encoded prompts."""
 
+import itertools
+from collections.abc import Iterator
 from typing import Any
 
 from covey.arguments import Arguments
 from covey.config.common import TrainerConfig
 from covey.data.encoding import PromptEncoder
-from covey.data.rows import open_rows
+from covey.data.rows import Rows, open_rows
 from covey.data.stream import PromptStream
+from covey.wiring.tools import tools_of
+
+
+def training_rows(args: TrainerConfig, given: Arguments) -> Rows | None:
+    if given.train_dataset is None:
+        return None
+    return open_rows(given.train_dataset, prompt_column=args.prompt_column, needs_prompts=not given.factories)
+
+
+class _BlankRows:
+    """In place of a dataset, where an environment's reset writes each prompt."""
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        return itertools.repeat({"prompt": [{"role": "user", "content": ""}]})
 
 
 class Datasets:
@@ -33,13 +49,15 @@ class Datasets:
             chat_template_kwargs=args.chat_template_kwargs,  # type: ignore[arg-type]
             as_chat=args.as_chat,
             system_prompt=args.system_prompt,
-            tools=given.tools,
+            tools=tools_of(given),
+            may_be_blank=bool(given.factories),
         )
         self.train: PromptStream | None = None
-        if given.train_dataset is not None:
-            rows = open_rows(given.train_dataset, prompt_column=args.prompt_column)
+        if rows := training_rows(args, given):
             seed = args.seed if args.data_seed is None else args.data_seed
             self.train = PromptStream(rows, self.encoder, shuffle=args.shuffle_dataset, seed=seed, progress=shows_bars)
+        elif None in given.factories:
+            self.train = PromptStream(open_rows(_BlankRows()), self.encoder, shuffle=False, seed=0)
         self.held_out = self.open_held_out(given.eval_dataset)
 
     def open_held_out(self, dataset: Any) -> dict[str, PromptStream]:
@@ -48,7 +66,12 @@ class Datasets:
         streams = {}
         for infix, part in named.items():
             if part is not None:
-                rows = open_rows(part, prompt_column=self.prompt_column, name="eval_dataset")
+                rows = open_rows(
+                    part,
+                    prompt_column=self.prompt_column,
+                    name="eval_dataset",
+                    needs_prompts=not self.encoder.may_be_blank,
+                )
                 streams[infix] = PromptStream(rows, self.encoder, shuffle=False, seed=0, progress=self.shows_bars)
         return streams
 

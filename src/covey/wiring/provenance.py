@@ -12,7 +12,7 @@ from covey.rollout.reward_model import RewardModel
 from covey.run import files
 from covey.wiring.prompts import Datasets
 
-_HOOKS = ("environment", "environment_factory", "agent", "rollout_func", "advantage_estimator", "objective")
+_HOOKS = ("environment", "agent", "rollout_func", "advantage_estimator", "objective")
 # Of a model's config, these say nothing of what it computes.
 _INCIDENTAL = ("_name_or_path", "transformers_version", "architectures", "use_cache", "dtype", "pad_token_id")
 
@@ -41,6 +41,8 @@ class Provenance:
             found["order of the rewards"] = ", ".join(rewards)
         for place, tool in enumerate(given.tools or (), 1):
             found[f"tool {place}"] = self._once(tool, _tool)
+        for name, factory in given.factories.items():
+            found["environment_factory" if name is None else f"environment_factory {name}"] = self._once(factory, _code)
         found |= {name: self._once(hook, _code) for name in _HOOKS if (hook := getattr(given, name)) is not None}
         if given.trainer_class is not None:
             found["trainer"] = self._once(given.trainer_class, _code)
