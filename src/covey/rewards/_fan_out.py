@@ -4,14 +4,13 @@ import asyncio
 import inspect
 import math
 import random
-import traceback
 from collections import Counter
 from collections.abc import Callable, Coroutine, Iterator
 from functools import partial
 from typing import Any
 from weakref import WeakValueDictionary
 
-from covey.calling import keywords_for
+from covey.calling import cause_of, keywords_for
 from covey.concurrency import in_thread, needs_calling_thread, result_of
 from covey.console import warn_once
 from covey.errors import UsageError
@@ -156,6 +155,4 @@ async def _call(function: Callable[..., Any], arguments: dict[str, Any]) -> Any:
 def _cause(name: str, error: Exception) -> str:
     if isinstance(error, _TooLate):
         return f"The reward {name} gave {error}"
-    where = traceback.extract_tb(error.__traceback__)[-1]
-    message = " ".join(str(error).split())
-    return f"The reward {name} raised {type(error).__name__}: {message} ({where.filename}, line {where.lineno})"
+    return f"The reward {name} raised {cause_of(error)}"
