@@ -137,4 +137,5 @@ def test_text_reaches_a_template_in_the_form_that_it_reads(content):
     chat = [{"role": role, "content": text} for role, text in texts.items()]
     assert rendered(words, chat) == "<user>a<eos><user>b<eos><assistant>c<eos><user>d<eos>"
     assert rendered(words, chat[1:3], continue_final_message=True) == "<user>b<eos><assistant>c"
-    assert ChatFormat(words, [0], {}).after(chat[2], CHAT, is_closed=False) == [0, *CHAT_IDS]
+    context = ChatFormat(words, [0], {}).context([*chat[2:3], *CHAT], None, [])
+    assert list(context.ids) == [*words.encode("<assistant>c<eos>"), *CHAT_IDS]

@@ -1,19 +1,15 @@
 """Between a chat's messages and the policy's tokens, in both directions, by the tokenizer's own chat template."""
 
-import os
 import re
 from collections import defaultdict, deque
 from collections.abc import Sequence
-from functools import cached_property
 from typing import Any
 from weakref import WeakKeyDictionary
 
 from transformers.utils import get_json_schema
 
 from covey.console import warn_once
-from covey.data.templates import rendered
 from covey.errors import EpisodeError, UsageError
-from covey.generate.text import decoded
 from covey.rollout.contexts import Contexts, last_ids
 from covey.rollout.dialect import MARK, QUESTION, Dialect
 from covey.rollout.turns import (
@@ -214,20 +210,6 @@ class ChatFormat:
                 message.pop("tool_calls", None)
                 message["content"] = texts[0]
                 texts.rotate(-1)
-
-    def after(self, turn: Message, replies: list[Message], is_closed: bool = True) -> list[int]:
-        """What the chat template puts between the end of `turn` and the start of the next one."""
-        chat = [QUESTION, turn]
-        before = rendered(self.tokenizer, chat, **self.template_options)
-        whole = rendered(self.tokenizer, chat + replies, add_generation_prompt=True, **self.template_options)
-        end = max((stop for stop in self.stop_texts if stop in before), key=before.rfind, default=None)
-        rest = whole.split(end, before.count(end))[-1] if end else whole[len(os.path.commonprefix([before, whole])) :]
-        closing = self.dialect.closing if end is None else self.dialect.closing.rpartition(end)[0] + end
-        return self.encode(rest if is_closed else closing + rest)
-
-    @cached_property
-    def stop_texts(self) -> list[str]:
-        return [text for token in self.stop_ids if (text := decoded(self.tokenizer, [token]))]
 
     def encode(self, text: str) -> list[int]:
         return list(self.contexts.encode(text))
