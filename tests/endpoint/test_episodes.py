@@ -5,6 +5,7 @@ import importlib.util
 import itertools
 import json
 import math
+import queue
 import threading
 import time
 from pathlib import Path
@@ -154,12 +155,16 @@ def test_a_proxy_is_warned_of(monkeypatch, said, spared, warnings):
     assert said.text.count("NO_PROXY") == warnings
 
 
-def test_an_error_of_the_generator_ends_the_run():
-    async def fail():
-        raise MemoryError("no room")
+@pytest.mark.parametrize("error", [MemoryError, KeyboardInterrupt])
+def test_an_error_in_sampling_ends_the_run_and_frees_the_client(error):
+    told = queue.SimpleQueue()
 
-    with pytest.raises(MemoryError, match="no room"):
-        trace_of(answering(lambda: 1.0), before_requests=fail)
+    async def fail():
+        raise error
+
+    with pytest.raises(error):
+        trace_of(lambda endpoint, prompt: told.put(refusal(endpoint, prompt).code), before_requests=fail)
+    assert told.get(timeout=60) == "invalid_api_key"
 
 
 # Limits
@@ -242,6 +247,12 @@ def test_an_agent_that_never_returns_has_failed():
             assert "tool_timeout" in trace_of(agent, tool_timeout=0.2).failure
     finally:
         over.set()
+
+
+def test_with_no_limit_set_a_slow_agent_is_only_warned_of(monkeypatch, said):
+    monkeypatch.setattr("covey.rollout.endpoint.agent.SLOW", 0.01)
+    assert trace_of(answering(lambda: time.sleep(0.02))).failure is None
+    assert said.text.count("It has 3600 s, unless tool_timeout is set") == 1
 
 
 def test_nothing_times_out_while_coveys_loop_stands_still(monkeypatch):

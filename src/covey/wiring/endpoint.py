@@ -6,6 +6,7 @@ import urllib.request
 from covey.arguments import Arguments
 from covey.calling import taken_by
 from covey.config.common import TrainerConfig
+from covey.config.fields import is_left_unset
 from covey.console import warn_once
 from covey.errors import UsageError
 from covey.rollout.agents import Agent
@@ -39,7 +40,7 @@ def endpoint_agent(
         ChatFormat(tokenizer, stop_ids, template_options),
         context=datasets.longest_row(args.max_completion_length),
         max_calls=None if args.max_tool_calling_iterations is None else args.max_tool_calling_iterations + 1,
-        timeout=args.tool_timeout,
+        timeout=None if is_left_unset(args, "tool_timeout") else args.tool_timeout,
         sampling={name: getattr(args, name) or 0 for name in _SAMPLING} | _NO_PENALTIES,
         said=said,
     )

@@ -5,19 +5,19 @@ import math
 import numbers
 import sys
 import time
-import traceback
 from collections.abc import Awaitable, Callable, Mapping
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
-from covey.calling import call_with, keywords_for, parameters_of
+from covey.calling import call_with, cause_of, keywords_for, parameters_of
 from covey.concurrency import in_thread, on_users_loop, result_of
 from covey.console import warn_once
 from covey.data.copies import own_copy
 from covey.errors import EpisodeError, UsageError
 from covey.rollout.agents import Episode
+from covey.rollout.calls import PATIENCE, SLOW
 from covey.rollout.chat import ChatFormat
 from covey.rollout.endpoint import Endpoint
 from covey.rollout.endpoint.answerer import Answerer
@@ -28,7 +28,6 @@ from covey.rollout.endpoint.transcript import transcript
 from covey.rollout.scorer import AGENT
 from covey.trace import FailedScore, Prompt, Trace
 
-PATIENCE, SLOW = 3600.0, 60.0
 _LOOK_EVERY = 0.5  # seconds, at an agent that has not returned
 
 
@@ -174,8 +173,3 @@ class EndpointAgent:
         if number is not None and (not is_number or abs(number) > sys.float_info.max):
             raise EpisodeError(f"The agent returned {returned!r:.80}, which is neither a finite number nor None.")
         return None if number is None or math.isnan(number) else float(number)
-
-
-def cause_of(error: BaseException) -> str:
-    place = traceback.extract_tb(error.__traceback__)[-1]
-    return f"{type(error).__name__}: {error} ({place.filename}, line {place.lineno})"
