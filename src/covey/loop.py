@@ -21,13 +21,11 @@ def learn(run: Run, hooks: Hooks, supply: Supply, last_step: float = math.inf) -
         if not run.steps_left:
             sampled = supply.take()
             with run.meter.timing("estimate"):  # while the judges work
-                batch, measured, model_metrics = run.measurer.measure(
-                    sampled.groups, run.needs_old_logprobs, is_stale=sampled.staleness > 0
-                )
+                batch, measured, model_metrics = sampled.measure()
             rollout = sampled.scored()
             with run.meter.timing("estimate"):
                 experience, algorithm_metrics = run.algorithm.estimate(batch, measured, rollout.rewards)
-            run.plan_steps(rollout, experience, model_metrics | algorithm_metrics, sampled.staleness)
+            run.plan_steps(rollout, experience, model_metrics | algorithm_metrics)
         elif run.on_policy:  # its first update was cut short
             run.sample_again()
 

@@ -11,14 +11,14 @@ from typing import Any, ClassVar
 from transformers import TrainerState
 from transformers.trainer_utils import TrainOutput
 
-from covey import by_hand
+from covey import by_hand, editable
 from covey.algorithms.base import Algorithm
 from covey.algorithms.grpo import GRPO
 from covey.algorithms.ppo import PPO
 from covey.algorithms.rloo import RLOO
 from covey.arguments import Arguments, listed
 from covey.build import Builder
-from covey.by_hand import InRolloutFunc, OpenRun, Rollouts
+from covey.by_hand import InRolloutFunc, OpenRun
 from covey.compat.attributes import Attributes
 from covey.compat.overrides import refuse_overrides
 from covey.compat.trainer_keywords import respelt
@@ -26,6 +26,7 @@ from covey.compat.trainer_surface import TrainerSurface
 from covey.config.algorithms import GRPOConfig, PPOConfig, RLOOConfig
 from covey.config.common import TrainerConfig
 from covey.console import log
+from covey.editable import Rollouts
 from covey.errors import UsageError
 from covey.loop import learn
 from covey.models.overrides import overridden
@@ -210,7 +211,7 @@ class Trainer(TrainerSurface):
     def _updating_with(self, hooks: Hooks) -> Iterator[None]:
         run = self._run
         run.drop_ahead()
-        learn(run, hooks, Supply(), last_step=run.step + len(run.steps_left))  # if saved inside a rollout
+        learn(run, hooks, Supply(run), last_step=run.step + len(run.steps_left))  # if saved inside a rollout
         with overridden("_hooks", [(self, hooks)]):
             yield
 
@@ -251,12 +252,12 @@ class Trainer(TrainerSurface):
         """
         run = self._run
         if inside := self._in_rollout_func:
-            return by_hand.handed_out(inside.sample(by_hand.encoded(run, prompts), num_generations), run)
+            return editable.handed_out(inside.sample(by_hand.encoded(run, prompts), num_generations), run.sampler)
         self._follow_edits()
         if prompts is None and run.prompts is None:
             raise UsageError("sample() needs prompts, as the trainer has no train_dataset.")
         encoded = run.next_prompts(run.plan.prompts) if prompts is None else by_hand.encoded(run, prompts)
-        return by_hand.handed_out(run.sample(encoded, by_hand.checked_group_size(num_generations)), run)
+        return editable.handed_out(run.sample(encoded, by_hand.checked_group_size(num_generations)), run.sampler)
 
     def score(self, rollouts: Rollouts) -> list[float]:
         """Runs the reward functions. Returns each completion's weighted reward, NaN where it has none."""
@@ -265,7 +266,7 @@ class Trainer(TrainerSurface):
         self._follow_edits()
         if not self._run.scorer.sources and not own_reward_names(self._builder.given):
             raise UsageError("The trainer has no reward functions. Pass your own rewards to update().")
-        scored, logged = self._run.score(by_hand.taken_back(rollouts))
+        scored, logged = self._run.score(editable.taken_back(rollouts))
         by_hand.write_scores(rollouts, scored, logged)
         return Rewards(scored, self._run.reward_rule).totals.flatten().tolist()
 
@@ -287,8 +288,10 @@ class Trainer(TrainerSurface):
             start_schedule(run, run.length.max_steps if run.length.max_steps > 0 else None)
             self._show()
         with overridden("_hooks", [(self, None)]):  # so that a callback's own update does not call the callbacks
-            metrics = learn(run, hooks or Hooks(), Supply(rollout), last_step=run.step + run.plan.steps_per_rollout)
-        by_hand.release(rollouts, run)
+            metrics = learn(
+                run, hooks or Hooks(), Supply(run, rollout), last_step=run.step + run.plan.steps_per_rollout
+            )
+        editable.release(rollouts, run.sampler)
         if hooks is None:
             run.log()
         return metrics

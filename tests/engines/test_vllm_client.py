@@ -331,3 +331,27 @@ def test_an_option_with_no_job_in_the_mode_is_told_of(said, options, told):
 @pytest.mark.parametrize(("dtype", "limit"), [("torch.float32", 0.01), ("torch.bfloat16", 0.2)])
 def test_the_limit_of_the_gap_allows_for_the_servers_type(serve, dtype, limit):
     assert trainer_on(serve(dtype=dtype))._run.measurer.generator.largest_gap == limit
+
+
+@pytest.mark.parametrize("kind", ["grpo", "ppo"])
+def test_sampling_ahead_weighs_by_the_servers_logprobs(server, kind):
+    trainer = trainer_on(server, kind, max_staleness=1, max_steps=3)
+    models, minibatches = [], []
+    trainer.add_callback(tiny.on("on_step_begin", lambda model, **_: models.append(copy.deepcopy(model))))
+    trainer.add_callback(tiny.on("on_pre_optimizer_step", lambda **_: minibatches.append(trainer._run.experience)))
+    trainer.train()
+    last = minibatches[-1]
+    assert last.measured.correction is None
+    for (branch,), old in zip(last.batch.rows, last.measured.old, strict=True):
+        prompt, ids = list(branch.ids[: branch.start]), list(branch.ids[branch.start :])
+        expected = plain.logprobs(models[1], prompt, ids, trainer.args.temperature)
+        torch.testing.assert_close(old[: len(ids)], expected, atol=1e-4, rtol=0)
+
+
+def test_a_server_that_ignores_the_weights_stops_a_run_that_samples_ahead(server):
+    trainer = trainer_on(server, max_staleness=2, max_steps=8, learning_rate=0.5)
+    generator = trainer._run.sampler.generator
+    trainer.add_callback(tiny.on("on_step_end", lambda **_: setattr(generator, "send_weights", lambda network: None)))
+    with pytest.raises(TrainingError, match="not sampling from the present weights"):
+        trainer.train()
+    assert trainer.state.global_step == 1

@@ -5,9 +5,9 @@ from dataclasses import replace
 from types import SimpleNamespace
 
 from covey.loop import learn
+from covey.run.draw import Rollout
 from covey.run.hooks import Hooks
 from covey.run.opening import start_schedule
-from covey.run.run import Rollout
 from covey.run.supply import Supply
 from covey.trace import Prompt, ScoredGroup, Scores, Segment, Trace, Turn
 
@@ -78,4 +78,4 @@ def step(trainer, groups):
     if not run.schedule.started:
         start_schedule(run, None)
     rollout = Rollout.of(groups, run.reward_rule, {})
-    return learn(run, Hooks(), Supply(rollout), last_step=run.step + run.plan.steps_per_rollout)
+    return learn(run, Hooks(), Supply(run, rollout), last_step=run.step + run.plan.steps_per_rollout)

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import pickle
 
 import pytest
 import torch
@@ -60,3 +61,10 @@ def test_a_checkpoint_inside_a_rollout_holds_its_branches(tmp_path):
     resumed.train(resume_from_checkpoint=True)
     assert not sampled
     torch.testing.assert_close(tiny.weights(resumed.model), tiny.weights(whole.model), atol=0, rtol=0)
+
+
+def test_a_loop_by_hand_keeps_the_branches(tmp_path):
+    usual, by_hand = (branching_trainer(tmp_path / name, {}, max_steps=1) for name in ("usual", "by hand"))
+    usual.train()
+    by_hand.update(pickle.loads(pickle.dumps(by_hand.sample())))
+    plain.assert_same_update(tiny.model(), by_hand.model, usual.model)

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from covey import UsageError
-from covey.by_hand import handed_out
+from covey.editable import handed_out
 from covey.learn.correction import Correction
 from tests import plain, tiny
 
@@ -34,8 +34,10 @@ def test_dynamic_sampling_fills_the_step_and_logs_all_that_it_sampled(tmp_path):
         shuffle_dataset=False,
         max_steps=1,
     )
-    start, plan_steps = copy.deepcopy(trainer.model), trainer._run.plan_steps
-    trainer._run.plan_steps = lambda kept, *rest: trained.append(handed_out(kept.groups)) or plan_steps(kept, *rest)
+    start, plan_steps, sampler = copy.deepcopy(trainer.model), trainer._run.plan_steps, trainer._run.sampler
+    trainer._run.plan_steps = lambda kept, *rest: (
+        trained.append(handed_out(kept.groups, sampler)) or plan_steps(kept, *rest)
+    )
     trainer.train()
     line = trainer.state.log_history[0]
     assert [group.prompt.columns["number"] for group in trained[0].groups] == [0, 2, 4]

@@ -72,6 +72,11 @@ class Algorithm(abc.ABC, Generic[Options]):
     def own_estimate(self, batch: Batch, measured: Measurements, rewards: Rewards) -> Estimate:
         """The advantages, as the algorithm defines them."""
 
+    @property
+    def compares_only_siblings(self) -> bool:
+        """Whether a group's advantages are known before the other groups' rewards are."""
+        return False
+
     def step_metrics(self, found: Metrics) -> Metrics:
         """Which of the learner's figures are logged, and under what names."""
         unlogged = ("policy_loss", "value_loss", "value_clipped", "ratio/approx_kl", "ratio/square")

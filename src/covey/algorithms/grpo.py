@@ -27,6 +27,11 @@ class GRPO(Algorithm[GRPOOptions]):
         names = [field.name for field in dataclasses.fields(Objective) if field.name not in others]
         return {name: getattr(self.options, name) for name in names}
 
+    @property
+    def compares_only_siblings(self) -> bool:
+        options = self.options
+        return options.scale_rewards != "batch" and options.multi_objective_aggregation == "sum_then_normalize"
+
     def own_estimate(self, batch: Batch, measured: Measurements, rewards: Rewards) -> Estimate:
         if self.options.multi_objective_aggregation == "normalize_then_sum":
             scores = rewards.combined(group_advantages)

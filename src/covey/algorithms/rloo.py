@@ -24,6 +24,10 @@ class RLOO(KLInReward[RLOOOptions]):
         # Every token carries its row's ratio, so the mean over a row is that row's loss.
         return {"loss_type": "grpo", "importance_sampling_level": "sequence_sum"}
 
+    @property
+    def compares_only_siblings(self) -> bool:
+        return not self.options.normalize_advantages
+
     def own_estimate(self, batch: Batch, measured: Measurements, rewards: Rewards) -> Estimate:
         penalty, metrics = self.kl_penalty(batch, measured, rewards)
         scores = rewards.to_go

@@ -103,6 +103,15 @@ class Objective:
         """Whether a row with no advantage has no gradient."""
         return not (self.beta or self.needs_entropy or self.vf_coef)
 
+    @property
+    def adds_up(self) -> bool:
+        """Whether the loss of some rows is the mean of their parts' losses, each weighted by its `size`."""
+        return self.top_entropy_quantile == 1 and not self.needs_entropy
+
+    def size(self, mask: Tensor) -> int:
+        """What the loss is a mean over: the tokens, or the rows."""
+        return int(mask.sum()) if LOSS_TYPES[self.loss_type][1].endswith("tokens") else len(mask)
+
     def targets(
         self, mask: Tensor, advantages: Tensor, entropy: Tensor | None, rollout_tokens: float | None = None, **rest: Any
     ) -> Targets:

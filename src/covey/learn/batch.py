@@ -5,7 +5,8 @@ its trace. Rows come group by group, so N = P x G.
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -57,6 +58,10 @@ class Batch:
             return None
         return pad_sequence([torch.tensor(row) for row in values], batch_first=True).where(self.mask, 0)
 
+    def rows_of(self, places: Sequence[int]) -> list[int]:
+        """Of the groups at those places."""
+        return [place * self.group_size + sibling for place in places for sibling in range(self.group_size)]
+
     def by_group(self, x: Tensor) -> Tensor:
         """[N, ...] to [P, G, ...]."""
         return x.unflatten(0, (-1, self.group_size))
@@ -76,6 +81,20 @@ class Measurements:
     ref: Tensor | None = None  # the reference's
     values: Tensor | None = None
     correction: Tensor | None = None  # the importance weight for an outside generator
+
+    @classmethod
+    def joined(cls, parts: Sequence[tuple[list[int], "Measurements"]], shape: torch.Size) -> "Measurements":
+        """From those of some rows at a time."""
+
+        def join(name: str) -> Any:
+            whole = torch.zeros(shape)
+            for rows, part in parts:
+                if (x := getattr(part, name)) is None:
+                    return None
+                whole[rows, : x.shape[1]] = x
+            return whole
+
+        return cls(**{column.name: join(column.name) for column in fields(cls)})
 
     def within(self, mask: Tensor) -> "Measurements":
         per_token = {name: x.where(mask, 0) for name, x in vars(self).items() if isinstance(x, Tensor)}

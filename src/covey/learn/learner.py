@@ -1,8 +1,10 @@
 """The update: from experience to a gradient, and from the gradient to new weights."""
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -20,9 +22,23 @@ from covey.learn.passes import Passes
 from covey.models.forest import Reading
 from covey.models.network import IDLE
 from covey.models.overrides import overridden
+from covey.parallel.ddp import DDP
 from covey.parallel.engine import Engine
 
 Sums = dict[str, float]  # over the tokens of one micro-batch
+
+
+@dataclass(frozen=True)
+class Begun:
+    """Some groups of a step whose gradient the engine holds already, as if they were the whole step."""
+
+    places: list[int]
+    size: int  # what their loss is a mean over
+    sums: list[Sums]
+
+
+class _GradientLostError(Exception):
+    """A pass ran out of memory, and left a part of its gradient in one that had to be kept."""
 
 
 @dataclass(frozen=True)
@@ -33,6 +49,7 @@ class Minibatch:
     rows: list[int]
     per_epoch: int  # such steps in one pass over the rollout
     on_policy: bool  # the weights are still those that sampled it
+    begun: Begun | None = None
 
 
 @dataclass(frozen=True)
@@ -50,10 +67,56 @@ class Learner:
     compiled: list[tuple[Any, Any]] = field(default_factory=list)  # modules, with their compiled `forward`
 
     def step(self, minibatch: Minibatch) -> dict[str, float]:
+        batch = minibatch.experience.batch
+        sums = None
+        if begun := minibatch.begun:
+            done = set(batch.rows_of(begun.places))
+            rest = [row for row in minibatch.rows if row not in done]
+            with suppress(_GradientLostError):
+                sums = self._go_on(begun, self.objective.size(batch.mask[minibatch.rows]), minibatch, rest)
+        if sums is None:
+            sums = self._accumulate(minibatch, minibatch.rows)
+        self.before_optimizer_step()
+        norm = self.engine.step()
+        return _metrics(sums, step_tokens=int(batch.mask[minibatch.rows].sum())) | {"grad_norm": norm}
+
+    @property
+    def can_begin_early(self) -> bool:
+        is_alone = isinstance(self.engine, DDP) and self.engine.world.size == 1
+        return is_alone and self.objective.adds_up and not self.balance.coefficient
+
+    def begin(self, experience: Experience, places: list[int], begun: Begun | None) -> Begun | None:
+        """Adds the gradient of some groups, with those places in their rollout, to that of a step still to come."""
+        rows = experience.batch.survivors
+        minibatch = Minibatch(experience, rows, per_epoch=1, on_policy=True)
+        if not (size := self.objective.size(experience.batch.mask[rows])):
+            return begun
+        if begun is None:
+            return Begun(places, size, self._accumulate(minibatch, rows))
+        total = begun.size + size
+        with suppress(_GradientLostError):
+            return Begun(begun.places + places, total, self._go_on(begun, total, minibatch, rows, share=size / total))
+        return None
+
+    def _go_on(self, begun: Begun, total: int, minibatch: Minibatch, rows: list[int], share: float = 1.0) -> list[Sums]:
+        """total: what the loss is a mean over, once those rows are in it."""
+        assert isinstance(self.engine, DDP)
+        factor = begun.size / total
+        self.engine.scale_gradient(factor)
+        losses = ("loss", "policy_loss")
+        earlier = [sums | {name: factor * sums[name] for name in losses} for sums in begun.sums]
+        return earlier + self._accumulate(minibatch, rows, share, starts_afresh=False)
+
+    def _accumulate(
+        self, minibatch: Minibatch, rows: list[int], share: float = 1.0, starts_afresh: bool = True
+    ) -> list[Sums]:
+        """The gradient of those rows' part of the minibatch's loss, times `share`."""
         experience = minibatch.experience
         batch = experience.batch
         network = self.engine.network
         targets = self._targets(minibatch)
+        targets = replace(targets, weight=share * targets.weight)
+        tries = itertools.count()
         sampled = experience.measured.sampled if minibatch.on_policy else None
         place_of_row = torch.zeros(len(batch.rows), dtype=torch.long)
         place_of_row[minibatch.rows] = torch.arange(len(minibatch.rows))
@@ -84,7 +147,10 @@ class Learner:
             return {name: float(value) for name, value in sums.items()}
 
         def work(parts: list[Microbatch | None]) -> list[Sums]:
-            self.engine.discard_gradient()
+            if starts_afresh:
+                self.engine.discard_gradient()
+            elif next(tries):
+                raise _GradientLostError
             load = routing.load_for(parts) if routing else None
             # A compiled part would not notice the hooks that read its router come and go.
             compiled = [each for each in self.compiled if not (routing and routing.routers.are_in(each[0]))]
@@ -98,18 +164,15 @@ class Learner:
                 return [accumulate(part, load, number == len(parts)) for number, part in enumerate(parts, 1)]
 
         fed, needed = self._to_compute(experience, routing)
-        sums = self.passes.run(
+        return self.passes.run(
             network,
             fed,
-            minibatch.rows,
+            rows,
             needed,
             work,
             in_lockstep=self.engine.in_lockstep,
             around=self.engine.accumulating,
         )
-        self.before_optimizer_step()
-        norm = self.engine.step()
-        return _metrics(sums, step_tokens=int(batch.mask[minibatch.rows].sum())) | {"grad_norm": norm}
 
     def losses_at_rest(self, experience: Experience) -> dict[str, float]:
         """Those of a whole rollout under the weights that sampled it. Only a balance loss takes a pass."""

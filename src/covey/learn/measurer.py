@@ -31,6 +31,14 @@ class Outputs(NamedTuple):
     values: Tensor
 
 
+class Measured(NamedTuple):
+    """Some groups, and what the models made of them."""
+
+    batch: Batch
+    measurements: Measurements
+    metrics: dict[str, float]
+
+
 @dataclass(frozen=True)
 class GeneratorTrust:
     """What the generator's log-probs are good for."""
@@ -52,9 +60,12 @@ class Measurer:
     mask_truncated: bool
     said: set[str] = field(default_factory=set, compare=False)  # the warnings so far
 
-    def measure(
-        self, groups: Sequence[Group], needs_old: bool, is_stale: bool = False
-    ) -> tuple[Batch, Measurements, dict[str, float]]:
+    @property
+    def runs_other_models(self) -> bool:
+        network = self.engine.network
+        return any(model is not None for model in (self.reference, network.critic, network.value_head))
+
+    def measure(self, groups: Sequence[Group], needs_old: bool, is_stale: bool = False) -> Measured:
         """needs_old: the algorithm reads the old log-probs, or the rollout feeds more than one update.
 
         is_stale: earlier weights sampled it. The old log-probs are then the generator's, so that the ratio in the
@@ -89,7 +100,19 @@ class Measurer:
         assert entropy is not None
         ref = None if self.reference is None else self.forward(self.reference, batch).logprobs
         measured = Measurements(entropy, sampled, old if needs_old or is_stale else None, ref, values, correction)
-        return batch, measured, metrics | {"entropy": batch.mean(entropy)}
+        return Measured(batch, measured, metrics)
+
+    def joined(self, groups: Sequence[Group], parts: Sequence[tuple[list[int], Measured]]) -> Measured:
+        """From measurements of some of the groups at a time, each with their places."""
+        batch = Batch.of(groups, self.mask_truncated)
+        by_rows = [(batch.rows_of(places), part.measurements) for places, part in parts]
+        metrics: dict[str, float] = {}
+        for _, part in parts:
+            share = int(part.batch.mask.sum()) / max(int(batch.mask.sum()), 1)
+            for name, value in part.metrics.items():
+                so_far = metrics.get(name, 0.0)
+                metrics[name] = max(so_far, value) if name.endswith("/max") else so_far + share * value
+        return Measured(batch, Measurements.joined(by_rows, batch.mask.shape), metrics)
 
     def check_generator(self, turns: Sequence[Segment]) -> None:
         """Holds some turns to the weights that have just sampled them, as a stale rollout cannot be.

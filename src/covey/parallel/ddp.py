@@ -65,6 +65,11 @@ class DDP:
         with self._reduction.during_last_backward() if is_last and self._reduction else nullcontext():
             self.masters.backward(loss)
 
+    def scale_gradient(self, factor: float) -> None:
+        for master in self.masters.weights.values():
+            if master.grad is not None:
+                master.grad.mul_(factor)
+
     def discard_gradient(self) -> None:
         self.masters.discard_gradient()
 

@@ -1,6 +1,7 @@
 """Where episodes ask for their turns. They may outlast the weights, and the generator, that they began with."""
 
 import asyncio
+import time
 from collections.abc import Callable, Coroutine, Iterable
 from concurrent.futures import Future
 from typing import Any
@@ -27,6 +28,7 @@ class Desk:
         self._generator: Generator | None = None
         self._is_open = False
         self._writing = 0  # requests that the generator has
+        self._last_change = 0.0
         self._listeners: list[asyncio.Future[None]] = []
         self._leases: dict[int, Lease] = {}
         self._closing: list[Future[None]] = []
@@ -54,7 +56,7 @@ class Desk:
             await until()
             # Others may be under way. While they fill a fair batch they go on, so that their environments have work
             # during the update. Then the turns that have begun are finished.
-            while self.playing and not await self.is_quiet(below=max(1, rows // 4), seconds=LINGER):
+            while self.playing and not await self._is_quiet(below=max(1, rows // 4)):
                 pass
             self._is_open = False
             await self._until(lambda: not self._writing)
@@ -70,10 +72,14 @@ class Desk:
             self._generator = None
             self._is_open = False
 
-    async def is_quiet(self, below: int, seconds: float) -> bool:
+    @property
+    def idle_seconds(self) -> float:
+        return 0.0 if self._writing else time.monotonic() - self._last_change
+
+    async def _is_quiet(self, below: int) -> bool:
         """Waits until fewer turns than that are being written, and tells whether it is still so a moment later."""
         await self._until(lambda: self._writing < below)
-        await asyncio.sleep(seconds)
+        await asyncio.sleep(LINGER)
         return self._writing < below
 
     async def _until(self, holds: Callable[[], bool]) -> None:
@@ -82,6 +88,7 @@ class Desk:
             await listener
 
     def _tell(self) -> None:
+        self._last_change = time.monotonic()
         listeners, self._listeners = self._listeners, []
         for listener in listeners:
             if not listener.done():

@@ -74,7 +74,8 @@ class RewardModel:
     def _rows(self, group: Group) -> list[list[int]]:
         prompts = prompts_of([group])
         reads_ids = self.reads_ids
-        if any(prompt.ids != prompts[0].ids for prompt in prompts):  # so the dataset's text is not what they followed
+        lacks_text = any(trace.content is None for trace in group.traces)
+        if lacks_text and any(prompt.ids != prompts[0].ids for prompt in prompts):  # a rollout_func's, not the rows'
             reads_ids |= self.has_policys_tokenizer and group.prompt.is_chat
             prompts = [self._from_its_ids(prompt) for prompt in prompts]
         return [self._encode(prompt, trace, reads_ids) for prompt, trace in zip(prompts, group.traces, strict=True)]
@@ -85,8 +86,7 @@ class RewardModel:
 
     def _encode(self, prompt: Prompt, trace: Trace, reads_ids: bool) -> list[int]:
         """Too long a text loses its start, but for an opening special token, since the completion is what is judged."""
-        *earlier, last = trace.branches()  # they are no one text, so only the last is read
-        ids = list(last.ids) if earlier else prompt.ids + trace.ids
+        ids = list(trace.branches()[-1].ids)  # the conversation as it ended
         kept = 0
         if not reads_ids:
             text, marked = self._text(prompt, trace)

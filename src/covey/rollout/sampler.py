@@ -49,8 +49,13 @@ class Play:
     def is_lost(self) -> bool:
         return self.desk.clearings != self.clearings
 
-    async def ended(self) -> None:
-        await all_done([task for task in self.tasks if not task.done()])
+    @property
+    def has_ended(self) -> bool:
+        return all(task.done() for task in self.tasks)
+
+    async def ended(self, timeout: float | None = None) -> None:
+        if not self.has_ended:
+            await asyncio.wait(self.tasks, timeout=timeout)
 
 
 @dataclass(frozen=True)
@@ -152,9 +157,13 @@ class Sampler:
         """Lets every episode under way play with the present weights. Every process must call it."""
 
         def serve_own() -> None:
-            most_rows = min(rows or self.rows, self.desk.playing)
-            with self._policy() as (network, generator), generator.serving(network, most_rows):
-                self.desk.serve(generator, most_rows, until)
+            most_rows = rows or self.rows
+            usual_rows = min(most_rows, self.desk.playing)  # an agent may make several calls at once
+            with (
+                self._policy() as (network, generator),
+                generator.serving(network, most_rows if self.has_turns else usual_rows),
+            ):
+                self.desk.serve(generator, usual_rows, until)
 
         try:
             if self.rollout_func is None:

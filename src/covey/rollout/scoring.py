@@ -2,9 +2,11 @@
 
 import inspect
 import re
-from collections.abc import Awaitable, Sequence
+import time
+from collections import defaultdict
+from collections.abc import Awaitable, Iterator, Sequence
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -45,6 +47,7 @@ class Scoring:
         )  # by the source's name and the group's place. The users' loop adds to it
         self.groups: dict[int, Group] = {}
         self.first_error: BaseException | None = None  # that cost a group
+        self.blocked: defaultdict[str, float] = defaultdict(float)  # seconds in which a plain function only waited
         self._in_doubt: set[str] = set()  # functions that raised on several groups at once
         self._calls: dict[tuple[str, int], Future[None]] = {}
 
@@ -119,7 +122,7 @@ class Scoring:
             self._keep(name, shown, returned, notes)
 
         try:
-            with blamed(name):
+            with blamed(name), self._timing(name):
                 returned = call_with(function, **inputs)
         except RewardRaised as error:
             return fail(error)
@@ -130,6 +133,12 @@ class Scoring:
         else:
             call = on_users_loop(finish(returned, may_move=True))
             self._calls |= {(name, place): call for place in shown}
+
+    @contextmanager
+    def _timing(self, name: str) -> Iterator[None]:
+        start, used = time.perf_counter(), time.thread_time()
+        yield
+        self.blocked[name] += time.perf_counter() - start - (time.thread_time() - used)
 
     def _keep(self, name: str, shown: dict[int, Group], returned: Any, notes: Notes) -> None:
         with blamed(name):

@@ -3,9 +3,12 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from covey.learn.learner import Begun
+from covey.rollout.rewards import RewardRule, Rewards
 from covey.rollout.sampler import Play
 from covey.rollout.scoring import Scoring, Verdict
-from covey.trace import Group, Prompt
+from covey.run.metrics import Metrics
+from covey.trace import Group, Prompt, ScoredGroup
 
 
 @dataclass(eq=False)
@@ -36,3 +39,22 @@ class Draw:
             self.scoring.cancel()
         self.groups, self.verdicts = self.lasting()
         self.play = self.scoring = None
+
+
+@dataclass(frozen=True)
+class Rollout:
+    """Scored groups, ready to be learnt from."""
+
+    groups: list[ScoredGroup]
+    rewards: Rewards
+    logged: Metrics  # by the reward functions
+    drawn: list[ScoredGroup]  # all that were sampled for it. Only dynamic sampling leaves some out
+    draw: Draw | None = None  # that it was, among those ahead
+    staleness: int = 0  # the steps since its sampling began
+    begun: Begun | None = None  # of its first update
+
+    @classmethod
+    def of(
+        cls, groups: list[ScoredGroup], rule: RewardRule, logged: Metrics, drawn: list[ScoredGroup] | None = None
+    ) -> "Rollout":
+        return cls(groups, Rewards(groups, rule), logged, drawn or groups)

@@ -14,7 +14,7 @@ from covey.config.plan import Plan
 from covey.data.stream import PromptStream
 from covey.errors import TrainingError
 from covey.learn.batch import Experience
-from covey.learn.learner import Learner, Minibatch
+from covey.learn.learner import Begun, Learner, Minibatch
 from covey.learn.measurer import Measurer
 from covey.learn.reference import Reference
 from covey.learn.schedule import Schedule
@@ -27,7 +27,7 @@ from covey.rollout.sampler import Sampler
 from covey.rollout.scorer import Scorer
 from covey.rollout.scoring import scored_now
 from covey.run.callbacks import Callbacks
-from covey.run.draw import Draw
+from covey.run.draw import Draw, Rollout
 from covey.run.folder import RunFolder
 from covey.run.keeping_outputs import tokens_to_keep
 from covey.run.logbook import Logbook
@@ -38,28 +38,6 @@ from covey.run.signals import Signals
 from covey.trace import Group, Prompt, ScoredGroup, prompts_of, traces_of
 
 _MOST_SKIPS = 8  # in a row
-
-
-@dataclass(frozen=True)
-class Rollout:
-    """Scored groups, ready to be learnt from."""
-
-    groups: list[ScoredGroup]
-    rewards: Rewards
-    logged: Metrics  # by the reward functions
-    drawn: list[ScoredGroup]  # all that were sampled for it. Only dynamic sampling leaves some out
-    draw: Draw | None = None  # among those ahead, that it began as
-
-    @classmethod
-    def of(
-        cls,
-        groups: list[ScoredGroup],
-        rule: RewardRule,
-        logged: Metrics,
-        drawn: list[ScoredGroup] | None = None,
-        draw: Draw | None = None,
-    ) -> "Rollout":
-        return cls(groups, Rewards(groups, rule), logged, drawn or groups, draw)
 
 
 @dataclass
@@ -134,6 +112,7 @@ class Run:
     open_folder: RunFolder | None = None  # while the run is open
     holds_the_best: bool = False  # the weights are the best checkpoint's, and not this step's
     unannounced: bool = False  # the callbacks have not heard of the newest checkpoint
+    _begun: Begun | None = None  # of the next update
     _position: _Position | None = None  # to go back to, if the work under way comes to no update
 
     @property
@@ -256,6 +235,7 @@ class Run:
     def rewind(self) -> None:
         """Makes the run stand as if the rollout or the update that was under way had not begun."""
         self.halt()
+        self._begun = None
         if (before := self._position) is not None:
             self.ahead = [draw for draw in self.ahead if draw.number < before.draws]
             if self.prompts and before.prompts:
@@ -270,7 +250,7 @@ class Run:
 
     # Steps
 
-    def plan_steps(self, rollout: Rollout, experience: Experience, metrics: Metrics, staleness: int) -> None:
+    def plan_steps(self, rollout: Rollout, experience: Experience, metrics: Metrics) -> None:
         """Takes a rollout in hand, in place of any other."""
         if rollout.rewards.totals.isnan().all():
             self.logbook.warn_once("no reward", "Every reward in a rollout was None, so it teaches nothing.")
@@ -286,9 +266,10 @@ class Run:
         self.experience = experience
         self.steps_left = self.plan.steps(len(rollout.groups), batch.group_size, key, batch.failed)
         self.ahead = [draw for draw in self.ahead if draw is not rollout.draw]
-        self.on_policy = not staleness
+        self.on_policy = not rollout.staleness
+        self._begun = rollout.begun
         if self.max_staleness:
-            self.meter.note({"staleness/max": staleness})
+            self.meter.note({"staleness/max": rollout.staleness})
         self.shown_groups = group_records(rollout.groups, rollout.rewards, experience, self.output.log_completions)
         for prompt, trace in zip(prompts_of(rollout.drawn), traces_of(rollout.drawn), strict=True):
             self.counters.episodes += 1
@@ -309,7 +290,8 @@ class Run:
         self.meter.note({"learning_rate": self.schedule.rate})
         while updates := self.steps_left[0]:
             self._note_position()
-            yield Minibatch(self.experience, updates[0], self.plan.minibatches, self.on_policy)
+            begun, self._begun = self._begun, None
+            yield Minibatch(self.experience, updates[0], self.plan.minibatches, self.on_policy, begun)
         self.steps_left.pop(0)
         if not self.steps_left:
             self.experience = None

@@ -1,41 +1,52 @@
 """The rollouts of the dataset, each begun up to `max_staleness` steps before it is learnt from."""
 
 import copy
+import functools
 from collections.abc import Callable, Coroutine
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+from covey.learn.measurer import Measured
 from covey.rollout.rewards import Rewards
+from covey.rollout.sampler import Play
 from covey.rollout.scoring import Scoring, tell_of_failures
-from covey.run.draw import Draw
+from covey.run.draw import Draw, Rollout
+from covey.run.head_start import HeadStart
 from covey.run.metrics import Metrics, RunningMeans
 from covey.run.randomness import SAMPLING
-from covey.run.run import Rollout, Run
+from covey.run.run import Run
 from covey.trace import Group, ScoredGroup
+
+_PATIENCE = 0.5  # seconds of idleness that are worth a head start, after which the cache is computed again
+_LONG_BLOCK = 2.0  # seconds
 
 
 @dataclass(frozen=True)
 class Sampled:
     """A rollout whose judges may still be at work."""
 
-    groups: list[Group] | list[ScoredGroup]
+    measure: Callable[[], Measured]
     scored: Callable[[], Rollout]  # waits for them
-    staleness: int = 0  # in steps
 
 
 class Supply:
     """Where the loop gets its rollouts. This one has a single rollout, from a loop by hand."""
 
-    def __init__(self, rollout: Rollout | None = None) -> None:
+    def __init__(self, run: Run, rollout: Rollout | None = None) -> None:
+        self.run = run
         self._rollout = rollout
 
     def sample_ahead(self) -> None:
         """Begins those that are due at this step."""
 
     def take(self) -> Sampled:
-        rollout = self._rollout
-        assert rollout is not None
-        return Sampled(rollout.groups, lambda: rollout)
+        assert self._rollout is not None
+        return self._whole(self._rollout)
+
+    def _whole(self, rollout: Rollout) -> Sampled:
+        run = self.run
+        is_stale = rollout.staleness > 0
+        return Sampled(lambda: run.measurer.measure(rollout.groups, run.needs_old_logprobs, is_stale), lambda: rollout)
 
 
 class DatasetSupply(Supply):
@@ -44,9 +55,6 @@ class DatasetSupply(Supply):
     A single-turn rollout is sampled at once, so its weights are fixed too, and only its judges work beside the updates.
     Episodes with turns go on whenever the sampler serves, each turn under the weights of that moment.
     """
-
-    def __init__(self, run: Run) -> None:
-        self.run = run
 
     def sample_ahead(self) -> None:
         run = self.run
@@ -59,8 +67,7 @@ class DatasetSupply(Supply):
             run.ahead.append(draw := self._draw(run.plan.prompts))
             self._start(draw)
             if draw.has_turns and run.steps_left:  # no rollout is waited for in this step
-                with run.sampling():
-                    self._serve(until=_at_once)
+                self._serve(until=_at_once)
 
     def _first_step(self, place: int) -> int:
         """That learns from the rollout with that place among those ahead."""
@@ -97,53 +104,69 @@ class DatasetSupply(Supply):
         if not draw.has_turns:
             self._play_out(draw)
 
-    def _play_out(self, draw: Draw) -> list[Group]:
+    def _play_out(self, draw: Draw, head_start: HeadStart | None = None) -> list[Group]:
         """Waits for its episodes, and calls the reward functions that have not been called."""
         run = self.run
-        play = draw.play
-        scoring = draw.scoring
-        assert scoring is not None
-
-        async def until_ready() -> None:
-            assert play is not None
-            await play.ended()
-            if run.sampler.desk.playing:  # later rollouts have a use for the wait
-                await scoring.judged()
-
+        assert draw.scoring is not None
         if draw.groups is None:
-            assert play is not None
-            with run.sampling(), run.keeping_outputs(draw.prompts, play.group_size):
-                self._serve(until_ready)
-                draw.groups = run.sampler.collect(play)
+            assert draw.play is not None
+            with run.keeping_outputs(draw.prompts, draw.play.group_size):
+                until = functools.partial(self._until_there_is_work, draw.play, draw.scoring, head_start)
+                self._serve(until)
+                while head_start and not draw.play.has_ended:
+                    head_start.work()
+                    self._serve(until)
+            with run.sampling():
+                draw.groups = run.sampler.collect(draw.play)
             run.count_sampled(draw.groups)
         with run.scoring():
-            scoring.ask_all(draw.groups)
+            draw.scoring.ask_all(draw.groups)
+        for name, seconds in draw.scoring.blocked.items():
+            if run.max_staleness and seconds > _LONG_BLOCK:
+                run.logbook.warn_once(
+                    f"{name} blocks",
+                    f"The reward {name} waited for {seconds:.0f} s, which max_staleness cannot hide, as a plain "
+                    "function runs on the main thread. Make it async, or use covey.rewards.per_completion.",
+                )
         return draw.groups
+
+    async def _until_there_is_work(self, play: Play, scoring: Scoring, head_start: HeadStart | None) -> None:
+        desk = self.run.sampler.desk
+        while not play.has_ended:
+            if head_start and desk.idle_seconds > _PATIENCE and head_start.ready():
+                return
+            await play.ended(timeout=_PATIENCE / 5)
+        if desk.playing:  # later rollouts have a use for the wait
+            await scoring.judged()
 
     def _serve(self, until: Callable[[], Coroutine[Any, Any, None]]) -> None:
         run = self.run
-        run.sampler.serve(until)
-        if run.max_staleness:
-            run.measurer.check_generator(run.sampler.desk.witnesses)
+        with run.sampling():
+            run.sampler.serve(until)
+            if run.max_staleness:
+                run.measurer.check_generator(run.sampler.desk.witnesses)
 
     def take(self) -> Sampled:
         run = self.run
         first = run.ahead[0]
+        assert first.scoring is not None
         staleness = run.step - first.step
-        groups = self._groups_of(first)
         if run.refill_factor:
             rollout = self._refilled(first, most=run.plan.prompts * run.refill_factor)
-            return Sampled(rollout.groups, lambda: rollout, staleness)
+            return self._whole(replace(rollout, draw=first, staleness=staleness))
+        head_start = HeadStart(run, first.scoring)
+        groups = self._groups_of(first, head_start)
 
         def scored() -> Rollout:
             found, logged = self._scores_of(first)
             self._tell_of_failures(found, first)
-            return Rollout.of(found, run.reward_rule, logged, draw=first)
+            rollout = Rollout.of(found, run.reward_rule, logged)
+            return replace(rollout, draw=first, staleness=staleness, begun=head_start.begun)
 
-        return Sampled(groups, scored, staleness)
+        return Sampled(lambda: head_start.measure(groups, is_stale=staleness > 0), scored)
 
-    def _groups_of(self, draw: Draw) -> list[Group]:
-        return self._play_out(draw) if draw.groups is None else draw.groups
+    def _groups_of(self, draw: Draw, head_start: HeadStart | None = None) -> list[Group]:
+        return self._play_out(draw, head_start) if draw.groups is None else draw.groups
 
     def _scores_of(self, draw: Draw) -> tuple[list[ScoredGroup], Metrics]:
         groups = self._groups_of(draw)
@@ -183,7 +206,7 @@ class DatasetSupply(Supply):
                 f"Dynamic sampling found {len(kept)} of {wanted} groups with unequal rewards in {most} prompts, "
                 "and trains on what it has. See dynamic_sampling/filled, and dynamic_sampling_max_factor.",
             )
-        return Rollout.of(kept or groups, run.reward_rule, logged.means(), drawn, first)
+        return Rollout.of(kept or groups, run.reward_rule, logged.means(), drawn)
 
 
 async def _at_once() -> None:
