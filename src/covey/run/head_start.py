@@ -16,9 +16,10 @@ class HeadStart:
     The clock decides which they are, which changes the update by rounding. So it is only for episodes with turns.
     """
 
-    def __init__(self, run: Run, scoring: Scoring) -> None:
+    def __init__(self, run: Run, scoring: Scoring, is_stale: bool) -> None:
         self.run = run
         self.scoring = scoring
+        self.is_stale = is_stale
         self.begun: Begun | None = None
         self._parts: list[tuple[list[int], Measured]] = []
         scorer = scoring.scorer
@@ -30,8 +31,7 @@ class HeadStart:
             and algorithm.estimator is None
             and all(map(scorer.takes_each_group, scorer.functions))
         )
-        # With staleness the next rollouts fill the wait. Several processes would have to meet for each pass.
-        is_free = run.world.size == 1 and not (run.max_staleness or run.refill_factor)
+        is_free = run.world.size == 1  # several would have to meet for each pass
         self._is_of_use = is_free and (self._learns or run.measurer.runs_other_models)
 
     def ready(self) -> list[int]:
@@ -50,7 +50,7 @@ class HeadStart:
             return
         groups = [scoring.groups[place] for place in places]
         with run.signals.interruptible(), run.meter.timing("estimate"):
-            part = run.measurer.measure(groups, run.needs_old_logprobs)
+            part = self._measure(groups)
         self._parts.append((places, part))
         if not self._learns:
             return
@@ -66,12 +66,13 @@ class HeadStart:
                 experience, _ = run.algorithm.estimate(part.batch, part.measurements, Rewards(scored, run.reward_rule))
                 self.begun = run.learner.begin(experience, places, self.begun)
 
-    def measure(self, groups: Sequence[Group], is_stale: bool) -> Measured:
+    def measure(self, groups: Sequence[Group]) -> Measured:
         """The whole rollout, with no group measured twice."""
-        measurer = self.run.measurer
-        needs_old = self.run.needs_old_logprobs
         if not self._parts:
-            return measurer.measure(groups, needs_old, is_stale)
+            return self._measure(groups)
         if rest := self._unmeasured(range(len(groups))):
-            self._parts.append((rest, measurer.measure([groups[place] for place in rest], needs_old)))
-        return measurer.joined(groups, self._parts)
+            self._parts.append((rest, self._measure([groups[place] for place in rest])))
+        return self.run.measurer.joined(groups, self._parts)
+
+    def _measure(self, groups: Sequence[Group]) -> Measured:
+        return self.run.measurer.measure(groups, self.run.needs_old_logprobs, self.is_stale)

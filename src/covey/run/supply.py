@@ -154,7 +154,7 @@ class DatasetSupply(Supply):
         if run.refill_factor:
             rollout = self._refilled(first, most=run.plan.prompts * run.refill_factor)
             return self._whole(replace(rollout, draw=first, staleness=staleness))
-        head_start = HeadStart(run, first.scoring)
+        head_start = HeadStart(run, first.scoring, is_stale=staleness > 0)
         groups = self._groups_of(first, head_start)
 
         def scored() -> Rollout:
@@ -163,7 +163,7 @@ class DatasetSupply(Supply):
             rollout = Rollout.of(found, run.reward_rule, logged)
             return replace(rollout, draw=first, staleness=staleness, begun=head_start.begun)
 
-        return Sampled(lambda: head_start.measure(groups, is_stale=staleness > 0), scored)
+        return Sampled(lambda: head_start.measure(groups), scored)
 
     def _groups_of(self, draw: Draw, head_start: HeadStart | None = None) -> list[Group]:
         return self._play_out(draw, head_start) if draw.groups is None else draw.groups
