@@ -31,7 +31,7 @@ UPLOADS = ("end", "every_save", "checkpoint", "all_checkpoints")
 _NONE_IS_THE_DEFAULT = (  # released programs may pass it
     *("vllm_server_host", "vllm_server_port", "vllm_server_timeout", "vllm_group_port", "vllm_tensor_parallel_size"),
 )
-LENGTH_HELP = "The most tokens in a completion, replies included. None leaves it to the model's context."
+LENGTH_HELP = "The most tokens in a completion, with replies but not an agent's. None leaves it to the model's context."
 
 
 @dataclass(kw_only=True)
@@ -90,7 +90,7 @@ class Sampling(Options):
     max_tool_calling_iterations: int | None = option(None, "The most replies in a completion.", NOT_NEGATIVE)
     max_turn_length: int | None = option(None, "A turn is ended at this many tokens, and the episode goes on.", COUNT)
     tool_timeout: float = option(
-        60.0, "Seconds for a tool's call; if set, for an environment's too.", POSITIVE, free=True
+        60.0, "Seconds for a tool; if set, for an environment or agent too.", POSITIVE, free=True
     )
 
 

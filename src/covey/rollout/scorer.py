@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
-from covey.calling import keywords_for, parameters_of, taken_by
+from covey.calling import cause_of, keywords_for, parameters_of, taken_by
 from covey.data.copies import own_copies, survives_sending
 from covey.errors import RewardError, UsageError
 from covey.generate.text import decoded
@@ -73,11 +73,8 @@ def blamed(name: str) -> Iterator[None]:
     except RewardError:
         raise
     except Exception as error:
-        where = inspect.trace(0)[-1]
         kind = RewardError if isinstance(error, UsageError) else RewardRaised
-        raise kind(
-            f"The reward {name} raised {type(error).__name__}: {error} ({where.filename}, line {where.lineno})"
-        ) from error
+        raise kind(f"The reward {name} raised {cause_of(error)}") from error
 
 
 def is_async(function: Any) -> bool:
