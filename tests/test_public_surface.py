@@ -31,7 +31,8 @@ def arguments(name, function):
 
 
 def default_of(field):
-    return field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
+    default = field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
+    return ... if default is dataclasses.MISSING else default
 
 
 def names_and_arguments():

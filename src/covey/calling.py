@@ -6,12 +6,15 @@ import os
 import sysconfig
 import traceback
 from collections.abc import Callable, Collection, Iterable
+from contextvars import ContextVar
 from typing import Any
 
 from covey.console import warn_once
 
 _BY_KEYWORD = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
 _NOT_THE_USERS = (os.path.dirname(__file__), *map(sysconfig.get_path, ("stdlib", "purelib", "platlib")), "<")
+
+reward_being_called: ContextVar[Any] = ContextVar("reward_being_called", default=None)  # by a trainer, which is async
 
 
 def cause_of(error: BaseException) -> str:

@@ -1,7 +1,7 @@
 """How Covey waits.
 
 Its own coroutines run on an event loop of the calling thread, between the generator's steps. Users' coroutines share a
-second loop, which has a thread and so never waits for the model. A user's blocking call gets a daemon thread.
+second loop, in `users_loop.py`. A user's blocking call gets a daemon thread.
 """
 
 import asyncio
@@ -10,23 +10,18 @@ import os
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Awaitable, Callable, Collection, Coroutine, Iterable
+from collections.abc import Callable, Collection, Coroutine, Iterable
 from concurrent.futures import FIRST_EXCEPTION, Future, wait
 from contextlib import suppress
-from contextvars import ContextVar
 from typing import Any, TypeVar
 
 Result = TypeVar("Result")
 
-_CANCEL_SECONDS = 2  # for cancelled coroutines to clean up
-# Loops last as long as the process, because users' clients bind to theirs. A forked child makes its own, and so does a
-# call from inside a loop or beside it.
+CANCEL_SECONDS = 2  # for cancelled coroutines to clean up
+# A loop is used again. A forked child makes its own, and so does a call from inside the loop or beside it.
 _idle_loops: defaultdict[int, list[asyncio.AbstractEventLoop]] = defaultdict(list)
-_users_loops: dict[tuple[int, int], asyncio.AbstractEventLoop] = {}
 _errands: defaultdict[asyncio.AbstractEventLoop, list[tuple[Callable[[], Any], asyncio.Future[Any]]]]
 _errands = defaultdict(list)  # for the thread that runs each loop
-_depth = ContextVar("depth", default=0)  # of users' coroutines that are blocked in a call of Covey
-_starting = threading.Lock()
 
 
 def in_thread(work: Callable[[], Result]) -> Future[Result]:
@@ -41,27 +36,6 @@ def in_thread(work: Callable[[], Result]) -> Future[Result]:
 
     threading.Thread(target=run, daemon=True).start()
     return future
-
-
-def on_users_loop(awaitable: Awaitable[Result]) -> Future[Result]:
-    """Starts it on the one loop that all users' coroutines share. Cancelling the future cancels it."""
-    depth = _depth.get()
-
-    async def run() -> Result:
-        _depth.set(depth + 1)
-        return await awaitable
-
-    with _starting:
-        if (loop := _users_loops.get((os.getpid(), depth))) is None:
-            loop = _users_loops[os.getpid(), depth] = asyncio.new_event_loop()
-            in_thread(lambda: _run_for_ever(loop))
-    return asyncio.run_coroutine_threadsafe(run(), loop)
-
-
-def _run_for_ever(loop: asyncio.AbstractEventLoop) -> None:
-    while True:
-        with suppress(SystemExit, KeyboardInterrupt):  # they leave the loop, but reach their task's caller too
-            loop.run_forever()
 
 
 async def result_of(future: Future[Result], timeout: float | None = None) -> Result:
@@ -107,11 +81,6 @@ def wait_for_all(futures: Collection[Future[Any]]) -> None:
             future.result()
 
 
-def cancel_all(futures: Collection[Future[Any]]) -> None:
-    """Of the users' loop, with a moment to clean up."""
-    wait([future for future in futures if future.cancel()], timeout=_CANCEL_SECONDS)
-
-
 class Tasks:
     """Coroutines that run while their owner waits for something, on its thread, and stand still in between."""
 
@@ -146,7 +115,7 @@ class Tasks:
     def cancel(self) -> None:
         """All of them, with a moment to clean up."""
         tasks, self._tasks = self._tasks, []
-        deadline = time.monotonic() + _CANCEL_SECONDS
+        deadline = time.monotonic() + CANCEL_SECONDS
         for task in tasks:
             task.add_done_callback(_stop)
             task.cancel()

@@ -18,16 +18,16 @@ def learn(run: Run, hooks: Hooks, supply: Supply, last_step: float = math.inf) -
         hooks.before_step()
         supply.sample_ahead()  # with max_staleness, for later steps too
 
-        if not run.steps_left:
+        if run.steps_left and run.on_policy:  # its first update was cut short
+            run.sample_again()
+        while not run.steps_left:
             sampled = supply.take()
             with run.meter.timing("estimate"):  # while the judges work
                 batch, measured, model_metrics = sampled.measure()
-            rollout = sampled.scored()
-            with run.meter.timing("estimate"):
-                experience, algorithm_metrics = run.algorithm.estimate(batch, measured, rollout.rewards)
-            run.plan_steps(rollout, experience, model_metrics | algorithm_metrics)
-        elif run.on_policy:  # its first update was cut short
-            run.sample_again()
+            if rollout := sampled.scored():
+                with run.meter.timing("estimate"):
+                    experience, algorithm_metrics = run.algorithm.estimate(batch, measured, rollout.rewards)
+                run.plan_steps(rollout, experience, model_metrics | algorithm_metrics)
 
         with run.meter.timing("update"):
             for minibatch in run.next_minibatches():

@@ -166,6 +166,12 @@ class FailedScore(float):
     def __reduce__(self) -> tuple[type, tuple[str]]:
         return FailedScore, (self.cause,)
 
+    def _still_failed(self, *_: object) -> Any:
+        """For a function that scales a judge's scores."""
+        return self
+
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __neg__ = _still_failed
+
 
 @dataclass(frozen=True)
 class Scores:

@@ -116,6 +116,7 @@ PRECISIONS = {"bf16": torch.bfloat16, "fp16": torch.float16}
 ELSEWHERE = (
     "dynamic_sampling",
     "max_tool_calling_iterations",
+    "max_staleness",
     "max_turn_length",
     "use_vllm",
     "vllm_importance_sampling",

@@ -199,8 +199,45 @@ def test_an_agent_that_falls_over_a_limit_is_unfinished_and_has_not_failed(said)
             ask(endpoint, prompt)
 
     trace = trace_of(solve, max_tool_calling_iterations=2)
-    assert (trace.failure, trace.finished, trace.rewards, trace.policy_length) == (None, False, {"agent": None}, 9)
+    assert (trace.failure, trace.finished, trace.rewards, trace.policy_length) == (None, False, {"agent": 0.0}, 9)
     assert "the 3 calls that max_tool_calling_iterations allows" in said.text
+
+
+def test_another_error_after_a_limit_is_a_failure():
+    def solve(endpoint, prompt):
+        ask(endpoint, prompt)
+        refusal(endpoint, prompt)
+        raise ConnectionError("the sandbox is down")
+
+    assert "the sandbox is down" in trace_of(solve, max_tool_calling_iterations=0).failure
+
+
+def test_rows_need_no_prompt_if_the_agent_names_none():
+    def solve(endpoint, number):
+        ask(endpoint, [user("ab")])
+        return number
+
+    trainer = agent_trainer(solve, train_dataset=[{"number": 3}], max_steps=1)
+    trainer.train()
+    assert trainer.state.log_history[-1]["reward"] == 3
+
+
+def test_an_async_agent_that_blocks_for_good_does_not_hang_the_run():
+    numbers, never = itertools.count(), threading.Event()
+
+    async def solve(endpoint, prompt):
+        ask(endpoint, prompt)
+        if next(numbers) == 3:
+            never.wait()
+        return 1.0
+
+    trainer = agent_trainer(solve, tool_timeout=2, max_steps=2)
+    try:
+        trainer.train()
+    finally:
+        never.set()
+    first, second = (line["episodes/failed"] for line in trainer.state.log_history)
+    assert 0 < first < 1 and second == 0
 
 
 def test_an_answer_that_comes_after_a_refusal_does_not_lift_the_limit():

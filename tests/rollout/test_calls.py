@@ -4,6 +4,8 @@ import asyncio
 import contextlib
 import functools
 import gc
+import itertools
+import random
 import signal
 import sqlite3
 import threading
@@ -16,6 +18,7 @@ from covey.rollout import calls, threads
 from covey.rollout.callees import Callee
 from covey.rollout.calls import Call, CallError, Limit
 from covey.rollout.threads import Worker
+from tests.rollout import scripted
 
 
 def within(seconds):
@@ -240,3 +243,65 @@ def test_a_thread_ends_with_its_last_holder():
     (thread,) = called(threading.current_thread)
     thread.join(10)
     assert not thread.is_alive()
+
+
+def test_an_async_tool_that_blocks_for_good_costs_only_its_own_call(never):
+    numbers = itertools.count()
+
+    async def fetch() -> str:
+        """Fetches."""
+        if next(numbers) == 0:
+            never.wait()
+        return "page"
+
+    async def judge(completions):
+        return [1.0] * len(completions)
+
+    options = {"tool_timeout": 1, "max_steps": 2, "max_tool_calling_iterations": 1, "reward_funcs": judge}
+    trainer = scripted.trained(scripted.call("fetch"), tools=[fetch], **options)
+    assert scripted.logged(trainer, "tools/failure_frequency") == [1 / 8, 0]
+    assert scripted.logged(trainer, "reward") == [1, 1]
+
+
+def test_rewards_get_a_tool_episodes_answer_without_the_space_round_it():
+    def fetch() -> str:
+        """Fetches."""
+
+    spy = scripted.Spy()
+    scripted.trained(follows={"<assistant>": " ", " ": "4", "4": "\n"}, tools=[fetch], reward_funcs=spy)
+    assert {turns[-1]["content"] for turns in spy.completions} == {"4"}
+
+
+@pytest.mark.parametrize("keyword", ["environment", "environment_factory"])
+def test_resets_that_seed_the_global_generator_give_siblings_one_task(keyword, said):
+    class Task:
+        def reset(self, seed):
+            random.seed(seed)
+            time.sleep(0.01)
+            return f" {random.random()}"
+
+        def get_reward(self):
+            return 0.0
+
+    class Game(Task):
+        def step(self, text):
+            return "", 0.0, True
+
+    spy, rows = scripted.Spy(), [{"prompt": [scripted.user("a")], "seed": seed} for seed in (1, 2)]
+    kind = Game if keyword == "environment" else Task
+    scripted.trained(train_dataset=rows, reward_funcs=spy, **{keyword: kind})
+    tasks = [f"a {random.Random(seed).random()}" for seed in (1, 2)]
+    assert [prompt[0]["content"] for prompt in spy.prompts] == [tasks[0]] * 4 + [tasks[1]] * 4
+    assert "different texts" not in said.text
+
+
+def test_siblings_with_different_tasks_are_warned_of(said):
+    class Game:
+        def reset(self):
+            return str(random.random())
+
+        def step(self, text):
+            return "", 0.0, True
+
+    scripted.trained(environment=Game, max_steps=2)
+    assert said.text.count("different texts") == 1

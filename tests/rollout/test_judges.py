@@ -1,6 +1,7 @@
 """When reward functions are called, with what, and what their failures cost."""
 
 import asyncio
+import contextlib
 import copy
 import pickle
 import signal
@@ -105,7 +106,7 @@ def test_a_judge_that_raises_on_one_prompt_costs_that_group(by_hand, said):
     plain.assert_same_update(start, trainer.model, plain.grpo(start, rollouts, advantages))
     assert last(trainer, "episodes/failed") == pytest.approx(1 / 3)
     trainer.evaluate(ROWS["train_dataset"])
-    assert said.text.count("was refused") == 1
+    assert said.text.count("left out") == 1 and "was refused" in said.text
 
 
 def test_a_judge_that_always_raises_ends_the_run_with_its_error():
@@ -118,15 +119,17 @@ def test_a_judge_that_always_raises_ends_the_run_with_its_error():
 
 
 @pytest.mark.parametrize("options", [{}, {"environment": Game}, {"max_staleness": 1}])
-@pytest.mark.parametrize("needs", ["a signal", "a database"])
+@pytest.mark.parametrize("needs", ["a signal", "a database", "a signal, and hides the error"])
 def test_an_async_reward_that_is_bound_to_the_calling_thread_runs_there(needs, options):
     database = sqlite3.connect(":memory:")
 
     async def judge(completions):
-        if needs == "a signal":
+        if needs == "a database":
+            return [*database.execute("select 7").fetchone()] * len(completions)
+        with contextlib.suppress(Exception if "hides" in needs else ()):
             signal.signal(signal.SIGALRM, signal.getsignal(signal.SIGALRM))
             return [7] * len(completions)
-        return [*database.execute("select 7").fetchone()] * len(completions)
+        return [0] * len(completions)
 
     trainer = tiny.trainer(reward_funcs=judge, **options)
     trainer.train()
@@ -164,3 +167,47 @@ def test_by_hand_an_environment_stays_open_until_the_update_or_until_it_is_dropp
     del second
     trainer.update(first)
     assert len(made) == 24 and not any(each.is_open for each in made)
+
+
+@pytest.mark.parametrize("options", [{}, {"max_staleness": 1}, {"dynamic_sampling": True}])
+def test_a_rollout_of_one_prompt_that_fails_is_replaced_until_three_have(options):
+    async def judge(prompts, completion_ids):
+        if prompts[0] in down:
+            raise ConnectionError("down")
+        seen.append(prompts[0])
+        return tiny.count_a(completion_ids)
+
+    def build():
+        rows = {"train_dataset": tiny.rows(list("abcde")), "shuffle_dataset": False, "max_steps": 3}
+        return tiny.trainer(reward_funcs=judge, per_device_train_batch_size=4, **rows | options)
+
+    down, seen = "bc", []
+    (trainer := build()).train()
+    assert seen == list("ade")
+    assert [line["episodes/failed"] for line in trainer.state.log_history] == pytest.approx([0, 2 / 3, 0])
+    down = "bcd"
+    with pytest.raises(RewardError, match="All 12 episodes failed"):
+        build().train()
+
+
+@pytest.mark.parametrize(("change", "failed"), [(lambda score: 2 * score - 1, 1 / 3), (float, 0)])
+def test_a_failure_inside_a_wrapped_judge_is_not_silent(change, failed, said):
+    inner = per_completion(lambda prompt: 1 / (prompt != "d"))
+
+    async def scaled(**batch):
+        return [change(score) for score in await inner(**batch)]
+
+    trainer = tiny.trainer(reward_funcs=scaled, **ROWS)
+    trainer.train()
+    assert last(trainer, "episodes/failed") == pytest.approx(failed) and "ZeroDivisionError" in said.text
+
+
+def test_a_judge_whose_own_task_is_cancelled_has_failed():
+    async def judge(prompts):
+        if "d" in prompts:
+            raise asyncio.CancelledError
+        return [1.0] * len(prompts)
+
+    trainer = tiny.trainer(reward_funcs=judge, **ROWS)
+    trainer.train()
+    assert last(trainer, "episodes/failed") == pytest.approx(1 / 3)

@@ -41,7 +41,9 @@ async def unsteady(completion_ids, trainer_state, log_metric, log_extra):
     await asyncio.sleep(random.SystemRandom().uniform(0, 0.08))
     log_metric("first", completion_ids[0][0])
     log_extra("length", list(map(len, completion_ids)))
-    return [score * (1 + trainer_state.global_step) for score in tiny.count_a(completion_ids)]
+    return [
+        score * (1 + trainer_state.global_step + (trainer_state.epoch or 0)) for score in tiny.count_a(completion_ids)
+    ]
 
 
 @pytest.mark.parametrize("options", [{}, {"loss_type": "cispo"}, {"beta": 0.1}])
@@ -124,7 +126,7 @@ def test_a_checkpoint_does_not_wait_for_a_judge_and_a_resume_asks_it_again(tmp_p
     async def judge(completion_ids, trainer_state):
         while hangs and trainer_state.global_step == 1:
             await asyncio.sleep(0.01)
-        return tiny.count_a(completion_ids)
+        return [score ** (1 + (trainer_state.epoch or 0)) for score in tiny.count_a(completion_ids)]
 
     def run(name, resume=None, **more):
         trainer = tiny.trainer("grpo", tmp_path / name, reward_funcs=judge, max_steps=4, max_staleness=1, **more)
@@ -272,3 +274,34 @@ def test_a_plain_function_that_waits_is_named(monkeypatch, said):
     tiny.trainer(reward_funcs=asks_a_server).train()
     tiny.trainer(reward_funcs=asks_a_server, max_staleness=1).train()
     assert sum("asks_a_server waited" in line for line in said.messages) == 1
+
+
+def test_a_resume_with_a_corrected_reward_scores_the_rollouts_ahead_again(tmp_path):
+    def run(value, resume=None, **more):
+        def score(completions):
+            return [value] * len(completions)
+
+        trainer = tiny.trainer("grpo", tmp_path, reward_funcs=score, max_steps=5, max_staleness=2, **more)
+        trainer.train(resume)
+        return trainer
+
+    run(-1.0, callbacks=[StopAt(2)])
+    assert logged(run(7.0, True), "reward") == [-1, -1, 7, 7, 7]
+
+
+def test_a_slow_close_holds_up_no_step():
+    has_ended, waits = threading.Event(), []
+
+    class Game:
+        def reset(self):
+            pass
+
+        def step(self, text):
+            return "", 0.0, True
+
+        def close(self):
+            waits.append(has_ended.wait(20))
+
+    end = tiny.on("on_step_end", lambda state, **_: has_ended.set() if state.global_step == 3 else None)
+    tiny.trainer(environment=Game, max_staleness=1, max_steps=3, callbacks=[end]).train()
+    assert waits == [True] * 36

@@ -85,7 +85,8 @@ def _timed_decoding(network: Network, rows: int, tokens: int, siblings: int) -> 
         assert scheduler is not None
         while not looks or scheduler.live:
             await asyncio.sleep(0)
-            if scheduler.live and not scheduler.waiting:
+            is_new = scheduler.live and (not looks or looks[-1][1] != scheduler.live[0].drawn)
+            if is_new and not scheduler.waiting:
                 looks.append((time.perf_counter(), scheduler.live[0].drawn))
                 in_pages = sum(pool.in_use * pool.page_bytes for pool in scheduler.cache.pools.values())
                 in_states = rows * network.policy.state_bytes if network.policy.mixers else 0

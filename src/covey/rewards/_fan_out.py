@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any
 from weakref import WeakValueDictionary
 
-from covey.calling import cause_of, keywords_for
+from covey.calling import cause_of, keywords_for, reward_being_called
 from covey.concurrency import in_thread, needs_calling_thread, result_of
 from covey.console import warn_once
 from covey.errors import UsageError
@@ -111,8 +111,8 @@ def per_completion(
                 log_metric(f"rewards/{name}/timeouts", counts["timeouts"] / counts["calls"])
             if retries:
                 log_metric(f"rewards/{name}/retries", counts["calls"] / len(scores) - 1)
-        if errors and batch.get("trainer_state") is None:  # no trainer is there to tell of them
-            if len(errors) == len(scores):
+        if errors and reward_being_called.get() is not reward:  # they may never reach a trainer, to tell of them
+            if len(errors) == len(scores) and batch.get("trainer_state") is None:
                 raise errors[0]
             warn_once(said, "failure", f"{_cause(name, errors[0])}. Such a completion scores NaN.")
         return scores

@@ -14,10 +14,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from covey.calling import cause_of
-from covey.concurrency import in_thread, needs_calling_thread, on_calling_thread, on_users_loop, result_of
+from covey.concurrency import in_thread, needs_calling_thread, on_calling_thread, result_of
 from covey.console import warn_once
 from covey.errors import EpisodeError
 from covey.rollout.threads import Lane, Worker, interruptible, noticing_the_wrong_thread
+from covey.users_loop import on_users_loop, replace_if_blocked
 
 PATIENCE = 3600.0  # seconds for a call that the user has set no limit on
 SLOW = 60.0  # seconds after which such a call is warned of
@@ -178,6 +179,8 @@ class Call:
         """From any thread."""
         now = time.monotonic()
         if now > self.due:
+            if self._lane is _users_loop and not self.future.done():
+                replace_if_blocked(self._seconds)
             self._give_up()
         elif self.limit.seconds is None and now > (self._began or now) + SLOW:
             warn_once(

@@ -76,6 +76,10 @@ class ChatFormat:
             message = {"content": self._unclosed(turn, text)}
         plain = {key: self._plain(turn, value) if isinstance(value, str) else value for key, value in message.items()}
         plain = {"role": "assistant", "content": ""} | {key: value for key, value in plain.items() if value}
+        if tools and "reasoning_content" in plain and not self._own_fields:
+            warn_once(
+                self._said, "reasoning", "A turn's reasoning is in its reasoning_content, as in TRL, not in content."
+            )
         self._parsed[turn] = (_gist(plain), self._as_written(turn, text, message))
         return plain
 

@@ -101,13 +101,13 @@ class Desk:
 
     def end(self, leases: Iterable[Lease | None]) -> None:
         """Those that have not ended yet. It does not wait."""
+        self._closing = [closing for closing in self._closing if not closing.done()]
         for lease in leases:
             if held := self._leases.pop(id(lease), None):
                 self._closing.append(held.end())
 
     def wait_for_closing(self) -> None:
-        closing, self._closing = self._closing, []
-        wait_for_all(closing)
+        wait_for_all(self._closing)
 
     def clear(self) -> None:
         """Ends every episode and every lease."""

@@ -1,14 +1,17 @@
 """How an episode with an environment begins: `reset` gets the row, and may add to the prompt."""
 
 import asyncio
-from collections.abc import Callable, Mapping
+import re
+from collections.abc import AsyncIterator, Callable, Mapping
+from contextlib import asynccontextmanager, nullcontext
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from covey.calling import keywords_for, parameters_of, taken_by
-from covey.console import warn_once
+from covey.console import log, warn_once
 from covey.data.copies import own_copy
 from covey.data.encoding import ROUTING_COLUMN, is_unwritten
+from covey.digests import code_text
 from covey.errors import EpisodeError, UsageError
 from covey.rollout.calls import Limit
 from covey.rollout.instances import Instance
@@ -19,35 +22,77 @@ if TYPE_CHECKING:  # so that `covey.Environment` does without torch
     from covey.rollout.agents import Episode
 
 _GATHERING = 0.25  # the most seconds that an episode waits for the others' resets
+_SEEDS_THE_PROCESS = re.compile(r"('random' LOAD_\w+|LOAD_GLOBAL)'seed'|'(manual_seed|set_seed|seed_everything)'")
 _MAY_BE_EMPTY = (type(None), str, list, tuple, dict, int)
 
 
 class Opener:
-    """Resets environments side by side. Quick ones start together and in order, so that siblings share a prefill."""
+    """Resets environments side by side. Quick ones start together and in order, so that siblings share a prefill.
+
+    Those that seed a global random generator take turns, or each would draw from another's seed.
+    """
 
     def __init__(self, encode_row: Callable[[dict[str, Any], str], Prompt | None], limit: Limit) -> None:
         self.encode_row = encode_row
         self.limit = limit
         self._under_way = 0
         self._starts: list[asyncio.Future[None]] = []
+        self._openings: dict[tuple[int, ...], str] = {}  # by group, of the resets under way
+        self._seeds: dict[type, bool] = {}
+        self._last_turn: asyncio.Future[None] | None = None
 
     async def open(self, episode: "Episode", instance: Instance, row: Mapping[Any, Any]) -> None:
         loop = asyncio.get_running_loop()
         self._starts.append(start := loop.create_future())
         self._under_way += 1
         try:
-            if opening := await self._reset(instance, row, episode.prompt.content):
+            if instance.environment is None:
+                instance.environment = await instance.making(self.limit.said).result()
+            takes_turns = self._seeds_the_process(instance)
+            async with self._turn() if takes_turns else nullcontext():
+                opening = await self._reset(instance, row, episode.prompt.content)
+            self._compare_with_siblings(opening, episode)
+            if opening:
                 episode.begin(self._opened(episode.prompt, opening))
         finally:
             self._under_way -= 1
             while self._starts and not self._under_way:
+                self._openings.clear()
                 loop.call_soon(self._starts.pop(0).set_result, None)
-        await asyncio.wait([start], timeout=_GATHERING)
+        await asyncio.wait([start], timeout=None if takes_turns else _GATHERING)
+
+    def _seeds_the_process(self, instance: Instance) -> bool:
+        kind = type(instance.environment)
+        if kind not in self._seeds:
+            self._seeds[kind] = bool(_SEEDS_THE_PROCESS.search(code_text(kind)))
+            if self._seeds[kind] and f"{kind} seeds" not in self.limit.said:
+                self.limit.said.add(f"{kind} seeds")
+                log.info(f"{kind.__name__} seeds a global generator, so its resets take turns. random.Random need not.")
+        return self._seeds[kind]
+
+    @asynccontextmanager
+    async def _turn(self) -> AsyncIterator[None]:
+        """A lock would bind to one loop."""
+        before = self._last_turn
+        self._last_turn = own = asyncio.get_running_loop().create_future()
+        try:
+            if before and not before.done():
+                await asyncio.wait([before])
+            yield
+        finally:
+            own.set_result(None)
+
+    def _compare_with_siblings(self, opening: str, episode: "Episode") -> None:
+        if self._openings.setdefault(episode.key[:-1], opening) != opening:
+            warn_once(
+                self.limit.said,
+                "siblings differ",
+                "reset gave siblings different texts, and they are each other's baseline. To give them one task, draw "
+                "it from random.Random(seed), with a seed in the row.",
+            )
 
     async def _reset(self, instance: Instance, row: Mapping[Any, Any], content: Any) -> str:
         said = self.limit.said
-        if instance.environment is None:
-            instance.environment = await instance.making(said).result()
         reset = instance.method("reset")
         name = instance.name_of("reset")
         given = {keyword: row[column] for keyword, column in keywords_for(reset, row, ["prompt"], said).items()}

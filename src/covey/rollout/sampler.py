@@ -105,6 +105,7 @@ class Sampler:
     def sample(
         self, prompts: list[Prompt], group_size: int, key: Key, first_place: int = 0, rows: int | None = None
     ) -> list[Group]:
+        self.desk.wait_for_closing()
         play = self.begin(prompts, group_size, key, first_place)
         self.serve(play.ended, rows)
         return self.collect(play)
@@ -124,7 +125,6 @@ class Sampler:
         """
         places = self.engine.world.mine([len(prompt.ids) + group_size * self.max_tokens for prompt in prompts])
         play = Play(own_prompts(prompts), group_size, places, [], self.desk, self.desk.clearings)
-        self.desk.wait_for_closing()  # environments may need what their forerunners held
 
         async def play_group(place: int) -> Group:
             keys = [(*key, first_place + place, sibling) for sibling in range(group_size)]

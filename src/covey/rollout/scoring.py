@@ -1,5 +1,6 @@
 """The scoring of one rollout. A judge starts on a group as soon as that has ended, and works beside all else."""
 
+import asyncio
 import inspect
 import re
 import time
@@ -10,12 +11,14 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
-from covey.calling import call_with
-from covey.concurrency import cancel_all, needs_calling_thread, on_users_loop, result_of, run_all, wait_for_all
+from covey.calling import call_with, reward_being_called
+from covey.concurrency import needs_calling_thread, result_of, run_all, wait_for_all
 from covey.console import warn_once
 from covey.errors import RewardError
 from covey.rollout.scorer import ENVIRONMENT, Notes, RewardRaised, Scorer, blamed, checked_scores, is_async
+from covey.rollout.threads import noticing_the_wrong_thread
 from covey.trace import FailedScore, Group, Score, ScoredGroup, Scores, Trace, traces_of
+from covey.users_loop import LoopBlockedError, cancel_all, on_users_loop
 
 
 @dataclass(frozen=True)
@@ -42,9 +45,7 @@ class Scoring:
     ) -> None:
         self.scorer = scorer
         self.trainer_state = trainer_state
-        self.verdicts = (
-            {} if verdicts is None else verdicts
-        )  # by the source's name and the group's place. The users' loop adds to it
+        self.verdicts = {} if verdicts is None else verdicts  # by source and place. The users' loop adds to it
         self.groups: dict[int, Group] = {}
         self.first_error: BaseException | None = None  # that cost a group
         self.blocked: defaultdict[str, float] = defaultdict(float)  # seconds in which a plain function only waited
@@ -105,6 +106,7 @@ class Scoring:
         def fail(error: RewardRaised) -> None:
             if may_split and len(shown) > 1:  # the fault may lie with one of them
                 self._in_doubt.add(name)
+                warn_once(scorer.said, f"{name} in doubt", f"{error}. It is asked again, for each group alone.")
             elif may_split or scorer.takes_each_group(name):
                 self.first_error = self.first_error or error.__cause__
                 self._keep(name, shown, [FailedScore(str(error))] * count, notes)
@@ -112,14 +114,19 @@ class Scoring:
                 raise error
 
         async def finish(pending: Awaitable[Any], may_move: bool) -> None:
+            misplaced: list[BaseException] = []
+            reward_being_called.set(function)
             try:
-                with blamed(name):
-                    returned = await pending
+                with blamed(name), noticing_the_wrong_thread(misplaced.append):
+                    returned = await _unless_it_cancels_itself(pending)
             except RewardRaised as error:
-                if may_move and needs_calling_thread(error):
-                    return scorer.on_calling_thread.add(name)
-                return fail(error)
-            self._keep(name, shown, returned, notes)
+                if not (may_move and (misplaced or needs_calling_thread(error))):
+                    return fail(error)
+                misplaced.append(error)
+            if may_move and misplaced:
+                scorer.on_calling_thread.add(name)
+            else:
+                self._keep(name, shown, returned, notes)
 
         try:
             with blamed(name), self._timing(name):
@@ -187,7 +194,8 @@ class Scoring:
     def wait_for(self, places: list[int]) -> None:
         scorer = self.scorer
         while any(self._lacking(name, places) for name in scorer.functions):
-            wait_for_all({call for (_, place), call in self._calls.items() if place in places})
+            with suppress(LoopBlockedError):  # they are asked again, on the new one
+                wait_for_all({call for (_, place), call in self._calls.items() if place in places})
             self._calls = {key: call for key, call in self._calls.items() if key[1] not in places}
             for name in scorer.functions:
                 self._ask_each(name, places, alone=name in self._in_doubt or scorer.takes_each_group(name))
@@ -208,6 +216,15 @@ class Scoring:
             return Scores(rewards, extra)
 
         return tuple(map(scores, self.groups[place].traces))
+
+
+async def _unless_it_cancels_itself(pending: Awaitable[Any]) -> Any:
+    try:
+        return await pending
+    except asyncio.CancelledError as error:
+        if (task := asyncio.current_task()) and task.cancelling():
+            raise
+        raise RuntimeError("something that it awaited was cancelled") from error
 
 
 def scored_now(
@@ -239,11 +256,15 @@ def causes_of(groups: Sequence[ScoredGroup]) -> list[str | None]:
 
 
 def tell_of_failures(groups: Sequence[ScoredGroup], said: set[str], error: BaseException | None = None) -> None:
-    """Shows each kind of cause once in a run, and raises if there is nothing but failures. error: one of those."""
-    found = causes_of(groups)
-    causes = [cause for cause in found if cause]
-    if causes and len(causes) == len(found):
-        raise RewardError(f"All {len(found)} episodes failed. The first: {causes[0]}") from error
-    for cause in causes:
+    """Raises if there is nothing but failures. error: one of those."""
+    causes = causes_of(groups)
+    if causes and all(causes):
+        raise RewardError(f"All {len(causes)} episodes failed. The last: {causes[-1]}") from error
+    show_failures(groups, said)
+
+
+def show_failures(groups: Sequence[ScoredGroup], said: set[str]) -> None:
+    """Each kind of cause, once in a run."""
+    for cause in filter(None, causes_of(groups)):
         kind = re.sub(r"(?s): .*?(?=( \([^()]*\))?$)", "", cause, count=1)  # what failed and where, without the message
         warn_once(said, f"failure {kind}", f"An episode is left out, and counted in episodes/failed. {cause}")

@@ -9,6 +9,7 @@ import time
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from queue import SimpleQueue
 from typing import Any, ClassVar
 
@@ -16,7 +17,7 @@ from covey.concurrency import needs_calling_thread
 
 MOST_THREADS = 1024
 
-_on_error = threading.local()
+_notice: ContextVar[Callable[[BaseException], None] | None] = ContextVar("notice", default=None)
 
 
 class Lane:
@@ -68,16 +69,16 @@ def _work_through(queue: SimpleQueue[Callable[[], None] | None]) -> None:
 
 @contextmanager
 def noticing_the_wrong_thread(notice: Callable[[BaseException], None]) -> Iterator[None]:
-    """Calls `notice` where this thread raises an error for being the wrong one, before any `except` has seen it.
+    """Calls `notice` where the block raises an error for being on the wrong thread, before any `except` has seen it.
 
     What `notice` raises takes that error's place.
     """
     _listen()
-    _on_error.notice = notice
+    token = _notice.set(notice)
     try:
         yield
     finally:
-        _on_error.notice = None
+        _notice.reset(token)
 
 
 @functools.cache
@@ -107,7 +108,7 @@ def _listen() -> None:
 
 
 def _see(error: BaseException) -> None:
-    if (notice := getattr(_on_error, "notice", None)) and needs_calling_thread(error):
+    if (notice := _notice.get()) and needs_calling_thread(error):
         notice(error)
 
 

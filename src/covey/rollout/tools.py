@@ -60,8 +60,11 @@ class ToolAgent:
             message = self.chat.parse(segment, functions)
             if message is None:  # a malformed call stays text
                 counts["tools/unreadable_frequency"] += 1
-                message = {"role": "assistant", "content": episode.text_of(segment.ids)}
-            episode.turns.append(Turn(message, end=episode.length))
+                shown: Message = {"role": "assistant", "content": episode.text_of(segment.ids)}
+                message = shown
+            else:  # rewards get it as transformers' parser gives it, and the template as it was written
+                shown = message | {"content": message["content"].strip()}
+            episode.turns.append(Turn(shown, end=episode.length))
             calls = [call["function"] for call in message.get("tool_calls") or ()]
             if not (calls and (episode.finished or episode.was_capped)) or replies_so_far == self.max_replies:
                 break

@@ -20,6 +20,7 @@ class Draw:
     epoch: float  # likewise
     number: int  # of its random stream
     step: int  # at which its sampling began: no weights that sampled it are older
+    epoch_then: float | None = None  # the run's, at that step
     groups: list[Group] | None = None  # once they have all ended
     verdicts: dict[tuple[str, int], Verdict] = field(default_factory=dict)
 

@@ -62,6 +62,7 @@ def sample_and_score(
     """With the same random numbers every time."""
     sampler = run.sampler
     with random_state_kept(run.world.device), run.signals.interruptible():
+        sampler.desk.wait_for_closing()
         scoring = Scoring(run.scorer, run.state)
         play = sampler.begin(prompts, group_size, (run.seed, EVALUATING, 0), first_place, on_group=scoring.add)
         try:

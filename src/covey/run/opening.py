@@ -3,7 +3,7 @@
 import math
 import os
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 
 from covey.console import log
@@ -42,7 +42,8 @@ def opened(run: Run, resume: Resume, owner: Owner) -> Iterator[OpenRunHooks]:
             hooks.begin()
             yield hooks
             run.halt()
-            run.sampler.desk.wait_for_closing()
+            with run.signals.interruptible() if run.sampler.has_turns else nullcontext():
+                run.sampler.desk.wait_for_closing()
             hooks.end()
             _load_best(run, folder)
             callbacks = run.callbacks.handler.callbacks

@@ -262,7 +262,8 @@ class Run:
             finding = cut_off_preferred(vars(self.output))
             self.logbook.warn_once(finding.key, f"{finding.message} {finding.advice}")
         batch = experience.batch
-        key = (self.seed, SPLITTING, self.counters.draws)
+        draws = rollout.draw.number + 1 if rollout.draw and self.max_staleness else self.counters.draws
+        key = (self.seed, SPLITTING, draws)
         self.experience = experience
         self.steps_left = self.plan.steps(len(rollout.groups), batch.group_size, key, batch.failed)
         self.ahead = [draw for draw in self.ahead if draw is not rollout.draw]

@@ -36,7 +36,7 @@ TRAINER_STATE = {
         *("best_metric", "best_global_step", "best_model_checkpoint"),
     )
 }
-_DRAW = {name: name for name in ("position", "epoch", "number", "step")}
+_DRAW = {name: name for name in ("position", "epoch", "number", "step", "epoch_then")}
 _VERDICT = {name: name for name in ("scores", "extra", "metrics")}
 _MEASUREMENTS = {name: name for name in ("entropy", "sampled", "old", "ref", "values", "correction")}
 _ROLLOUT = "rollout/"

@@ -136,6 +136,9 @@ def restore(run: Run, path: Path, follow_edits: Callable[[], None]) -> int:
     run.counters = Counters(**schema.attributes(schema.COUNTERS, saved["progress"]))
     run.halt()
     run.ahead = [] if afresh else _read_ahead(run, saved.get("ahead", []))
+    for draw in run.ahead:
+        same = {name for name, digest in now["given"].items() if then["given"].get(name) == digest}
+        draw.verdicts = {key: verdict for key, verdict in draw.verdicts.items() if f"reward {key[0]}" in same}
     vars(run).update(schema.attributes(schema.IN_HAND, saved["progress"]))
     run.experience = schema.read_experience(SavedTensors(path, rank=0), checkpoints.version_of(path))
     run.due = saved.get("due", [])

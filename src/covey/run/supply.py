@@ -9,7 +9,7 @@ from typing import Any
 from covey.learn.measurer import Measured
 from covey.rollout.rewards import Rewards
 from covey.rollout.sampler import Play
-from covey.rollout.scoring import Scoring, tell_of_failures
+from covey.rollout.scoring import Scoring, causes_of, show_failures, tell_of_failures
 from covey.run.draw import Draw, Rollout
 from covey.run.head_start import HeadStart
 from covey.run.metrics import Metrics, RunningMeans
@@ -19,6 +19,7 @@ from covey.trace import Group, ScoredGroup
 
 _PATIENCE = 0.5  # seconds of idleness that are worth a head start, after which the cache is computed again
 _LONG_BLOCK = 2.0  # seconds
+_MOST_LONE_FAILURES = 3  # in a row, of a rollout's only prompt
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,7 @@ class Sampled:
     """A rollout whose judges may still be at work."""
 
     measure: Callable[[], Measured]
-    scored: Callable[[], Rollout]  # waits for them
+    scored: Callable[[], Rollout | None]  # waits for them. None if it has failed, and the next takes its place
 
 
 class Supply:
@@ -56,6 +57,10 @@ class DatasetSupply(Supply):
     Episodes with turns go on whenever the sampler serves, each turn under the weights of that moment.
     """
 
+    def __init__(self, run: Run) -> None:
+        super().__init__(run)
+        self._replaced: list[ScoredGroup] = []  # since the last rollout that was learnt from
+
     def sample_ahead(self) -> None:
         run = self.run
         if any(self._first_step(place) - draw.step > run.max_staleness for place, draw in enumerate(run.ahead)):
@@ -66,6 +71,7 @@ class DatasetSupply(Supply):
         while self._first_step(len(run.ahead)) <= last_due:
             run.ahead.append(draw := self._draw(run.plan.prompts))
             self._start(draw)
+            run.counters.draws += 1
             if draw.has_turns and run.steps_left:  # no rollout is waited for in this step
                 self._serve(until=_at_once)
 
@@ -79,9 +85,7 @@ class DatasetSupply(Supply):
         assert run.prompts is not None
         position = run.prompts.state_dict()
         epoch = run.prompts.epoch
-        draw = Draw(run.next_prompts(count), position, epoch, run.counters.draws, run.step)
-        run.counters.draws += 1
-        return draw
+        return Draw(run.next_prompts(count), position, epoch, run.counters.draws, run.step)
 
     def _start(self, draw: Draw) -> None:
         """Or goes on with it, after a stop or a resume."""
@@ -92,13 +96,18 @@ class DatasetSupply(Supply):
             return
         if draw.groups is None:
             draw.step = run.step
+            draw.epoch_then = run.state.epoch
             draw.has_turns = run.sampler.has_turns
         state = run.state
         if run.max_staleness:  # a judge must not see it move
             state = copy.copy(state)
             state.global_step = draw.step
+            state.epoch = draw.epoch_then
         draw.scoring = scoring = Scoring(run.scorer, state, draw.verdicts)
         if draw.groups is None:
+            if draw.has_turns and not run.max_staleness:  # environments may need what their forerunners held
+                with run.sampling():
+                    run.sampler.desk.wait_for_closing()
             key = (run.seed, SAMPLING, draw.number)
             draw.play = run.sampler.begin(draw.prompts, run.plan.group_size, key, on_group=scoring.add)
         if not draw.has_turns:
@@ -157,10 +166,17 @@ class DatasetSupply(Supply):
         head_start = HeadStart(run, first.scoring, is_stale=staleness > 0)
         groups = self._groups_of(first, head_start)
 
-        def scored() -> Rollout:
+        def scored() -> Rollout | None:
             found, logged = self._scores_of(first)
-            self._tell_of_failures(found, first)
-            rollout = Rollout.of(found, run.reward_rule, logged)
+            drawn = self._replaced + found
+            if self._may_replace(drawn, first):
+                self._replaced = drawn
+                run.ahead.remove(first)
+                run.keep_position()
+                self.sample_ahead()
+                return None
+            self._replaced = []
+            rollout = Rollout.of(found, run.reward_rule, logged, drawn)
             return replace(rollout, draw=first, staleness=staleness, begun=head_start.begun)
 
         return Sampled(lambda: head_start.measure(groups), scored)
@@ -176,8 +192,14 @@ class DatasetSupply(Supply):
         self.run.sampler.release(groups)
         return found
 
-    def _tell_of_failures(self, groups: list[ScoredGroup], draw: Draw) -> None:
-        tell_of_failures(groups, self.run.scorer.said, draw.scoring.first_error if draw.scoring else None)
+    def _may_replace(self, drawn: list[ScoredGroup], last: Draw, most: int = _MOST_LONE_FAILURES) -> bool:
+        """Tells of failures, and raises if there is nothing else. But one prompt's says little of the next one's."""
+        run = self.run
+        if run.plan.prompts == 1 and len(drawn) < most and all(causes_of(drawn)):
+            show_failures(drawn, run.scorer.said)
+            return True
+        tell_of_failures(drawn, run.scorer.said, last.scoring.first_error if last.scoring else None)
+        return False
 
     def _refilled(self, first: Draw, most: int) -> Rollout:
         """Dynamic sampling (Yu et al. 2025): fresh prompts replace the groups whose rewards tie."""
@@ -190,9 +212,11 @@ class DatasetSupply(Supply):
             draw = self._draw(count) if drawn else first
             try:
                 self._start(draw)
+                run.counters.draws += draw is not first
                 groups, metrics = self._scores_of(draw)
                 drawn += groups
-                self._tell_of_failures(drawn, draw)
+                if self._may_replace(drawn, draw, min(most, _MOST_LONE_FAILURES)):
+                    continue
             finally:
                 if draw is not first:
                     draw.halt()
@@ -206,7 +230,8 @@ class DatasetSupply(Supply):
                 f"Dynamic sampling found {len(kept)} of {wanted} groups with unequal rewards in {most} prompts, "
                 "and trains on what it has. See dynamic_sampling/filled, and dynamic_sampling_max_factor.",
             )
-        return Rollout.of(kept or groups, run.reward_rule, logged.means(), drawn)
+        last_usable = groups if not all(causes_of(groups)) else drawn[:wanted]
+        return Rollout.of(kept or last_usable, run.reward_rule, logged.means(), drawn)
 
 
 async def _at_once() -> None:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from covey.arguments import Arguments
+from covey.calling import parameters_of
 from covey.config.common import TrainerConfig
 from covey.data.encoding import PromptEncoder
 from covey.data.rows import Rows, open_rows
@@ -15,7 +16,12 @@ from covey.wiring.tools import tools_of
 def training_rows(args: TrainerConfig, given: Arguments) -> Rows | None:
     if given.train_dataset is None:
         return None
-    return open_rows(given.train_dataset, prompt_column=args.prompt_column, needs_prompts=not given.factories)
+    return open_rows(given.train_dataset, prompt_column=args.prompt_column, needs_prompts=_needs_prompts(given))
+
+
+def _needs_prompts(given: Arguments) -> bool:
+    """A factory's reset may write them, and so may an agent that names none."""
+    return not (given.factories or (given.agent and "prompt" not in parameters_of(given.agent)))
 
 
 class _BlankRows:
@@ -50,7 +56,7 @@ class Datasets:
             as_chat=args.as_chat,
             system_prompt=args.system_prompt,
             tools=tools_of(given),
-            may_be_blank=bool(given.factories),
+            may_be_blank=not _needs_prompts(given),
         )
         self.train: PromptStream | None = None
         if rows := training_rows(args, given):

@@ -3,6 +3,7 @@
 import inspect
 import math
 import numbers
+import re
 import sys
 import time
 from collections.abc import Awaitable, Callable, Mapping
@@ -12,7 +13,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from covey.calling import call_with, cause_of, keywords_for, parameters_of
-from covey.concurrency import in_thread, on_users_loop, result_of
+from covey.concurrency import in_thread, result_of
 from covey.console import warn_once
 from covey.data.copies import own_copy
 from covey.errors import EpisodeError, UsageError
@@ -27,6 +28,7 @@ from covey.rollout.endpoint.session import Call, Session, Silence
 from covey.rollout.endpoint.transcript import transcript
 from covey.rollout.scorer import AGENT
 from covey.trace import FailedScore, Prompt, Trace
+from covey.users_loop import on_users_loop, replace_if_blocked
 
 _LOOK_EVERY = 0.5  # seconds, at an agent that has not returned
 
@@ -147,6 +149,7 @@ class EndpointAgent:
             if answerer.error is not None:
                 raise answerer.error
             if (seconds := seconds_silent()) > timeout:
+                replace_if_blocked(timeout)
                 raise EpisodeError(f"The agent got no further for {timeout:g} s. tool_timeout is the limit.")
             if self.timeout is None and seconds > SLOW:
                 message = (
@@ -159,11 +162,11 @@ class EndpointAgent:
     def _reward(self, returned: Any, session: Session) -> float | None:
         if isinstance(returned, _Raised):
             cause = f"The agent raised {cause_of(returned.error)}"
-            if not (session.is_out_of_room and session.answers):
+            if not (session.is_out_of_room and session.answers and _comes_of_a_refusal(returned.error)):
                 raise EpisodeError(cause) from returned.error
-            message = "An episode that meets a limit is unfinished. To give it a reward, catch the error in the agent."
+            message = "An episode that meets a limit is unfinished, and earns 0. For another reward, catch the error."
             warn_once(self.said, "agent with no room", f"{message} {cause}")
-            return None
+            return 0.0
         if not session.answers:
             raise EpisodeError("The agent returned, but no call to its endpoint was answered.")
         if isinstance(returned, FailedScore):
@@ -173,3 +176,10 @@ class EndpointAgent:
         if number is not None and (not is_number or abs(number) > sys.float_info.max):
             raise EpisodeError(f"The agent returned {returned!r:.80}, which is neither a finite number nor None.")
         return None if number is None or math.isnan(number) else float(number)
+
+
+def _comes_of_a_refusal(error: BaseException | None) -> bool:
+    """Clients put the status or the error's code in their message, and frameworks wrap that in errors of their own."""
+    while error is not None and not re.search(r"\b400\b|_exceeded", str(error)):
+        error = error.__cause__ or error.__context__
+    return error is not None
