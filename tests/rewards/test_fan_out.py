@@ -97,7 +97,8 @@ def test_an_error_costs_its_own_completion(asynchronous, said):
     first, failed, last = run(reward, list("abc"), **IN_A_TRAINER)
     assert first == last == 1 and math.isnan(failed)
     assert "ConnectionError: the judge is down" in failed.cause and __file__ in failed.cause
-    assert isinstance(run(reward, ["b"], **IN_A_TRAINER)[0], FailedScore) and not said.text
+    assert isinstance(run(reward, ["b"], **IN_A_TRAINER)[0], FailedScore)
+    assert said.text.count("scores NaN") == 1  # as the trainer has not called it itself
 
 
 def test_with_no_trainer_a_failure_is_told_once(said):

@@ -2,8 +2,9 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Coroutine, Iterable
+from collections.abc import Callable, Collection, Coroutine, Iterable
 from concurrent.futures import Future
+from contextlib import suppress
 from typing import Any
 
 from covey.concurrency import Tasks, wait_for_all
@@ -11,6 +12,7 @@ from covey.generate.protocol import LINGER, Generator, Key, Request
 from covey.trace import Lease, Segment
 
 _WITNESSES = 8
+_MOMENT = 0.3  # seconds
 
 
 class Desk:
@@ -21,10 +23,11 @@ class Desk:
 
     def __init__(self) -> None:
         self.tasks = Tasks()
-        self.playing = 0  # episodes
+        self.playing: set[Key] = set()  # the episodes
         self.tokens_computed = 0  # by all its generators
         self.clearings = 0
         self.witnesses: list[Segment] = []  # the first few turns since it last opened
+        self._starting: set[Key] = set()  # episodes that have yet to ask for a turn
         self._generator: Generator | None = None
         self._is_open = False
         self._writing = 0  # requests that the generator has
@@ -33,7 +36,19 @@ class Desk:
         self._leases: dict[int, Lease] = {}
         self._closing: list[Future[None]] = []
 
+    def enter(self, keys: Collection[Key]) -> None:
+        self.playing.update(keys)
+        self._starting.update(keys)
+
+    def leave(self, key: Key) -> None:
+        self.playing.discard(key)
+        self._starting.discard(key)
+        self.forget(key)
+        self._tell()
+
     async def generate(self, request: Request) -> Segment:
+        self._starting -= {request.key[:length] for length in range(len(request.key) + 1)}  # a call's key is longer
+        self._tell()
         await self._until(lambda: self._is_open)
         assert self._generator is not None
         self._writing += 1
@@ -54,8 +69,10 @@ class Desk:
 
         async def serve() -> None:
             await until()
-            # Others may be under way. While they fill a fair batch they go on, so that their environments have work
-            # during the update. Then the turns that have begun are finished.
+            # Others may be under way, and their environments should have work during the update. So new ones get a
+            # moment to ask, all go on while they fill a fair batch, and the turns that have begun are finished.
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._until(lambda: not self._starting), _MOMENT)
             while self.playing and not await self._is_quiet(below=max(1, rows // 4)):
                 pass
             self._is_open = False
@@ -112,6 +129,7 @@ class Desk:
     def clear(self) -> None:
         """Ends every episode and every lease."""
         self.tasks.cancel()
-        self.playing = 0
+        self.playing.clear()
+        self._starting.clear()
         self.clearings += 1
         self.end(list(self._leases.values()))

@@ -126,9 +126,10 @@ class Sampler:
         places = self.engine.world.mine([len(prompt.ids) + group_size * self.max_tokens for prompt in prompts])
         play = Play(own_prompts(prompts), group_size, places, [], self.desk, self.desk.clearings)
 
+        keys = {place: [(*key, first_place + place, sibling) for sibling in range(group_size)] for place in places}
+
         async def play_group(place: int) -> Group:
-            keys = [(*key, first_place + place, sibling) for sibling in range(group_size)]
-            episodes = [Episode(play.prompts[place], own_key, self.desk, self.rules) for own_key in keys]
+            episodes = [Episode(play.prompts[place], own_key, self.desk, self.rules) for own_key in keys[place]]
             played = [self.desk.tasks.start(self._play(episode)) for episode in episodes]
             await all_done(played)
             pairs = [(episode.prompt, task.result()) for episode, task in zip(episodes, played, strict=True)]
@@ -139,7 +140,7 @@ class Sampler:
 
         if self.rollout_func is None:
             play.tasks.extend(self.desk.tasks.start(play_group(place)) for place in play.places)
-            self.desk.playing += len(play.places) * group_size
+            self.desk.enter([own_key for siblings in keys.values() for own_key in siblings])
         return play
 
     async def _play(self, episode: Episode) -> Trace:
@@ -148,8 +149,7 @@ class Sampler:
         except EpisodeError as error:
             return replace(episode.trace(), failure=str(error) or repr(error))
         finally:
-            self.desk.playing -= 1
-            self.desk.forget(episode.key)
+            self.desk.leave(episode.key)
             if episode.lease:
                 self.desk.hold(episode.lease)
 
@@ -158,7 +158,7 @@ class Sampler:
 
         def serve_own() -> None:
             most_rows = rows or self.rows
-            usual_rows = min(most_rows, self.desk.playing)  # an agent may make several calls at once
+            usual_rows = min(most_rows, len(self.desk.playing))  # an agent may make several calls at once
             with (
                 self._policy() as (network, generator),
                 generator.serving(network, most_rows if self.has_turns else usual_rows),
