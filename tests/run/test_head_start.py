@@ -6,16 +6,18 @@ import threading
 import pytest
 import torch
 
+from covey.generate.paged import PagedGenerator
 from covey.learn.learner import Learner
 from covey.learn.measurer import Measurer
 from covey.parallel.ddp import DDP
+from covey.rollout.sampler import Sampler
 from covey.run import head_start, supply
 from tests import plain, tiny
 
 PROMPTS = ["ab", "cabbage", "d"]
 
 
-def step(monkeypatch, staggered, kind="grpo", fails=(), **options):
+def step(monkeypatch, staggered, kind="grpo", fails=(), family="llama", **options):
     """If staggered, each group's environments answer only once the one before it has had its head start."""
     gates = {prompt: threading.Event() for prompt in PROMPTS}
     seen = {"begun": [], "measured": []}
@@ -38,7 +40,7 @@ def step(monkeypatch, staggered, kind="grpo", fails=(), **options):
         method = getattr(owner, name)
         patch.setattr(owner, name, lambda self, *args: (method(self, *args), note(*args))[0])
 
-    start = tiny.model()
+    start = tiny.model(family)
     options = {"reward_funcs": None, "beta": 0.1, "ref_model": tiny.nudged(start)} | options
     options |= {"generation_kwargs": {"eos_token_id": [0, 4, 5]}, "max_completion_length": 60, "max_steps": 1}
     rows = {"train_dataset": tiny.rows(PROMPTS), "shuffle_dataset": False}
@@ -110,3 +112,17 @@ def test_running_out_of_memory_on_top_of_an_early_gradient_starts_afresh(monkeyp
     _, early, _ = step(monkeypatch, 30)
     assert len(calls) > 3
     plain.assert_same_update(start, early.model, usual.model)
+
+
+@pytest.mark.parametrize("family", ["llama", "mistral", "mamba"])
+def test_the_cache_outlasts_a_head_start_and_not_an_update(monkeypatch, family):
+    computed, release = [], PagedGenerator._release
+    monkeypatch.setattr(PagedGenerator, "_release", lambda self: (computed.append(self.tokens_computed), release(self)))
+    start, early, _ = step(monkeypatch, 30, family=family)
+    with_cache = sum(computed)
+    assert early._run.sampler.generator._paused is None
+    computed.clear()
+    monkeypatch.setattr(Sampler, "can_pause", False)
+    _, afresh, _ = step(monkeypatch, 30, family=family)
+    assert with_cache < sum(computed)
+    plain.assert_same_update(start, early.model, afresh.model)

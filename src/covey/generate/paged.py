@@ -54,6 +54,8 @@ class PagedGenerator:
         self.find_kernel = find_kernel
         self.tokens_computed = 0
         self.scheduler: Scheduler | None = None
+        self._keeps_cache = False
+        self._paused: Scheduler | None = None
         self._row_budget = Budget("local_rollout_forward_batch_size", can_retry)
         self._queue = RequestQueue(self._step)
 
@@ -80,8 +82,23 @@ class PagedGenerator:
             stop_ids = torch.tensor(self.stop_ids, dtype=torch.long, device=policy.device)
             decoder = Decoder(network, self.filters, stop_ids, self.find_kernel, tapes, is_traced)
             self.scheduler = Scheduler(decoder, new_cache, rows, self.graphs)
+            if self._paused:
+                self.scheduler.cache, self.scheduler.resting = self._paused.cache, self._paused.resting
+            self._paused = None
             self.tokens_computed = 0
             yield
+            if self._keeps_cache and not self.scheduler.unfinished:
+                self._paused = self.scheduler
+
+    @contextmanager
+    def keeping_cache(self) -> Iterator[None]:
+        """From one `serving` to the next, for a block in which the weights do not change."""
+        self._keeps_cache = True
+        try:
+            yield
+        finally:
+            self._keeps_cache = False
+            self._paused = None
 
     def _release(self) -> None:
         self.scheduler = None

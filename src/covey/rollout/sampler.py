@@ -3,7 +3,7 @@
 import asyncio
 import functools
 from collections.abc import Callable, Coroutine, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -101,6 +101,17 @@ class Sampler:
     def can_repeat(self) -> bool:
         """Whether the paged generator can be put through the same passes again, with no tool or environment."""
         return isinstance(self.generator, PagedGenerator) and not self.has_turns
+
+    @property
+    def can_pause(self) -> bool:
+        """Whether its cache may stay during a pass of the learner. On a GPU that needs the memory."""
+        return isinstance(self.generator, PagedGenerator) and self.engine.world.device.type == "cpu"
+
+    def with_same_weights(self) -> AbstractContextManager[None]:
+        """Round several calls of `serve`."""
+        if self.can_pause and isinstance(self.generator, PagedGenerator):
+            return self.generator.keeping_cache()
+        return nullcontext()
 
     def sample(
         self, prompts: list[Prompt], group_size: int, key: Key, first_place: int = 0, rows: int | None = None

@@ -17,7 +17,7 @@ from covey.run.randomness import SAMPLING
 from covey.run.run import Run
 from covey.trace import Group, ScoredGroup
 
-_PATIENCE = 0.5  # seconds of idleness that are worth a head start, after which the cache is computed again
+_PATIENCE = 0.5  # seconds of idleness that are worth a head start
 _LONG_BLOCK = 2.0  # seconds
 _MOST_LONE_FAILURES = 3  # in a row, of a rollout's only prompt
 
@@ -119,7 +119,7 @@ class DatasetSupply(Supply):
         assert draw.scoring is not None
         if draw.groups is None:
             assert draw.play is not None
-            with run.keeping_outputs(draw.prompts, draw.play.group_size):
+            with run.keeping_outputs(draw.prompts, draw.play.group_size), run.sampler.with_same_weights():
                 until = functools.partial(self._until_there_is_work, draw.play, draw.scoring, head_start)
                 self._serve(until)
                 while head_start and not draw.play.has_ended:
@@ -141,8 +141,11 @@ class DatasetSupply(Supply):
 
     async def _until_there_is_work(self, play: Play, scoring: Scoring, head_start: HeadStart | None) -> None:
         desk = self.run.sampler.desk
+        # With later rollouts under way the model is seldom idle. Their turns can gather during a head start.
+        may_hold_up = self.run.max_staleness and self.run.sampler.can_pause
         while not play.has_ended:
-            if head_start and desk.idle_seconds > _PATIENCE and head_start.ready():
+            seconds = desk.slack_seconds if may_hold_up else desk.idle_seconds
+            if head_start and seconds > _PATIENCE and head_start.ready():
                 return
             await play.ended(timeout=_PATIENCE / 5)
         if desk.playing:  # later rollouts have a use for the wait
