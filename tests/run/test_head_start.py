@@ -1,5 +1,6 @@
 """While a rollout's last episodes wait, the groups that have ended are learnt from. The step is the same."""
 
+import contextlib
 import copy
 import threading
 
@@ -122,7 +123,7 @@ def test_the_cache_outlasts_a_head_start_and_not_an_update(monkeypatch, family):
     with_cache = sum(computed)
     assert early._run.sampler.generator._paused is None
     computed.clear()
-    monkeypatch.setattr(Sampler, "can_pause", False)
+    monkeypatch.setattr(Sampler, "with_same_weights", lambda self: contextlib.nullcontext())
     _, afresh, _ = step(monkeypatch, 30, family=family)
     assert with_cache < sum(computed)
     plain.assert_same_update(start, early.model, afresh.model)

@@ -31,8 +31,7 @@ class Desk:
         self._generator: Generator | None = None
         self._is_open = False
         self._writing = 0  # requests that the generator has
-        self._few = 1  # turns at once, which is a small part of a batch
-        self._last_busy = self._last_full = 0.0
+        self._last_change = 0.0
         self._listeners: list[asyncio.Future[None]] = []
         self._leases: dict[int, Lease] = {}
         self._closing: list[Future[None]] = []
@@ -56,9 +55,6 @@ class Desk:
         try:
             segment = await self._generator.generate(request)
         finally:
-            self._last_busy = time.monotonic()
-            if self._writing >= self._few:
-                self._last_full = self._last_busy
             self._writing -= 1
             self._tell()
         self.witnesses += [segment][: _WITNESSES - len(self.witnesses)]
@@ -84,8 +80,6 @@ class Desk:
 
         self._generator = generator
         self._is_open = True
-        self._few = max(1, rows // 8)
-        self._last_busy = self._last_full = time.monotonic()
         self.witnesses = []
         self._tell()
         try:
@@ -97,12 +91,7 @@ class Desk:
 
     @property
     def idle_seconds(self) -> float:
-        return 0.0 if self._writing else time.monotonic() - self._last_busy
-
-    @property
-    def slack_seconds(self) -> float:
-        """For which it has written only a few turns at once, or none."""
-        return 0.0 if self._writing >= self._few else time.monotonic() - self._last_full
+        return 0.0 if self._writing else time.monotonic() - self._last_change
 
     async def _is_quiet(self, below: int) -> bool:
         """Waits until fewer turns than that are being written, and tells whether it is still so a moment later."""
@@ -116,6 +105,7 @@ class Desk:
             await listener
 
     def _tell(self) -> None:
+        self._last_change = time.monotonic()
         listeners, self._listeners = self._listeners, []
         for listener in listeners:
             if not listener.done():

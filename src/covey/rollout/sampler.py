@@ -102,14 +102,9 @@ class Sampler:
         """Whether the paged generator can be put through the same passes again, with no tool or environment."""
         return isinstance(self.generator, PagedGenerator) and not self.has_turns
 
-    @property
-    def can_pause(self) -> bool:
-        """Whether its cache may stay during a pass of the learner. On a GPU that needs the memory."""
-        return isinstance(self.generator, PagedGenerator) and self.engine.world.device.type == "cpu"
-
     def with_same_weights(self) -> AbstractContextManager[None]:
-        """Round several calls of `serve`."""
-        if self.can_pause and isinstance(self.generator, PagedGenerator):
+        """Round several calls of `serve`. A CPU keeps its cache between them. A GPU's learner needs that memory."""
+        if isinstance(self.generator, PagedGenerator) and self.engine.world.device.type == "cpu":
             return self.generator.keeping_cache()
         return nullcontext()
 

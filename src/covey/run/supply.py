@@ -141,11 +141,8 @@ class DatasetSupply(Supply):
 
     async def _until_there_is_work(self, play: Play, scoring: Scoring, head_start: HeadStart | None) -> None:
         desk = self.run.sampler.desk
-        # With later rollouts under way the model is seldom idle. Their turns can gather during a head start.
-        may_hold_up = self.run.max_staleness and self.run.sampler.can_pause
         while not play.has_ended:
-            seconds = desk.slack_seconds if may_hold_up else desk.idle_seconds
-            if head_start and seconds > _PATIENCE and head_start.ready():
+            if head_start and desk.idle_seconds > _PATIENCE and head_start.ready():
                 return
             await play.ended(timeout=_PATIENCE / 5)
         if desk.playing:  # later rollouts have a use for the wait
