@@ -305,3 +305,10 @@ def test_a_slow_close_holds_up_no_step():
     end = tiny.on("on_step_end", lambda state, **_: has_ended.set() if state.global_step == 3 else None)
     tiny.trainer(environment=Game, max_staleness=1, max_steps=3, callbacks=[end]).train()
     assert waits == [True] * 36
+
+
+def test_a_step_that_has_begun_is_taken_though_a_callback_shortens_the_run():
+    def shorten(args, state, **_):
+        args.max_steps = 1 if state.global_step else 5
+
+    assert tiny.trainer(max_steps=5, callbacks=[tiny.on("on_step_begin", shorten)]).train().global_step == 2

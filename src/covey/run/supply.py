@@ -67,7 +67,8 @@ class DatasetSupply(Supply):
             run.drop_ahead()  # max_staleness has been lowered
         for draw in run.ahead:
             self._start(draw)
-        last_due = min(run.step + run.max_staleness, run.state.max_steps - 1)
+        last_step = max(run.step, run.state.max_steps - 1)  # a callback may have shortened the run as this step began
+        last_due = min(run.step + run.max_staleness, last_step)
         while self._first_step(len(run.ahead)) <= last_due:
             run.ahead.append(draw := self._draw(run.plan.prompts))
             self._start(draw)
