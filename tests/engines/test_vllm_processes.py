@@ -10,7 +10,7 @@ import torch
 from peft import LoraConfig
 from safetensors.torch import load_file, save_file
 
-from covey import TrainingError
+from covey import TrainingError, UsageError
 from covey.parallel.shards import full
 from tests import tiny
 from tests.engines import test_engines
@@ -60,9 +60,9 @@ def with_lora(url, folder, **options):
 
 
 class FailsOnOne(FourTurns):
-    def reset(self, **row):
-        assert RANK == 0, "no sandbox here"
-        super().reset(**row)
+    """An error in `reset` would cost only its episodes. The lack of one ends the run."""
+
+    reset = FourTurns.reset if RANK == 0 else None
 
 
 # The jobs
@@ -79,7 +79,7 @@ def mock_server(folder):
         transfer.send = lambda block: 1 / 0
         with pytest.raises((ZeroDivisionError, TrainingError)[RANK], match="division by zero"):
             trainer.sample()
-        with pytest.raises((TrainingError, Exception)[RANK], match="no sandbox here"):
+        with pytest.raises(UsageError, match="has no reset"):
             with_lora(url, folder / "failing", environment=FailsOnOne, **options).sample()
 
 
