@@ -7,10 +7,10 @@ import threading
 import pytest
 import torch
 
-from covey.generate.paged import PagedGenerator
 from covey.learn.learner import Learner
 from covey.learn.measurer import Measurer
 from covey.parallel.ddp import DDP
+from covey.rollout.desk import Desk
 from covey.rollout.sampler import Sampler
 from covey.run import head_start, supply
 from tests import plain, tiny
@@ -117,13 +117,13 @@ def test_running_out_of_memory_on_top_of_an_early_gradient_starts_afresh(monkeyp
 
 @pytest.mark.parametrize("family", ["llama", "mistral", "mamba"])
 def test_the_cache_outlasts_a_head_start_and_not_an_update(monkeypatch, family):
-    computed, release = [], PagedGenerator._release
-    monkeypatch.setattr(PagedGenerator, "_release", lambda self: (computed.append(self.tokens_computed), release(self)))
+    caches, serve = [], Desk.serve
+    monkeypatch.setattr(Desk, "serve", lambda *args: (serve(*args), caches.append(args[1].scheduler.cache)))
     start, early, _ = step(monkeypatch, 30, family=family)
-    with_cache = sum(computed)
-    assert early._run.sampler.generator._paused is None
-    computed.clear()
+    early.sample(["ab"])
+    *with_same_weights, after_the_update = caches
+    assert len(with_same_weights) == 3 and len(set(with_same_weights)) == 1
+    assert after_the_update is not with_same_weights[0]
     monkeypatch.setattr(Sampler, "with_same_weights", lambda self: contextlib.nullcontext())
     _, afresh, _ = step(monkeypatch, 30, family=family)
-    assert with_cache < sum(computed)
     plain.assert_same_update(start, early.model, afresh.model)
