@@ -3,12 +3,15 @@
 from collections.abc import Sequence
 from typing import Any
 
+from covey.pictures import plain_ids
+
 _BROKEN = "\ufffd"  # what part of a character decodes to
 _LONGEST_CHARACTER = 4  # bytes
 
 
 def decoded(tokenizer: Any, ids: Sequence[int], **options: Any) -> str:
     """A model may have rows for ids that its tokenizer lacks. A fast tokenizer leaves those out, and others raise."""
+    ids = plain_ids(ids)
     known = ids if getattr(tokenizer, "is_fast", False) else filter(len(tokenizer).__gt__, ids)
     return tokenizer.decode(list(known), **options)
 

@@ -7,6 +7,7 @@ from typing import Any
 from covey.errors import UsageError
 from covey.generate.protocol import Key, Request, Writer
 from covey.generate.text import StopStrings, decoded
+from covey.pictures import plain_ids
 from covey.trace import Lease, Prompt, Segment, Trace, Turn
 
 
@@ -35,7 +36,7 @@ class Episode:
 
     def begin(self, prompt: Prompt) -> None:
         """Starts afresh from this prompt."""
-        if self.rules.vocab_size and (largest := max(prompt.ids)) >= self.rules.vocab_size:
+        if self.rules.vocab_size and (largest := max(plain_ids(prompt.ids))) >= self.rules.vocab_size:
             raise UsageError(f"A prompt has the token id {largest}, which the model lacks. Check the tokenizer.")
         self.prompt = prompt
         self.root = self.last = Segment(tuple(prompt.ids))
@@ -96,7 +97,7 @@ class Episode:
         self, counts: Mapping[str, float] | None = None, rewards: Mapping[str, float | None] | None = None
     ) -> Trace:
         # Every row of a batch has a token, so one that failed before its first gets one that is not the policy's.
-        segments = tuple(self.segments) or (Segment(self.root.ids[-1:], parent=self.root),)
+        segments = tuple(self.segments) or (Segment(tuple(plain_ids(self.root.ids[-1:])), parent=self.root),)
         return Trace(
             segments,
             self.text_of([token for segment in self.segments for token in segment.ids]),

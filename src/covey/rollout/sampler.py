@@ -204,7 +204,8 @@ class Sampler:
         self.desk.end(trace.lease for trace in traces_of(groups))
 
     def _warn_of_spare_ids(self, traces: list[Trace]) -> None:
-        highest = max((max(segment.ids) for trace in traces for segment in trace.segments if segment.ids), default=0)
+        sampled = (segment.ids for trace in traces for segment in trace.segments if segment.by_policy and segment.ids)
+        highest = max(map(max, sampled), default=0)
         if highest >= self.id_count:
             warn_once(
                 self.said,
