@@ -22,14 +22,18 @@ _PREFIX = "base_model.model."
 _CONFIG = "adapter_config.json"
 
 
-def adapted(model: Any, peft_config: Any, spares_towers: bool) -> Any:
-    """The model with a new adapter, if one is asked for. spares_towers: even those that peft could adapt."""
+def adapted(model: Any, peft_config: Any, spares_towers: bool, sees: bool = False) -> Any:
+    """The model with a new adapter, if one is asked for.
+
+    spares_towers: even those that peft could adapt.
+    sees: the run has pictures, so an adapter on the towers alone has something to learn.
+    """
     if peft_config is not None:
         if hasattr(model, "peft_config"):
             raise UsageError("The model already has an adapter. Drop peft_config to train it on, or merge it first.")
         from peft import get_peft_model
 
-        left_out = _spared_towers(model, peft_config, spares_towers) + _unfit_linears(model, peft_config)
+        left_out = _spared_towers(model, peft_config, spares_towers, sees) + _unfit_linears(model, peft_config)
         model = get_peft_model(model, _excluding(peft_config, left_out))
     if any(config.is_prompt_learning for config in getattr(model, "peft_config", {}).values()):
         raise UsageError("Prompt and prefix tuning are not supported. Use an adapter such as LoRA.")
@@ -58,12 +62,14 @@ def _excluding(config: Any, names: list[str]) -> Any:
     return config
 
 
-def _spared_towers(model: Any, config: Any, always: bool) -> list[str]:
+def _spared_towers(model: Any, config: Any, always: bool, sees: bool) -> list[str]:
     towers = tower_names(model)
     named = targeted(model, config) if towers else []
     of_towers = [name for name in named if any(f"{name}.".startswith(f"{tower}.") for tower in towers)]
     # peft refuses a module that only holds a layer, and a tower may have such under a name that the decoder uses.
     has_holders = any(list(model.get_submodule(name).children()) for name in of_towers)
+    if named and named == of_towers and sees:
+        return []
     if named and named == of_towers:
         raise UsageError(f"target_modules names only layers that text does not reach, such as {named[0]}.")
     return towers if always or has_holders else []

@@ -1,5 +1,6 @@
 """The attention function that Covey registers with transformers. A layout says which keys each query sees."""
 
+from collections.abc import Container
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
 
@@ -40,6 +41,7 @@ class Layer:
     chunked: bool = False  # the window does not slide, but starts again at each multiple of its size
     sinks: Tensor | None = None  # [heads]: the score of one more key, whose value is zero
     lender: nn.Module | None = None  # an earlier layer, if the keys and values are that one's
+    both_ways: bool = False  # a picture's token also sees the later ones of that picture
 
     def scores(self, products: Tensor) -> Tensor:
         """From query-key products to what the softmax takes."""
@@ -97,6 +99,7 @@ def _attention(
     attention_mask: Tensor | None,
     *,
     covey_layout: Layout | None = None,
+    covey_both_ways: Container[int | None] = (),
     scaling: float | None = None,
     dropout: float = 0.0,
     sliding_window: int | None = None,
@@ -119,6 +122,7 @@ def _attention(
         chunked=bool(chunk),
         sinks=s_aux,
         lender=_lender_of(module, key, value),
+        both_ways=(chunk or sliding_window) in covey_both_ways,
     )
     query, key = (x.to(value.dtype) for x in (query, key))  # under autocast, rotary embeddings leave them in fp32
     # squeeze, as its backward is a view where that of indexing is a fill and a copy

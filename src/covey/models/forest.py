@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from covey.pictures import has_pictures
 from covey.trace import Ids
 
 
@@ -64,6 +65,12 @@ class Forest:
 
     def __len__(self) -> int:
         return len(self.ids)
+
+    def pictures(self) -> list[range]:
+        """The places of each run of one picture's placeholders. Its first token tells the rest, so none has a fork."""
+        joins = np.flatnonzero((np.diff(self.ids) == 1) & (np.diff(self.positions) == 1))
+        runs = np.split(joins, np.flatnonzero(np.diff(joins) != 1) + 1) if len(joins) else []
+        return [range(run[0], run[-1] + 2) for run in runs if has_pictures([self.ids[run[0]]])]
 
     def nodes(self, ends: Iterable[int] = ()) -> list[Node]:
         """Parents before their children. ends: tokens that are to end a node, though no fork follows."""

@@ -6,7 +6,7 @@ need no mask and no copy of a key, so memory is linear in the tokens. Where they
 """
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -67,7 +67,7 @@ class ForestAttention:
             return self.attend(layer, query, key, F.pad(value, (0, query.shape[-1] - size)))[..., :size]
         if layer.softcap is None and not layer.dropout and (kernels := kernels_for(query, key, value)):
             whole = WholeForest(kernels, layer.scale, *self._rule_on_device(layer, past=len(key) - len(query)))
-            return _Attention.apply(query, key, value, layer.sinks, whole)
+            return self._by(whole, layer, query, key, value)
         return self.attend_by_tiles(layer, query, key, value)
 
     def _rule(self, layer: Layer, past: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -91,14 +91,40 @@ class ForestAttention:
         if reach not in self._fused_plans:
             self._fused_plans[reach] = Plan(*self._rule(layer, past), self.device)
         fused = FusedForest(self._fused_plans[reach], layer.scale, layer.softcap, _precision(query.dtype))
-        return _Attention.apply(query, key, value, layer.sinks, fused)
+        return self._by(fused, layer, query, key, value)
 
     def attend_by_tiles(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         if key.dtype == torch.float32 and layer.softcap is None and layer.sinks is None:
             # A softmax ignores what all keys have in common. Pythia's have so much that scores reach 80,000, and the
             # rounding of such a log-sum-exp would put the gradient off by half.
             key = key - key.detach().mean(0)
-        return _Attention.apply(query, key, value, layer.sinks, _ByTiles(self, layer, tile_kernel(layer, query, value)))
+        return self._by(_ByTiles(self.tiles, layer, tile_kernel(layer, query, value)), layer, query, key, value)
+
+    def _by(self, way: "_Way", layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        if layer.both_ways and self._pictures:
+            way = _ByTiles(self.tiles_ahead, layer, tile_kernel(layer, query, value), beside=way)
+        return _Attention.apply(query, key, value, layer.sinks, way)
+
+    @functools.cached_property
+    def _pictures(self) -> list[range]:
+        return self.forest.pictures()
+
+    def tiles_ahead(
+        self, layer: Layer, query: Tensor, key: Tensor, value: Tensor, small: bool, dropout_seed: int
+    ) -> Iterator[tuple[slice, slice, TileInputs]]:
+        """As `tiles`, for what the tokens of a picture see after them. No window limits that."""
+        past = len(key) - len(query)
+        side = _TILE_SIDE.get(self.device.type, 1024)
+        for picture in self._pictures:
+            for start in range(picture.start, picture.stop - 1, side):
+                queries = slice(start, min(start + side, picture.stop - 1))
+                keys = slice(past + start + 1, past + picture.stop)
+                visible = query.new_ones(queries.stop - start, picture.stop - start - 1, dtype=torch.bool).triu()
+                yield (
+                    queries,
+                    keys,
+                    TileInputs(query[queries], key[keys], value[keys], visible, False, dropout_seed + start),
+                )
 
     def tiles(
         self, layer: Layer, query: Tensor, key: Tensor, value: Tensor, small: bool, dropout_seed: int
@@ -186,19 +212,23 @@ class _Way(Protocol):
 
 
 class _ByTiles:
-    """One layer's attention, as tiles that are merged by their log-sum-exps."""
+    """One layer's attention, as tiles that are merged by their log-sum-exps. beside: the way of all other keys."""
 
-    def __init__(self, layout: ForestAttention, layer: Layer, kernel: TileKernel) -> None:
+    def __init__(self, tiles: Callable[..., Any], layer: Layer, kernel: TileKernel, beside: _Way | None = None) -> None:
         self.layer = layer
+        self.beside = beside
         self.kernel = kernel
         seed = int(torch.randint(1 << 62, ())) if layer.dropout else 0
-        self.tiles = functools.partial(layout.tiles, layer, small=isinstance(kernel, ProductKernel), dropout_seed=seed)
+        self.tiles = functools.partial(tiles, layer, small=isinstance(kernel, ProductKernel), dropout_seed=seed)
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None) -> tuple[Tensor, Tensor]:
-        out = at_least_fp32(query.new_zeros(*query.shape[:2], value.shape[-1]))
-        log_sum = out.new_full(query.shape[:2], -torch.inf)
-        if sinks is not None:  # a tile of one key, whose output is zero
-            log_sum.copy_(sinks)
+        if self.beside:
+            out, log_sum = map(at_least_fp32, self.beside.forward(query, key, value, sinks))
+        else:
+            out = at_least_fp32(query.new_zeros(*query.shape[:2], value.shape[-1]))
+            log_sum = out.new_full(query.shape[:2], -torch.inf)
+            if sinks is not None:  # a tile of one key, whose output is zero
+                log_sum.copy_(sinks)
         for queries, _, tile in self.tiles(query, key, value):
             tile_out, tile_log_sum = self.kernel.forward(self.layer, tile)
             log_sum[queries] = torch.logaddexp(log_sum[queries], tile_log_sum)
@@ -209,7 +239,10 @@ class _ByTiles:
     def backward(
         self, query: Tensor, key: Tensor, value: Tensor, out: Tensor, log_sum: Tensor, d_out: Tensor
     ) -> tuple[Tensor, ...]:
-        d_query, d_key, d_value = (log_sum.new_zeros(x.shape) for x in (query, key, value))
+        if self.beside:
+            d_query, d_key, d_value = map(at_least_fp32, self.beside.backward(query, key, value, out, log_sum, d_out))
+        else:
+            d_query, d_key, d_value = (log_sum.new_zeros(x.shape) for x in (query, key, value))
         for queries, keys, tile in self.tiles(query, key, value):
             grads = self.kernel.backward(self.layer, tile, out[queries], log_sum[queries], d_out[queries])
             for total, grad in zip((d_query[queries], d_key[keys], d_value[keys]), grads, strict=True):

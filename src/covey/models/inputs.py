@@ -15,6 +15,8 @@ from covey.models.forest import Forest, Reading
 from covey.models.forest_attention import ForestAttention
 from covey.models.forest_states import ForestStates
 from covey.models.recurrence import Mixer
+from covey.pictures import PictureToken, has_pictures, plain_ids
+from covey.trace import Ids
 
 
 class ForestLayout:
@@ -38,11 +40,29 @@ class ForestLayout:
 
 
 @dataclass(frozen=True)
+class Shown:
+    """The sequences of a pass that have pictures, and the places in that pass of each one's last tokens."""
+
+    sequences: Sequence[Ids]
+    places: Sequence[np.ndarray]
+
+    @functools.cached_property
+    def tokens(self) -> dict[int, PictureToken]:
+        """The placeholders that are in the pass, by their places, in order."""
+        found: dict[int, PictureToken] = {}
+        for ids, places in zip(self.sequences, self.places, strict=True):
+            last = zip(places.tolist(), ids[len(ids) - len(places) :], strict=True)
+            found |= {place: token for place, token in last if isinstance(token, PictureToken)}
+        return dict(sorted(found.items()))
+
+
+@dataclass(frozen=True)
 class Inputs:
     """One forward pass: the model's keyword arguments, and the places to read in its flattened output."""
 
     arguments: dict[str, Any]
     reads: Tensor
+    shown: Shown | None = None
 
     @classmethod
     def laid_out(cls, ids: Tensor, positions: Tensor, layout: Layout, reads: Tensor) -> "Inputs":
@@ -60,7 +80,9 @@ class Inputs:
         ids, positions, places = (
             torch.as_tensor(x, device=device) for x in (forest.ids, forest.positions, np.concatenate(reads))
         )
-        return cls.laid_out(ids, positions, ForestLayout(forest, positions), places)
+        return cls.laid_out(ids, positions, ForestLayout(forest, positions), places).showing(
+            [reading.ids for reading in readings], forest.paths
+        )
 
     @classmethod
     def padded(cls, readings: Sequence[Reading], device: torch.device) -> "Inputs":
@@ -68,7 +90,19 @@ class Inputs:
         ids = pad_sequence(rows, batch_first=True).to(device)
         mask = pad_sequence([torch.ones_like(row) for row in rows], batch_first=True).to(device)
         reads = [row * ids.shape[1] + at for row, reading in enumerate(readings) for at in reading.positions]
-        return cls({"input_ids": ids, "attention_mask": mask}, torch.tensor(reads, device=device))
+        inputs = cls({"input_ids": ids, "attention_mask": mask}, torch.tensor(reads, device=device))
+        assert len(rows) == 1 or not any(has_pictures(reading.ids) for reading in readings), "such a row runs alone"
+        return inputs.showing([readings[0].ids], [np.arange(len(rows[0]))])
+
+    def showing(self, sequences: Sequence[Sequence[int]], places: Sequence[np.ndarray]) -> "Inputs":
+        """With the pictures of those whole sequences. places: of each one's last tokens, in this pass of one row."""
+        numbers = [number for number, ids in enumerate(sequences) if has_pictures(ids)]
+        if not numbers:
+            return self
+        shown = Shown([tuple(sequences[number]) for number in numbers], [places[number] for number in numbers])
+        ids = self.arguments["input_ids"].clone()
+        ids[0, list(shown.tokens)] = ids.new_tensor(plain_ids(shown.tokens.values()))
+        return Inputs(self.arguments | {"input_ids": ids}, self.reads, shown)
 
     def read(self, output: Tensor) -> Tensor:
         return output.flatten(0, 1).index_select(0, self.reads)

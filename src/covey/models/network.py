@@ -5,7 +5,7 @@ import enum
 import functools
 import inspect
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
@@ -22,10 +22,12 @@ from covey.models.forest import Reading
 from covey.models.fused import fused_blocks
 from covey.models.half_linears import half_linears
 from covey.models.inputs import Inputs
+from covey.models.interception import output_of
 from covey.models.kept import KeptOutputs
 from covey.models.overrides import overridden, without_cudnn_attention
 from covey.models.recurrence import counters_of, following_the_layout, mixers_of
 from covey.models.scan_choice import cpu_scans
+from covey.models.sight import Sight
 
 Result = TypeVar("Result")
 
@@ -84,7 +86,8 @@ class Backbone(nn.Module):
         super().__init__()
         self.model = model
         self.lacks: dict[Capability, str] = {}  # with the reason
-        self.rows_alone = False  # its output depends on the longest row of a batch
+        self.sight: Sight | None = None  # only in a run with pictures
+        self.switches_rope = False  # its output depends on the longest row of a batch
         self.forks_states = True  # its mixers can go on from a state for several tokens
         self.state_bytes = 1  # of all its mixers, for one row. The decoding probe measures it, and needs no limit
         self.batching = Batching.PADDED
@@ -93,7 +96,8 @@ class Backbone(nn.Module):
     def take_findings(self, other: "Backbone") -> None:
         """Of which this is a copy."""
         self.lacks = dict(other.lacks)
-        self.rows_alone = other.rows_alone
+        self.sight = other.sight and other.sight.of_copy(self.model, self.decoder)
+        self.switches_rope = other.switches_rope
         self.forks_states = other.forks_states
         self.state_bytes = other.state_bytes
         self.batching = other.batching
@@ -101,6 +105,11 @@ class Backbone(nn.Module):
 
     def has(self, capability: Capability) -> bool:
         return capability not in self.lacks
+
+    @property
+    def rows_alone(self) -> bool:
+        """Whether a pass may have only one row. So it is where pictures need the model's own forward."""
+        return self.switches_rope or (self.sight is not None and not self.has(Capability.SHARED_PREFIXES))
 
     @property
     def device(self) -> torch.device:
@@ -124,6 +133,19 @@ class Backbone(nn.Module):
             ),
             model.base_model,
         )
+
+    @functools.cached_property
+    def decoder(self) -> Any:
+        """The language model, without any wrapper or head."""
+        embeddings = unwrapped(self.model).get_input_embeddings()
+        parts = [part for part in self.trunk.modules() if isinstance(part, PreTrainedModel)]
+        return next((part for part in reversed(parts) if embeddings in part.modules()), self.trunk)
+
+    @property
+    def towers(self) -> set[nn.Module]:
+        """All the modules that only pictures reach. None in a run with no pictures."""
+        names = self.sight.found.towers if self.sight else ()
+        return {part for name in names for part in self.model.get_submodule(name).modules()}
 
     @functools.cached_property
     def mixers(self) -> list[nn.Module]:
@@ -155,14 +177,26 @@ class Backbone(nn.Module):
 
     def hidden(self, inputs: Inputs) -> Tensor:
         """[reads, H]."""
-        return inputs.read(self.trunk(**inputs.arguments, use_cache=False)[0])
+        if inputs.shown is None or self.sight is None:
+            return inputs.read(self.trunk(**inputs.arguments, use_cache=False)[0])
+        with self._arguments(inputs) as arguments:  # not every trunk has the towers
+            return inputs.read(output_of(self.trunk, lambda: self.model(**arguments, use_cache=False))[0])
+
+    def _arguments(self, inputs: Inputs) -> AbstractContextManager[dict[str, Any]]:
+        """A critic with no tower reads the placeholders as words."""
+        if inputs.shown is None or self.sight is None:
+            return nullcontext(inputs.arguments)
+        if "covey_layout" in inputs.arguments:
+            return self.sight.packed_arguments(inputs)
+        return self.sight.own_arguments(inputs.shown.sequences[0])
 
     def logits(self, inputs: Inputs, with_hidden: bool = False) -> tuple[Tensor, Tensor | None]:
         """The model's own, [reads, V]; and the hidden states if asked for."""
         is_one_row = len(inputs.arguments["input_ids"]) == 1
         can_select = is_one_row and "logits_to_keep" in inspect.signature(unwrapped(self.model).forward).parameters
         selection = {"logits_to_keep": inputs.reads} if can_select else {}
-        out = self.model(**inputs.arguments, **selection, use_cache=False, output_hidden_states=with_hidden)
+        with self._arguments(inputs) as arguments:
+            out = self.model(**arguments, **selection, use_cache=False, output_hidden_states=with_hidden)
         logits = out.logits.squeeze(0) if can_select else inputs.read(out.logits)
         return logits, inputs.read(out.hidden_states[-1]) if with_hidden else None
 

@@ -40,7 +40,7 @@ def probe_training(network: Network, longest: int | None) -> None:
 def allow_for_rows(network: Network, longest: int | None) -> None:
     for backbone in network.backbones:
         switch = _rope_switch(backbone.config)
-        backbone.rows_alone = switch is not None and (longest is None or longest > switch)
+        backbone.switches_rope = switch is not None and (longest is None or longest > switch)
 
 
 def probe(backbone: Backbone, capability: Capability, find_fault: Callable[[], str | None]) -> None:
@@ -102,7 +102,9 @@ def mismatch(backbone: Backbone, fast: Tensor, plain: Tensor) -> str | None:
 def watched_pass(backbone: Backbone) -> "Watched":
     """Raises `Unsupported` unless a layout can stand in for all that mixes tokens in this model."""
     config = backbone.config
-    if backbone.rows_alone:
+    if backbone.sight and backbone.sight.found.fault:
+        raise Unsupported(backbone.sight.found.fault)
+    if backbone.switches_rope:
         raise Unsupported(f"its rotary frequencies change past {_rope_switch(config)} tokens, which this run can reach")
     mixing = {mixer.layer_idx for mixer in backbone.mixers}
     others = {kind for layer, kind in enumerate(kinds_of(config)) if not attends(kind) and layer not in mixing}

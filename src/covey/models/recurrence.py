@@ -96,7 +96,8 @@ class _Latest:
     layout: Mixing
 
     def note(self, trunk: nn.Module, args: Any, keywords: dict[str, Any]) -> None:
-        self.layout = keywords["covey_layout"]
+        if "covey_layout" in keywords:  # a call for a picture's features has none, and ends before the layers
+            self.layout = keywords["covey_layout"]
 
 
 def _mixing(module: nn.Module, latest: _Latest) -> Callable[..., Any]:

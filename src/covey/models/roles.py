@@ -9,6 +9,7 @@ from covey.errors import UsageError
 from covey.models.loading import Loader, is_name
 from covey.models.network import Backbone, Network, unwrapped
 from covey.models.probe import probe_training
+from covey.models.sight_probe import give_sight, keeping_the_trial, probe_sight
 from covey.models.towers import unused_weights
 from covey.models.wrappers import bare
 
@@ -68,5 +69,16 @@ def load_reference(
     reference = Network(model, network.temperature, network.autocast).requires_grad_(False)
     if reference.policy.config.vocab_size != network.policy.config.vocab_size:
         raise UsageError("ref_model must have the policy's vocabulary.")
-    probe_training(reference, longest)
+    probe_frozen(reference, network.policy, longest, "ref_model")
     return reference
+
+
+def probe_frozen(frozen: Network, policy: Backbone, longest: int | None, role: str) -> None:
+    """A model that reads the policy's rows, and so must see their pictures."""
+    if policy.sight:
+        give_sight(frozen.policy, policy.sight.viewer, role)
+    with keeping_the_trial(frozen):
+        probe_training(frozen, longest)
+        probe_sight(frozen, role)
+    if policy.sight and (sight := frozen.policy.sight):
+        sight.keeps = False  # it sees each picture once

@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from covey.console import log
-from covey.models.network import dropout_mode, layers_of, unwrapped
+from covey.models.network import Backbone, dropout_mode, layers_of, unwrapped
 from covey.models.overrides import overridden
 
 
@@ -34,9 +34,20 @@ def text_only_name(model: Any, name: str) -> str | None:
 
 
 def unused_weights(module: nn.Module) -> set[str]:
-    """The names of the towers' weights, in a model or in anything that holds models. Call it before sharding."""
+    """The names of those that no pass reaches, in a model or in anything that holds models. Call it before sharding."""
     found = {weight for model in _outermost_models(module) for weight in _unused_in(model)}
+    found -= set(map(module.get_parameter, picture_weights(module)))
     return {name for name, weight in module.named_parameters() if weight in found}
+
+
+def picture_weights(module: nn.Module) -> set[str]:
+    """The names of those that only pictures reach. None in a run with no pictures."""
+    return {
+        f"{place}.model.{name}".lstrip(".")
+        for place, part in module.named_modules()
+        if isinstance(part, Backbone) and part.sight
+        for name in part.sight.found.weights
+    }
 
 
 def tower_names(model: nn.Module) -> list[str]:
@@ -83,7 +94,7 @@ def _unused_in(model: Any) -> set[nn.Parameter]:
     no_layers = overridden("_modules", [(stack, {}) for stack in stacks])
     ids = torch.zeros(1, 2, dtype=torch.long, device=model.get_input_embeddings().weight.device)
     try:
-        with torch.no_grad(), dropout_mode(model, False), no_layers, _Reads() as reads:
+        with torch.no_grad(), dropout_mode(model, False), no_layers, Reads() as reads:
             model(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False)
     except Exception as error:
         _warn_once(f"A trial of {type(model).__name__} on text fails ({error!s:.120}), so its towers train too.")
@@ -96,7 +107,7 @@ def _warn_once(message: str) -> None:
     log.warning(message)
 
 
-class _Reads(TorchFunctionMode):
+class Reads(TorchFunctionMode):
     """Notes each weight from which a tensor is computed."""
 
     def __init__(self) -> None:

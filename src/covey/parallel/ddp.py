@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from covey.models.network import Network
 from covey.models.precision import Types, matrices
+from covey.models.towers import picture_weights
 from covey.parallel.engine import MakeOptimizer, State, trained_weights
 from covey.parallel.masters import Masters
 from covey.parallel.reduction import Reduction
@@ -62,6 +63,8 @@ class DDP:
         reduction.wait()
 
     def backward(self, loss: Tensor, is_last: bool) -> None:
+        if not loss.requires_grad:  # only the towers train, and these rows have no picture
+            return
         with self._reduction.during_last_backward() if is_last and self._reduction else nullcontext():
             self.masters.backward(loss)
 
@@ -73,8 +76,8 @@ class DDP:
     def discard_gradient(self) -> None:
         self.masters.discard_gradient()
 
-    def step(self) -> float:
-        return self.masters.step(self.max_norm)
+    def step(self, had_pictures: bool = True) -> float:
+        return self.masters.step(self.max_norm, resting=() if had_pictures else picture_weights(self.network))
 
     def can_gather(self, beside: int) -> bool:
         return True

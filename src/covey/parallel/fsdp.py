@@ -9,6 +9,8 @@ from torch import Tensor, nn
 
 from covey.models.network import Network
 from covey.models.precision import Types, kept_in_fp32, matrices
+from covey.models.towers import picture_weights
+from covey.parallel.anchor import anchored
 from covey.parallel.engine import MakeOptimizer, State, trained_weights
 from covey.parallel.masters import Masters
 from covey.parallel.shards import Gatherer, shard
@@ -45,7 +47,7 @@ class FSDP2:
         return matrices(network, network.autocast)
 
     def forward(self, work: Callable[[], Tensor]) -> Tensor:
-        return self.network(work)
+        return self.network(anchored(self.network, picture_weights(self.network) & self.trained.keys(), work))
 
     def accumulating(self) -> AbstractContextManager[None]:
         return nullcontext()
@@ -56,8 +58,8 @@ class FSDP2:
     def discard_gradient(self) -> None:
         self.masters.discard_gradient()
 
-    def step(self) -> float:
-        return self.masters.step(self.max_norm)
+    def step(self, had_pictures: bool = True) -> float:
+        return self.masters.step(self.max_norm, resting=() if had_pictures else picture_weights(self.network))
 
     def can_gather(self, beside: int) -> bool:
         return self.gatherer.fits(beside)

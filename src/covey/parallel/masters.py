@@ -1,7 +1,7 @@
 """The weights that an optimizer steps, and their state in a checkpoint."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -67,8 +67,11 @@ class Masters:
         return master.grad
 
     @torch.no_grad()
-    def step(self, max_norm: float) -> float:
+    def step(self, max_norm: float, resting: Collection[str] = ()) -> float:
+        """resting: the names of weights whose gradient is zero, and which the optimizer is to pass over."""
         grads = [self.gradient_of(master) for master in self.weights.values()]
+        for name in self.weights.keys() & resting:
+            self.weights[name].grad = None
         norm = float(full(torch.nn.utils.get_total_norm(grads))) / self.loss_scale
         if math.isfinite(norm):
             clip = min(1.0, max_norm / (norm + 1e-6)) if max_norm else 1.0

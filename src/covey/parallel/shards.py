@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from covey.errors import UsageError
 from covey.memory import free_bytes, is_out_of_memory
 from covey.models.mapping import mapped_from
-from covey.models.network import Network, layers_of, unwrapped
+from covey.models.network import Backbone, Network, layers_of, unwrapped
 from covey.models.precision import Types, recast
 from covey.parallel.engine import NoRoom
 from covey.parallel.world import World
@@ -77,7 +77,8 @@ def shard(
     is_fp64 = any(weight.dtype == torch.float64 for weight in module.parameters())
     names = {part: name for name, part in module.named_modules()}
     heads = _value_heads(module)  # each is its own unit, as a value needs more than bf16
-    for unit in (*layers_of(module), *heads, module):
+    in_the_root = outside_the_layers(module)
+    for unit in (*(layer for layer in layers_of(module) if layer not in in_the_root), *heads, module):
         recast(unit, types or {}, prefix=names[unit])
         _give_one_type(unit, can_widen=gathered_as is not None)
         precision = MixedPrecisionPolicy(
@@ -88,6 +89,16 @@ def shard(
         fully_shard(unit, mesh=world.mesh, reshard_after_forward=True, mp_policy=precision)
     if not all(map(_is_sharded, module.parameters())):
         raise UsageError("FSDP2 was asked for, but left weights unsharded.")
+
+
+def outside_the_layers(module: nn.Module) -> set[nn.Module]:
+    """Of the models that see, all but the language model's layers. Those parts run once for each of a process's
+    pictures, so they are gathered for the whole pass, and no process waits for another in them.
+    """
+    seeing = [part for part in module.modules() if isinstance(part, Backbone) and part.sight]
+    inside = {part for each in seeing for layer in layers_of(each.decoder) for part in layer.modules()}
+    inside -= {part for each in seeing for part in each.towers}
+    return {part for each in seeing for part in each.modules()} - inside
 
 
 def _give_one_type(unit: nn.Module, can_widen: bool) -> None:

@@ -14,9 +14,11 @@ from covey.errors import UsageError
 from covey.models.network import Network
 from covey.models.precision import Types, kept_in_fp32, matrices, recast
 from covey.models.recurrence import mixers_of
+from covey.models.towers import picture_weights
+from covey.parallel.anchor import anchored
 from covey.parallel.engine import MakeOptimizer, State, trained_weights
 from covey.parallel.masters import load_optimizer, load_weights, state_of
-from covey.parallel.shards import Gatherer, replicate, shard
+from covey.parallel.shards import Gatherer, outside_the_layers, replicate, shard
 from covey.parallel.world import World
 
 
@@ -70,6 +72,8 @@ class ZeRO:
         if self.shards_weights:
             for weight in network.output_layer.parameters():  # the tiled head reads them without calling their module
                 self.deepspeed.zero.register_external_parameter(network, weight)
+            for part in outside_the_layers(network):
+                self._gather_with(network, part)
             masters = zero.fp32_partitioned_groups_flat
             for master, weights in zip(masters, zero.fp16_partitioned_groups_flat, strict=False):
                 if weights is not None and (weights.dtype, weights.device) == (master.dtype, master.device):
@@ -77,6 +81,14 @@ class ZeRO:
         else:
             masters = zero.single_partition_of_fp32_groups
         self.partitions = {f"partition{number}": master for number, master in enumerate(masters)}
+
+    def _gather_with(self, network: Network, part: nn.Module) -> None:
+        """In place of at each of its own calls, which differ between the processes."""
+        for weight in part.parameters(recurse=False):
+            self.deepspeed.zero.register_external_parameter(network, weight)
+        for hooks in (part._forward_pre_hooks, part._forward_hooks):
+            for key in [key for key, hook in hooks.items() if getattr(hook, "__module__", "").startswith("deepspeed.")]:
+                del hooks[key]
 
     def _partition(self, network: Network, config: dict[str, Any]) -> None:
         """A weight at a time. Left to itself, DeepSpeed first moves the whole model to each device."""
@@ -108,7 +120,7 @@ class ZeRO:
         return matrices(network, network.autocast)
 
     def forward(self, work: Callable[[], Tensor]) -> Tensor:
-        return self.engine(work)
+        return self.engine(anchored(self.network, picture_weights(self.network) & self.trained.keys(), work))
 
     def accumulating(self) -> AbstractContextManager[None]:
         return nullcontext()
@@ -119,7 +131,8 @@ class ZeRO:
     def discard_gradient(self) -> None:
         """DeepSpeed clears it in each step, and a pass in lockstep is never tried twice."""
 
-    def step(self) -> float:
+    def step(self, had_pictures: bool = True) -> float:
+        """A flat partition is stepped as a whole, so a tower with no gradient cannot rest."""
         self.engine.step()
         return math.nan if self.engine.optimizer.overflow else float(self.engine.get_global_grad_norm())
 

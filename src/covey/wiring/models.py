@@ -21,7 +21,9 @@ from covey.models.network import Network, unwrapped
 from covey.models.precision import Types, recast, widen_when_called
 from covey.models.probe import probe_training
 from covey.models.quantized import compute_in, four_bit_layers_in_fp32
-from covey.models.towers import unused_weights
+from covey.models.sight import Viewer
+from covey.models.sight_probe import give_sight, keeping_the_trial, probe_sight
+from covey.models.towers import tower_names, unused_weights
 from covey.parallel.choosing import launcher_flag
 from covey.parallel.engine import Engine, trained_weights
 from covey.parallel.shards import fill_from_the_first, loading_for_shards
@@ -49,15 +51,18 @@ def network_of(
     tokenizer: Any,
     longest: int | None,
     has_critic: bool,
+    viewer: Viewer | None = None,
 ) -> Network:
-    """longest: the most tokens that a row can have, if that is known."""
-    model = _policy(given, loader)
+    """longest: the most tokens that a row can have, if that is known. viewer: None in a run with no pictures."""
+    model = _policy(given, loader, sees=viewer is not None)
     network = Network(model, args.temperature, compute_type(args, engine.world.device))
     _warn_of_slow_bf16(network, engine.world.device)
     if has_critic and given.value_model is None:
         network.value_head = roles.value_head_for(network.policy)
     elif has_critic:
         network.critic = roles.load_critic(given.value_model, loader, tokenizer, given.rewards)
+    if viewer:
+        _give_sight(network, viewer)
     engine.unused = unused_weights(network)
     trained = trained_weights(network, engine.unused)
     if not any(name.startswith("policy.") for name in trained):
@@ -65,9 +70,21 @@ def network_of(
     engine.world.broadcast_(list(trained.values()))
     if not engine.shards_weights:
         engine.place_frozen(network)  # so that it is probed on the device that it will run on
-    probe_training(network, longest)
-    probe_decoding(network)
+    with keeping_the_trial(network):
+        probe_training(network, longest)
+        probe_sight(network)
+        probe_decoding(network)
+    if viewer:
+        engine.unused = unused_weights(network)  # with those that pictures do not reach either
     return network
+
+
+def _give_sight(network: Network, viewer: Viewer) -> None:
+    give_sight(network.policy, viewer, "model")
+    if network.critic and tower_names(network.critic.model):
+        give_sight(network.critic, viewer, "value model")
+    elif network.critic:
+        log.warning("value_model has no vision tower, so it values a row by its words. Leave it out to see pictures.")
 
 
 def named_type(args: TrainerConfig) -> str | None:
@@ -135,12 +152,12 @@ def widen_to_sync(engine: Engine, reference: Network, narrowed: Types, masters: 
         recast(reference, dict.fromkeys(followed, torch.float32))
 
 
-def _policy(given: Arguments, loader: Loader) -> Any:
+def _policy(given: Arguments, loader: Loader, sees: bool) -> Any:
     model: Any = loader.causal(given.model, given.peft_config)
     # A seed must keep giving an adapter the same start, and a tower's layers draw before the decoder's. So a tower is
     # adapted just where peft is handed it by `AutoModelForCausalLM` or by the user.
     is_causal = MODEL_FOR_CAUSAL_LM_MAPPING.get(type(unwrapped(model).config), None) is type(model)
-    return adapted(model, given.peft_config, spares_towers=is_name(given.model) and not is_causal)
+    return adapted(model, given.peft_config, spares_towers=is_name(given.model) and not (is_causal or sees), sees=sees)
 
 
 def _warn_of_slow_bf16(network: Network, device: torch.device) -> None:

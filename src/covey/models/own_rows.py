@@ -1,0 +1,59 @@
+"""The processor's output for a whole row, of which it has seen only the prompt, or each reply alone."""
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from covey.errors import TrainingError
+from covey.models.forest import shared_length
+from covey.pictures import Pictures, PictureToken, pictures_in, plain_ids
+from covey.trace import Ids
+
+TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")
+_UNSEEN = -1
+
+
+def all_pictures(ids: Ids) -> Pictures:
+    """As if the processor had been given them together."""
+    first, *others = shown = pictures_in(ids)
+    images = [image for pictures in shown for image in pictures.images]
+    return Pictures(images, "".join(pictures.text for pictures in shown)) if others else first
+
+
+def for_row(ids: Ids, processed: Mapping[str, Any], placeholders: Collection[int]) -> dict[str, Any]:
+    """A token that the processor never saw is text, and attends across to what the one before it does."""
+    sources = _sources(ids, processed["input_ids"][0].tolist(), placeholders)
+    by_token = dict.fromkeys(TOKEN_TYPES, sources) | {"cross_attention_mask": np.maximum.accumulate(sources)}
+    row = torch.tensor([plain_ids(ids)])
+    arguments = {**processed, "input_ids": row, "attention_mask": torch.ones_like(row)}
+    for name in by_token.keys() & processed.keys():
+        then_zeros = torch.cat([processed[name], torch.zeros_like(processed[name][:, :1])], 1)
+        arguments[name] = then_zeros[:, by_token[name]]
+    return arguments
+
+
+def _sources(ids: Ids, theirs: list[int], placeholders: Collection[int]) -> np.ndarray:
+    """For each token its place among the processor's: the placeholders, and as much around them as is alike."""
+    own_places = [place for place, token in enumerate(ids) if isinstance(token, PictureToken)]
+    their_places = [place for place, token in enumerate(theirs) if token in placeholders]
+    if len(own_places) != len(their_places):
+        raise TrainingError(
+            f"An episode has {len(own_places)} tokens for its pictures, but the processor gives them "
+            f"{len(their_places)} together, and this model must see them together."
+        )
+    sources = np.full(len(ids), _UNSEEN)
+    sources[own_places] = their_places
+    for own, other in zip(_gaps(own_places, len(ids)), _gaps(their_places, len(theirs)), strict=True):
+        words = ids[own.start : own.stop]
+        their_words = theirs[other.start : other.stop]
+        ahead = shared_length(words, their_words) if own.start else 0
+        behind = shared_length(words[::-1], their_words[::-1]) if own.stop < len(ids) else 0
+        sources[own.start : own.start + ahead] = other[:ahead]
+        sources[own.stop - behind : own.stop] = other[len(other) - behind :]
+    return sources
+
+
+def _gaps(places: list[int], length: int) -> list[range]:
+    return [range(before + 1, after) for before, after in zip([-1, *places], [*places, length], strict=True)]
