@@ -5,6 +5,7 @@ import math
 from covey.run.hooks import Hooks
 from covey.run.metrics import Metrics, RunningMeans
 from covey.run.run import Run
+from covey.run.sampling import sample_again
 from covey.run.supply import Supply
 
 
@@ -19,7 +20,7 @@ def learn(run: Run, hooks: Hooks, supply: Supply, last_step: float = math.inf) -
         supply.sample_ahead()  # with max_staleness, for later steps too
 
         if run.steps_left and run.on_policy:  # its first update was cut short
-            run.sample_again()
+            sample_again(run)
         while not run.steps_left:
             sampled = supply.take()
             with run.meter.timing("estimate"):  # while the judges work

@@ -37,6 +37,7 @@ from covey.run.hooks import Hooks, OpenRunHooks, Owner
 from covey.run.metrics import group_records
 from covey.run.opening import opened, start_schedule
 from covey.run.randomness import random_state_kept
+from covey.run.sampling import sample_now
 from covey.run.supply import DatasetSupply, Supply
 from covey.run.terminal import completion_rows, show_completions
 from covey.wiring.agents import own_reward_names
@@ -257,7 +258,8 @@ class Trainer(TrainerSurface):
         if prompts is None and run.prompts is None:
             raise UsageError("sample() needs prompts, as the trainer has no train_dataset.")
         encoded = run.next_prompts(run.plan.prompts) if prompts is None else by_hand.encoded(run, prompts)
-        return editable.handed_out(run.sample(encoded, by_hand.checked_group_size(num_generations)), run.sampler)
+        groups = sample_now(run, encoded, by_hand.checked_group_size(num_generations))
+        return editable.handed_out(groups, run.sampler)
 
     def score(self, rollouts: Rollouts) -> list[float]:
         """Runs the reward functions. Returns each completion's weighted reward, NaN where it has none."""

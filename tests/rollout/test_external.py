@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from covey import UsageError
+from covey.run.sampling import sample_now
 from tests import plain, tiny
 
 PROMPTS = [[4, 5], [6], [7, 8, 9], [4, 10]]
@@ -42,7 +43,7 @@ def test_rewards_see_each_completions_own_prompt(kind):
 
     judge = tiny.classifier()
     run = returning(OUTPUT, kind, reward_funcs=reward, reward_model=judge)._run
-    (group,), _ = run.score(run.sample(run.next_prompts(1)))
+    (group,), _ = run.score(sample_now(run, run.next_prompts(1)))
     end = None if kind == "ppo" else -1  # as text, it has no stop token
     expected = [judge(torch.tensor([p + a[:end]])).logits.item() for p, a in zip(PROMPTS, ANSWERS, strict=True)]
     assert [scores.rewards["reward_model"] for scores in group.scores] == pytest.approx(expected, abs=1e-5)

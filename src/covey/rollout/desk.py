@@ -15,6 +15,24 @@ _WITNESSES = 8
 _MOMENT = 0.3  # seconds
 
 
+class _Waiters:
+    """Unlike asyncio's condition it belongs to no loop, and is woken from outside one."""
+
+    def __init__(self) -> None:
+        self._futures: list[asyncio.Future[None]] = []
+
+    async def until(self, holds: Callable[[], bool]) -> None:
+        while not holds():
+            self._futures.append(future := asyncio.get_running_loop().create_future())
+            await future
+
+    def wake(self) -> None:
+        futures, self._futures = self._futures, []
+        for future in futures:
+            if not future.done():
+                future.set_result(None)
+
+
 class Desk:
     """Holds a process's episodes under way, and their environments. The sampler opens it between updates.
 
@@ -32,7 +50,8 @@ class Desk:
         self._is_open = False
         self._writing = 0  # requests that the generator has
         self._last_change = 0.0
-        self._listeners: list[asyncio.Future[None]] = []
+        self._changes = _Waiters()
+        self._opening = _Waiters()  # apart, so that an arrival does not wake every request before it
         self._leases: dict[int, Lease] = {}
         self._closing: list[Future[None]] = []
 
@@ -49,7 +68,7 @@ class Desk:
     async def generate(self, request: Request) -> Segment:
         self._starting -= {request.key[:length] for length in range(len(request.key) + 1)}  # a call's key is longer
         self._tell()
-        await self._until(lambda: self._is_open)
+        await self._opening.until(lambda: self._is_open)
         assert self._generator is not None
         self._writing += 1
         try:
@@ -72,15 +91,16 @@ class Desk:
             # Others may be under way, and their environments should have work during the update. So new ones get a
             # moment to ask, all go on while they fill a fair batch, and the turns that have begun are finished.
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._until(lambda: not self._starting), _MOMENT)
+                await asyncio.wait_for(self._changes.until(lambda: not self._starting), _MOMENT)
             while self.playing and not await self._is_quiet(below=max(1, rows // 4)):
                 pass
             self._is_open = False
-            await self._until(lambda: not self._writing)
+            await self._changes.until(lambda: not self._writing)
 
         self._generator = generator
         self._is_open = True
         self.witnesses = []
+        self._opening.wake()
         self._tell()
         try:
             self.tasks.run(serve())
@@ -95,21 +115,13 @@ class Desk:
 
     async def _is_quiet(self, below: int) -> bool:
         """Waits until fewer turns than that are being written, and tells whether it is still so a moment later."""
-        await self._until(lambda: self._writing < below)
+        await self._changes.until(lambda: self._writing < below)
         await asyncio.sleep(LINGER)
         return self._writing < below
 
-    async def _until(self, holds: Callable[[], bool]) -> None:
-        while not holds():
-            self._listeners.append(listener := asyncio.get_running_loop().create_future())
-            await listener
-
     def _tell(self) -> None:
         self._last_change = time.monotonic()
-        listeners, self._listeners = self._listeners, []
-        for listener in listeners:
-            if not listener.done():
-                listener.set_result(None)
+        self._changes.wake()
 
     # Environments
 

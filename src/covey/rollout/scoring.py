@@ -34,8 +34,22 @@ class Verdict:
         return any(isinstance(score, FailedScore) for score in self.scores)
 
 
+@dataclass(frozen=True)
+class _Question:
+    """One call of one function or model."""
+
+    name: str
+    shown: dict[int, Group]  # by place, without their failed episodes
+    notes: Notes  # what it logs meanwhile
+
+    @property
+    def traces(self) -> list[Trace]:
+        return traces_of(list(self.shown.values()))
+
+
 class Scoring:
-    """Gathers verdicts on the groups that this process played. Nothing is asked twice, so any call can be repeated.
+    """Gathers verdicts on the groups that this process played. A verdict is never asked for again, so any call
+    can be repeated.
 
     Async functions run on the users' loop. Plain ones, and models, run on the calling thread while nothing samples.
     """
@@ -79,7 +93,7 @@ class Scoring:
         scorer.world.together(ask_functions)
         for name, model in scorer.models.items():
             shown = self._lacking(name, places)
-            self._keep(name, shown, model.score(list(shown.values())), Notes(is_sent=False))
+            self._keep(_Question(name, shown, Notes(is_sent=False)), model.score(list(shown.values())))
 
     def _lacking(self, name: str, places: list[int]) -> dict[int, Group]:
         """The groups that it has given no verdict on, without their failed episodes."""
@@ -96,50 +110,53 @@ class Scoring:
         scorer = self.scorer
         if not (shown := self._lacking(name, [place for place in places if (name, place) not in self._calls])):
             return
-        function = scorer.functions[name]
+        groups = list(shown.values())
         notes = Notes(is_sent=scorer.world.size > 1)
-        count = len(traces_of(list(shown.values())))
-        inputs = scorer.inputs(name, list(shown.values()), {"trainer_state": self.trainer_state, **notes.hooks(count)})
-
-        may_split = is_async(function) and scorer.by_group is not False
-
-        def fail(error: RewardRaised) -> None:
-            if may_split and len(shown) > 1:  # the fault may lie with one of them
-                self._in_doubt.add(name)
-                warn_once(scorer.said, f"{name} in doubt", f"{error}. It is asked again, for each group alone.")
-            elif may_split or scorer.takes_each_group(name):
-                self.first_error = self.first_error or error.__cause__
-                self._keep(name, shown, [FailedScore(str(error))] * count, notes)
-            else:
-                raise error
-
-        async def finish(pending: Awaitable[Any], may_move: bool) -> None:
-            misplaced: list[BaseException] = []
-            reward_being_called.set(function)
-            try:
-                with blamed(name), noticing_the_wrong_thread(misplaced.append):
-                    returned = await _unless_it_cancels_itself(pending)
-            except RewardRaised as error:
-                if not (may_move and (misplaced or needs_calling_thread(error))):
-                    return fail(error)
-                misplaced.append(error)
-            if may_move and misplaced:
-                scorer.on_calling_thread.add(name)
-            else:
-                self._keep(name, shown, returned, notes)
-
+        extras = {"trainer_state": self.trainer_state, **notes.hooks(len(traces_of(groups)))}
+        inputs = scorer.inputs(name, groups, extras)
+        question = _Question(name, shown, notes)
         try:
             with blamed(name), self._timing(name):
-                returned = call_with(function, **inputs)
+                returned = call_with(scorer.functions[name], **inputs)
         except RewardRaised as error:
-            return fail(error)
+            return self._fail(question, error)
         if not inspect.isawaitable(returned):
-            self._keep(name, shown, returned, notes)
+            self._keep(question, returned)
         elif name in scorer.on_calling_thread:
-            run_all([finish(returned, may_move=False)])
+            run_all([self._await(question, returned, may_move=False)])
         else:
-            call = on_users_loop(finish(returned, may_move=True))
+            call = on_users_loop(self._await(question, returned, may_move=True))
             self._calls |= {(name, place): call for place in shown}
+
+    async def _await(self, question: _Question, pending: Awaitable[Any], may_move: bool) -> None:
+        """may_move: a function that turns out to need the calling thread gives no verdict, and is asked again there."""
+        misplaced: list[BaseException] = []
+        reward_being_called.set(self.scorer.functions[question.name])
+        try:
+            with blamed(question.name), noticing_the_wrong_thread(misplaced.append):
+                returned = await _unless_it_cancels_itself(pending)
+        except RewardRaised as error:
+            if not (may_move and (misplaced or needs_calling_thread(error))):
+                return self._fail(question, error)
+            misplaced.append(error)
+        if may_move and misplaced:
+            self.scorer.on_calling_thread.add(question.name)
+        else:
+            self._keep(question, returned)
+
+    def _fail(self, question: _Question, error: RewardRaised) -> None:
+        """An error costs a second try group by group, or the one group, or the run."""
+        scorer = self.scorer
+        name = question.name
+        may_split = is_async(scorer.functions[name]) and scorer.by_group is not False
+        if may_split and len(question.shown) > 1:  # the fault may lie with one of them
+            self._in_doubt.add(name)
+            warn_once(scorer.said, f"{name} in doubt", f"{error}. It is asked again, for each group alone.")
+        elif may_split or scorer.takes_each_group(name):
+            self.first_error = self.first_error or error.__cause__
+            self._keep(question, [FailedScore(str(error))] * len(question.traces))
+        else:
+            raise error
 
     @contextmanager
     def _timing(self, name: str) -> Iterator[None]:
@@ -147,11 +164,13 @@ class Scoring:
         yield
         self.blocked[name] += time.perf_counter() - start - (time.thread_time() - used)
 
-    def _keep(self, name: str, shown: dict[int, Group], returned: Any, notes: Notes) -> None:
+    def _keep(self, question: _Question, returned: Any) -> None:
+        name = question.name
+        notes = question.notes
         with blamed(name):
-            scores = checked_scores(name, returned, traces_of(list(shown.values())))
+            scores = checked_scores(name, returned, question.traces)
         start = 0
-        for place, group in shown.items():
+        for place, group in question.shown.items():
             rows = range(start, start + len(group.traces))
             extra = [notes.extra.get(row, {}) for row in rows]
             self.verdicts[name, place] = Verdict(scores[rows.start : rows.stop], extra, [] if start else notes.metrics)

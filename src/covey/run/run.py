@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -29,10 +29,9 @@ from covey.rollout.scoring import scored_now
 from covey.run.callbacks import Callbacks
 from covey.run.draw import Draw, Rollout
 from covey.run.folder import RunFolder
-from covey.run.keeping_outputs import tokens_to_keep
 from covey.run.logbook import Logbook
 from covey.run.metrics import Meter, Metrics, describe, group_records
-from covey.run.randomness import SAMPLING, SPLITTING, random_state, set_random_state
+from covey.run.randomness import SPLITTING, random_state, set_random_state
 from covey.run.record import Record
 from covey.run.signals import Signals
 from covey.trace import Group, Prompt, ScoredGroup, prompts_of, traces_of
@@ -157,54 +156,18 @@ class Run:
     @contextmanager
     def sampling(self) -> Iterator[None]:
         self._note_position()
-        desk = self.sampler.desk
-        before = desk.tokens_computed
         with self.meter.timing("sample"), self.signals.interruptible():
             yield
-        self.meter.count("tokens/computed", sum(self.world.gather(desk.tokens_computed - before)))
 
     @contextmanager
     def scoring(self) -> Iterator[None]:
         with self.signals.interruptible(), self.meter.timing("score"):
             yield
 
-    def count_sampled(self, groups: list[Group]) -> None:
-        traces = traces_of(groups)
-        padded_width = max(len(group.prompt.ids) for group in groups) + max(trace.length for trace in traces) - 1
-        self.meter.count("tokens/padded", len(traces) * padded_width)
-        self.meter.count("tokens/sampled", sum(trace.policy_length for trace in traces))
-
-    def sample(self, prompts: list[Prompt], group_size: int | None = None) -> list[Group]:
-        """For a loop by hand."""
-        group_size = group_size or self.plan.group_size
-        with self.sampling(), self.keeping_outputs(prompts, group_size):
-            groups = self.sampler.sample(prompts, group_size, key=(self.seed, SAMPLING, self.counters.draws))
-        self.counters.draws += 1
-        self.count_sampled(groups)
-        return groups
-
     def score(self, groups: Sequence[Group]) -> tuple[list[ScoredGroup], Metrics]:
         """For a loop by hand."""
         with self.scoring():
             return scored_now(self.scorer, groups, self.state)
-
-    def sample_again(self) -> None:
-        """Brings back the kept outputs that a failure has lost, so that the update in hand is the same to the bit."""
-        assert self.experience is not None
-        batch = self.experience.batch
-        first_branches = [branches[0] for branches in batch.rows[:: batch.group_size]]
-        prompts = [Prompt(list(branch.ids[: branch.start]), content="") for branch in first_branches]
-        if self.counters.draws and self.sampler.can_repeat and self._tokens_to_keep(prompts, batch.group_size):
-            with self.signals.interruptible(), self.keeping_outputs(prompts, batch.group_size):
-                self.sampler.sample(prompts, batch.group_size, key=(self.seed, SAMPLING, self.counters.draws - 1))
-
-    def keeping_outputs(self, prompts: list[Prompt], group_size: int) -> AbstractContextManager[None]:
-        return self.engine.network.kept.filling(self._tokens_to_keep(prompts, group_size))
-
-    def _tokens_to_keep(self, prompts: list[Prompt], group_size: int) -> int:
-        if self.refill_factor or self.max_staleness:  # the next update is not on the last draw alone
-            return 0
-        return tokens_to_keep(self.sampler, self.learner, prompts, group_size)
 
     def halt(self) -> None:
         """Stops all that is under way: episodes, environments and judges. The draws ahead can be taken up again."""

@@ -15,6 +15,7 @@ from covey.run.head_start import HeadStart
 from covey.run.metrics import Metrics, RunningMeans
 from covey.run.randomness import SAMPLING
 from covey.run.run import Run
+from covey.run.sampling import count_sampled, generating, keeping_outputs
 from covey.trace import Group, ScoredGroup
 
 _PATIENCE = 0.5  # seconds of idleness that are worth a head start
@@ -120,7 +121,7 @@ class DatasetSupply(Supply):
         assert draw.scoring is not None
         if draw.groups is None:
             assert draw.play is not None
-            with run.keeping_outputs(draw.prompts, draw.play.group_size), run.sampler.with_same_weights():
+            with keeping_outputs(run, draw.prompts, draw.play.group_size), run.sampler.with_same_weights():
                 until = functools.partial(self._until_there_is_work, draw.play, draw.scoring, head_start)
                 self._serve(until)
                 while head_start and not draw.play.has_ended:
@@ -128,7 +129,7 @@ class DatasetSupply(Supply):
                     self._serve(until)
             with run.sampling():
                 draw.groups = run.sampler.collect(draw.play)
-            run.count_sampled(draw.groups)
+            count_sampled(run, draw.groups)
         with run.scoring():
             draw.scoring.ask_all(draw.groups)
         for name, seconds in draw.scoring.blocked.items():
@@ -151,7 +152,7 @@ class DatasetSupply(Supply):
 
     def _serve(self, until: Callable[[], Coroutine[Any, Any, None]]) -> None:
         run = self.run
-        with run.sampling():
+        with generating(run):
             run.sampler.serve(until)
             if run.max_staleness:
                 run.measurer.check_generator(run.sampler.desk.witnesses)
