@@ -24,7 +24,6 @@ from covey.models import roles
 from covey.models.loading import context_of, fingerprint, is_name, name_of
 from covey.models.precision import Types
 from covey.models.probe import allow_for_rows
-from covey.models.processors import tokenizer_of
 from covey.models.towers import drop_weights, unused_weights
 from covey.parallel.choosing import choose_engine, world_of
 from covey.run.callbacks import Callbacks
@@ -39,6 +38,7 @@ from covey.wiring import edits, learning
 from covey.wiring.checks import check, checked_config, completed, in_use, tell_of_unused, with_a_tokenizer_each
 from covey.wiring.footprint import planned_setup
 from covey.wiring.models import loader_of, network_of, place_reference, set_quantised_types, widen_to_sync
+from covey.wiring.pictures import edited_datasets, first_datasets, see_alike
 from covey.wiring.prompts import Datasets, training_rows
 from covey.wiring.provenance import Provenance, model_settings
 from covey.wiring.rollouts import sampler_of, scorer_of
@@ -57,6 +57,7 @@ class Builder:
     """Makes `run`, and keeps it in step with its config. Whatever can be checked before the model loads, is.
 
     before_loading: is told what the run will hold, by the models' configs.
+    expects_pictures: prompts that it is not given yet will have some.
     """
 
     def __init__(
@@ -65,6 +66,7 @@ class Builder:
         algorithm: type[Algorithm[Any]],
         given: Arguments,
         before_loading: Callable[[Setup, torch.device], None] | None = None,
+        expects_pictures: bool = False,
     ) -> None:
         self.algorithm = algorithm
         self.seen = args = checked_config(config)  # as the user last had it
@@ -81,11 +83,13 @@ class Builder:
         if given.optimizer is not None and engine.in_lockstep:
             raise UsageError(f"{engine.name} makes the optimizer after sharding. Use the config's, not optimizers=.")
         self.loader = loader_of(args, given, engine)
-        tokenizer = given.tokenizer or self.loader.tokenizer(given.model, "processing_class")
-        self.given = given = dataclasses.replace(given, tokenizer=tokenizer)
         self.context = context_of(self.loader.config(given.model))
         self.args = args = in_use(args, self.context)
-        self.datasets = self._datasets(args, given, self.rows)
+        with_rows = dataclasses.replace(given, train_dataset=self.rows)
+        shows_bars = world.is_main and not args.disable_tqdm
+        self.datasets = first_datasets(args, with_rows, self.loader, shows_bars, expects_pictures)
+        tokenizer = self.datasets.processing_class
+        self.given = given = dataclasses.replace(given, tokenizer=tokenizer)
         if before_loading:
             before_loading(planned_setup(args, given, engine, self.loader, self.datasets, plan), world.device)
 
@@ -120,8 +124,7 @@ class Builder:
 
     def _datasets(self, args: TrainerConfig, given: Arguments, rows: Any) -> Datasets:
         shows_bars = self.engine.world.is_main and not args.disable_tqdm
-        tokenizer = tokenizer_of(given.tokenizer)
-        return Datasets(args, dataclasses.replace(given, train_dataset=rows), tokenizer, self.context, shows_bars)
+        return edited_datasets(args, dataclasses.replace(given, train_dataset=rows), self.datasets, shows_bars)
 
     def _load_models(self) -> dict[str, Any]:
         """Returns the fields of a run that can be taken only before the weights are sharded."""
@@ -194,17 +197,21 @@ class Builder:
         names = {field.name for field in dataclasses.fields(self.args)}
         args = snapshot(self.args)
         vars(args).update({name: value for name, value in _UNUSED_BY_A_BASELINE.items() if name in names})
+        has_pictures = self.datasets.has_pictures
+        reads_alike = not is_name(model) or (has_pictures and see_alike(self.loader, model, self.given.model))
+        if reads_alike and has_pictures:
+            vars(args)["processor_kwargs"] = None  # which the processor has had
         same_task = Arguments(
             model=model,
             rewards=list(self.run.scorer.sources.values()),
-            tokenizer=None if is_name(model) else self.run.processing_class,
+            tokenizer=self.run.processing_class if reads_alike else None,
             quantization_config=self.given.quantization_config if is_name(model) else None,
             tools=self.given.tools,
             environment=self.given.environment,
             environment_factory=self.given.environment_factory,
             agent=self.given.agent,
         )
-        return Builder(args, self.algorithm, same_task).run
+        return Builder(args, self.algorithm, same_task, expects_pictures=has_pictures).run
 
     # Later edits
 

@@ -112,12 +112,13 @@ CHANGES = {
 }
 # Rounding is all that these change, so they are held to the type that the layers compute in.
 PRECISIONS = {"bf16": torch.bfloat16, "fp16": torch.float16}
-# These need tools, tied rewards, an outside sampler or experts, and have tests of their own.
+# These need tools, tied rewards, pictures, an outside sampler or experts, and have tests of their own.
 ELSEWHERE = (
     "dynamic_sampling",
     "max_tool_calling_iterations",
     "max_staleness",
     "max_turn_length",
+    "processor_kwargs",
     "use_vllm",
     "vllm_importance_sampling",
     "router_aux",

@@ -10,6 +10,7 @@ from covey.cli.footprint import can_run, table, verdict
 from covey.console import is_main_process, printable
 from covey.errors import UsageError
 from covey.footprint import Setup
+from covey.pictures import PictureToken, has_pictures, plain_ids
 from covey.rollout.rewards import Rewards
 from covey.run.banner import opening_lines
 from covey.run.evaluation import sample_and_score
@@ -29,6 +30,17 @@ class _WillNotFit(Exception):
 def _show(*lines: str) -> None:
     if is_main_process():
         print(printable("\n".join(lines)), flush=True)
+
+
+def _as_text(run: Run, ids: list[int]) -> str:
+    """A run of a picture's placeholders is written once, with their number."""
+    pieces = []
+    for is_picture, tokens in itertools.groupby(ids, lambda token: isinstance(token, PictureToken)):
+        plain = plain_ids(tokens)
+        pieces.append(
+            f"[{len(plain)} x {run.tokenizer.decode(plain[:1])}]" if is_picture else run.tokenizer.decode(plain)
+        )
+    return "".join(pieces)
 
 
 def dry_run(trainer_class: Any, arguments: dict[str, Any]) -> None:
@@ -54,8 +66,12 @@ def _show_one_group(run: Run) -> None:
     plan = run.plan
     length = run.length
     assert stream is not None
-    prompts = list(itertools.islice(stream.each(), 1 if stream.size else 1000))
-    lengths = np.array([len(prompt.ids) for prompt in prompts]) if stream.lengths is None else stream.lengths
+    remaining = stream.each()
+    prompts = [next(remaining)]
+    lengths = stream.lengths
+    if lengths is None:
+        further = itertools.islice(remaining, 19 if has_pictures(prompts[0].ids) else 999)
+        lengths = np.array([len(prompt.ids) for prompt in itertools.chain(prompts, further)])
     spread = ", ".join(f"{name} {np.percentile(lengths, share):.0f}" for name, share in _PERCENTILES.items())
     steps = run.total_steps()
     start_schedule(run, steps)
@@ -68,11 +84,11 @@ def _show_one_group(run: Run) -> None:
         f"Prompts: {stream.size or 'a stream'} ({stream.cut} cut, {stream.skipped} skipped)",
         f"Tokens in {len(lengths)} prompts: {spread}",
         "The first prompt, as the model will see it:",
-        run.tokenizer.decode(prompts[0].ids),
+        _as_text(run, prompts[0].ids),
     )
-    groups, _ = sample_and_score(run, prompts[:1], plan.group_size)
+    groups, _ = sample_and_score(run, prompts, plan.group_size)
     if (played := prompts_of(groups)[0].ids) != prompts[0].ids:
-        _show("As its first episode began:", run.tokenizer.decode(played))
+        _show("As its first episode began:", _as_text(run, played))
     rewards = Rewards(groups, run.reward_rule)
     if rewards.failed.all():
         raise UsageError(f"Every episode of the first group failed: {rewards.causes[0]}")

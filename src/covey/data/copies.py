@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from covey.console import log
+from covey.data.images import is_pillow_image
 
 # An object is copied for every completion and every function, so one that holds more than this is shared.
 MOST_BYTES = 4 << 20
@@ -30,6 +31,19 @@ def own_copies(values: Iterable[Any]) -> list[Any]:
     """One copy of each, also where one value comes several times."""
     copier = _Copier(copies_objects=True)
     return [copier.copy(value, {}) for value in values]
+
+
+def picture_copies(values: Iterable[Any]) -> list[Any]:
+    """As `own_copies`, but an array that comes several times is copied once."""
+    copier = _Copier(copies_objects=True)
+    arrays: dict[int, Any] = {}
+
+    def copied(value: Any) -> Any:
+        if type(value) is list:
+            return list(map(copied, value))
+        return copier.copy(value, arrays if hasattr(value, "ndim") else {})
+
+    return list(map(copied, values))
 
 
 def own_containers(value: Any) -> Any:
@@ -73,6 +87,8 @@ class _Copier:
         return value
 
     def _object(self, value: Any) -> Any:
+        if is_pillow_image(value):
+            return _view_of(value)
         if id(value) not in self.shared and _is_fit_to_copy(value):
             try:
                 is_tensor = hasattr(type(value), "untyped_storage")  # whose deep copy takes all that it is a view of
@@ -86,6 +102,15 @@ class _Copier:
         view = value.view()
         view.flags.writeable = False
         return view
+
+
+def _view_of(image: Any) -> Any:
+    """It shares the pixels until it is drawn on, when Pillow copies them."""
+    image.load()
+    view = image._new(image.im)
+    view.readonly = 1
+    vars(view).update({name: getattr(image, name) for name in ("format", "filename") if hasattr(image, name)})
+    return view
 
 
 def _is_fit_to_copy(value: Any) -> bool:

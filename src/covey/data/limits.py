@@ -1,11 +1,16 @@
 """The bounds on one row, so that a damaged file is refused at once instead of exhausting memory."""
 
+import re
 from typing import Any
 
 from covey.errors import UsageError
 
 MAX_ROW_SIZE = 10_000_000  # characters, with one more for each item of a list or object
 MAX_NESTING = 64
+MAX_PICTURES = 1000
+MAX_PIXELS = 80_000_000  # of one picture. Pillow starts to warn a little above this
+MAX_PICTURE_BYTES = 500_000_000
+_PICTURE = re.compile(rb"(?s)\x89PNG|\xff\xd8\xff|RIFF.{4}WEBP|II\*\0|MM\0\*|GIF8|BM")  # which has limits of its own
 
 
 def too_large(where: str) -> UsageError:
@@ -23,7 +28,7 @@ def check_limits(row: dict[str, Any], where: str) -> None:
         below: list[Any] = []
         for value in level:
             if isinstance(value, (str, bytes)):
-                size += len(value)
+                size += 0 if _PICTURE.match(value[:12] if isinstance(value, bytes) else b"") else len(value)
             elif isinstance(value, (dict, list, tuple)):
                 size += len(value)
                 below.extend(value.values() if isinstance(value, dict) else value)

@@ -1,13 +1,15 @@
 """What counts as a well-formed chat."""
 
 import enum
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from covey.errors import UsageError
 from covey.trace import Message
 
 _SHAPE = '{"role": "user", "content": "..."}'
+_PICTURE_TYPES = ("image", "image_url", "input_image")
+_PICTURE_KEYS = ("image", "image_url", "url", "path", "base64")
 
 
 class _Filler(enum.Enum):
@@ -50,11 +52,11 @@ def as_written(value: Any) -> Any:
 
 
 def checked_messages(chat: Any, where: str) -> list[Message]:
-    """A copy of the chat in which every content is text."""
+    """A copy of the chat in which a content is text, or a list of parts if it has a picture."""
     if not isinstance(chat, (list, tuple)):
         raise UsageError(f"{where} has the prompt {chat!r:.60}. Give a string, or a list of messages like {_SHAPE}.")
     messages = [_checked(message, f"{where}, message {number}") for number, message in enumerate(chat, 1)]
-    if not any(message.get("content", "").strip() for message in messages):
+    if not any(isinstance(content := each.get("content", ""), list) or content.strip() for each in messages):
         raise UsageError(f"{where} has an empty prompt. Fill it in, or delete the row.")
     return messages
 
@@ -66,9 +68,45 @@ def _checked(message: Any, where: str) -> Message:
     message = {key: value for key, value in message.items() if value is not None and value is not _Filler.NULL}
     content = message.get("content")
     if isinstance(content, list):
-        if not all(isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in content):
-            raise UsageError(f"{where} holds an image or other content that is not text. Covey trains on text only.")
-        message["content"] = "".join(part["text"] for part in content)
+        parts = checked_parts(content, where)
+        message["content"] = parts if any(map(is_slot, parts)) else text_in(parts)
     elif not isinstance(content, str) and not (content is None and message.get("tool_calls")):
         raise UsageError(f"{where} has the content {content!r:.60}, not text. Write it as {_SHAPE}.")
     return message
+
+
+def checked_parts(content: list[Any], where: str) -> list[dict[str, Any]]:
+    """Each as {"type": "text", "text": ...} or {"type": "image"}, which has an "image" if the part held its own."""
+    return [_checked_part(part, where) for part in content]
+
+
+def _checked_part(part: Any, where: str) -> dict[str, Any]:
+    items = part.items() if isinstance(part, Mapping) else ()
+    given = {key: value for key, value in items if value is not None and value is not _Filler.NULL}
+    kind = given.get("type", "image" if "image" in given and "text" not in given else None)
+    if kind in _PICTURE_TYPES:
+        value = next((given[key] for key in _PICTURE_KEYS if key in given), None)
+        value = as_written(value.get("url", value)) if type(value) is dict else value
+        return {"type": "image"} if value is None else {"type": "image", "image": value}
+    if not isinstance(given.get("text"), str) or kind in ("video", "audio"):
+        raise UsageError(f"{where} has the part {part!r:.60}. Covey takes text and pictures, and no video or audio.")
+    return {"type": "text", "text": given["text"]}
+
+
+def is_slot(part: Any) -> bool:
+    """Whether it is a picture's, filled or not."""
+    return isinstance(part, Mapping) and part.get("type") == "image"
+
+
+def images_in(messages: Iterable[Message]) -> list[Any]:
+    contents = (message["content"] for message in messages if isinstance(message.get("content"), list))
+    return [part["image"] for content in contents for part in content if is_slot(part) and "image" in part]
+
+
+def text_in(content: str | list[Any]) -> str:
+    return content if isinstance(content, str) else "".join(part["text"] for part in content if not is_slot(part))
+
+
+def with_parts(message: Message) -> Message:
+    content = message.get("content")
+    return message | {"content": [{"type": "text", "text": content}]} if isinstance(content, str) else message

@@ -1,5 +1,6 @@
 """Whatever the user passes as a dataset, opened as rows that have a `prompt` (or `input_ids`)."""
 
+import copy
 import os
 import pickle
 import tempfile
@@ -36,6 +37,8 @@ class Rows:
     columns: tuple[str, ...] = ()  # a row that lacks one of these gets None
     features: Mapping[str, Any] | None = None  # None unless the rows come from Arrow; then its types, as far as known
     needs_prompts: bool = True  # if not, a row that lacks one gets None
+    folder: Path | None = None  # of a prompt file, where its pictures' paths start from
+    read_stored: Callable[[], Iterator[Located]] | None = None  # if `datasets` would decode pictures: without that
 
     def __iter__(self) -> Iterator[tuple[str, Row]]:
         return map(self._complete, islice(self.read(), self.size))
@@ -43,6 +46,10 @@ class Rows:
     def __getitem__(self, index: int) -> tuple[str, Row]:
         assert self.read_one, "a stream has no random access"
         return self._complete(self.read_one(index))
+
+    def as_stored(self) -> "Rows":
+        """For a check, which must name the row of a picture that is damaged, and refuse one before it is fetched."""
+        return replace(self, read=self.read_stored or self.read)
 
     def head(self, n: int) -> "Rows":
         """The first n rows. The head of a stream is a stream."""
@@ -95,11 +102,35 @@ def open_rows(
         return where(index), dataset[index]
 
     features = (dataset.features or {}) if "DatasetInfoMixin" in kinds else None
+    stored = _undecoded(dataset) if sized and _decoded_images(features) else None
+
+    def read_stored() -> Iterator[Located]:
+        return read() if stored is None else ((where(index), row) for index, row in enumerate(stored))
+
     first_tells = not sized or hasattr(dataset, "column_names")
-    columns = _columns(islice(read(), 1 if first_tells else None), prompt_column, name, needs_prompts)
+    columns = _columns(islice(read_stored(), 1 if first_tells else None), prompt_column, name, needs_prompts)
     if not sized:
         return Rows(name, None, prompt_column, read, None, columns, features, needs_prompts)
-    return Rows(name, len(dataset), prompt_column, read, read_one, columns, features, needs_prompts)
+    return Rows(name, len(dataset), prompt_column, read, read_one, columns, features, needs_prompts, None, read_stored)
+
+
+def _decoded_images(feature: Any) -> list[Any]:
+    """The `datasets.Image` features that decode, at any depth."""
+    if isinstance(feature, dict):
+        return [image for part in feature.values() for image in _decoded_images(part)]
+    if type(feature).__name__ == "Image":
+        return [feature] if feature.decode else []
+    return _decoded_images(feature.feature) if hasattr(feature, "feature") else []
+
+
+def _undecoded(dataset: Any) -> Any:
+    """None if it has a transform, which expects images. A copy of a dataset shares its table."""
+    if dataset.format["type"] == "custom":
+        return None
+    view = copy.deepcopy(dataset)
+    for image in _decoded_images(view.info.features):
+        image.decode = False
+    return view
 
 
 def load_split(
@@ -180,9 +211,8 @@ def _open_file(path: Path, prompt_column: str, needs_prompts: bool) -> Rows:
         ) from error
     size = len(offsets) - 1
     features: dict[str, Any] | None = {} if path.suffix.lower() == ".parquet" else None
-    return Rows(
-        str(path), size, prompt_column, lambda: map(read_one, range(size)), read_one, columns, features, needs_prompts
-    )
+    rest = (read_one, columns, features, needs_prompts, path.absolute().parent)
+    return Rows(str(path), size, prompt_column, lambda: map(read_one, range(size)), *rest)
 
 
 def progress_bar(rows: Iterable[Any], label: str, total: int | None = None, show: bool = True) -> tqdm:

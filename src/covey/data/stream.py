@@ -11,6 +11,7 @@ import numpy as np
 
 from covey.console import log
 from covey.data.encoding import PromptEncoder
+from covey.data.picture_rows import PICTURE_COLUMNS, holds_pixels, in_cell, with_digests
 from covey.data.rows import Row, Rows, progress_bar
 from covey.digests import digest, spelt
 from covey.errors import UsageError
@@ -30,6 +31,7 @@ class PromptStream:
         self.seed = seed
         self.size: int | None = None
         self.lengths: np.ndarray | None = None
+        self.may_have_pictures = False  # in later rows, as a stream's first has an image column that is empty
         self.cut = self.skipped = 0  # rows, each counted once
         self._epoch = self._position = 0  # a stream's position counts skipped rows too
         self._order: tuple[int, np.ndarray] | None = None  # an epoch, and its row indices
@@ -38,7 +40,8 @@ class PromptStream:
         self._sums: Counter[str] = Counter()
         if rows.size is None:
             where, row = next(iter(rows))
-            first = encoder.encode(row, where)
+            first = next(encoder.encode_many([(where, row)], checks_only=True)).prompt
+            self.may_have_pictures = any(name in row and not in_cell(row[name]) for name in PICTURE_COLUMNS)
             self.fingerprint = hashlib.sha256(ascii(first and first.content).encode()).hexdigest()[:16]
             self._add_to_sums(first)
             if shuffle:
@@ -70,7 +73,7 @@ class PromptStream:
         """The next n prompts, running on into the next epoch. They all have the same columns."""
         if self.size is not None:
             rows = [self.rows[self._next_index()] for _ in range(n)]
-            return [encoded.prompt for encoded in self.encoder.encode_many(rows) if encoded.prompt]
+            return [encoded.prompt for encoded in self.encoder.encode_many(rows, self.rows.folder) if encoded.prompt]
         prompts = [self._next_streamed() for _ in range(n)]
         blank = {name: None for prompt in prompts for name in prompt.columns}
         return [Prompt(prompt.ids, prompt.content, blank | prompt.columns) for prompt in prompts]
@@ -78,7 +81,7 @@ class PromptStream:
     def each(self) -> Iterator[Prompt]:
         """Every usable row once, in the dataset's order. The position does not move."""
         rows = cut = skipped = 0
-        for encoded in self.encoder.encode_many(self.rows):
+        for encoded in self.encoder.encode_many(self.rows, self.rows.folder):
             rows = rows + 1
             cut = cut + encoded.cut
             skipped = skipped + (encoded.prompt is None)
@@ -110,8 +113,8 @@ class PromptStream:
             return self.load_state_dict(state)
         self.load_state_dict(state | {"position": 0, "read": ("", "")})
         self._reader = self._read_from_position()
-        for _, row in islice(self._reader, state["position"]):
-            self._note_read(row)
+        for where, row in islice(self._reader, state["position"]):
+            self._note_read(where, row)
         prompts, rows = state.get("read", self._read)
         if self._position < state["position"] or prompts != self._read[0]:
             self.load_state_dict(state | {"epoch": 0, "position": 0, "read": ("", "")})
@@ -122,9 +125,14 @@ class PromptStream:
         if rows != self._read[1]:
             log.warning(f"{self.rows.name} gives the same prompts as before, but other values in its other columns.")
 
-    def _note_read(self, row: Row) -> None:
+    def _note_read(self, where: str, row: Row) -> None:
         prompts, rows = self._read
-        self._read = digest(prompts + spelt(row.get("prompt", row.get("input_ids")))), digest(rows + spelt(row))
+        shown = {name: row[name] for name in ("prompt", *PICTURE_COLUMNS) if name in row}
+        asked = row.get("prompt", row.get("input_ids"))
+        if self.encoder.pictures and holds_pixels(list(shown.values())):
+            asked = with_digests(shown, where)
+            row = row | asked
+        self._read = digest(prompts + spelt(asked)), digest(rows + spelt(row))
         self._position += 1
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -141,8 +149,8 @@ class PromptStream:
     def _scan(self, progress: bool) -> None:
         lengths = array("i")
         ordered = hashlib.sha256()
-        with progress_bar(self.rows, "Checking prompts", self.rows.size, progress) as rows:
-            for encoded in self.encoder.encode_many(rows):
+        with progress_bar(self.rows.as_stored(), "Checking prompts", self.rows.size, progress) as rows:
+            for encoded in self.encoder.encode_many(rows, self.rows.folder, checks_only=True):
                 ids = encoded.prompt.ids if encoded.prompt else []
                 lengths.append(len(ids))
                 # The text, not the ids: some chat templates hold today's date, and a resume may come days later.
@@ -207,7 +215,7 @@ class PromptStream:
                 self.end_epoch()
                 continue
             (encoded,) = self.encoder.encode_many([located])
-            self._note_read(located[1])
+            self._note_read(*located)
             self._reader = reader
             if not self._epoch and (encoded.cut or not encoded.prompt):
                 self.cut = self.cut + encoded.cut

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from covey.data.messages import is_slot
 from covey.trace import Message
 
 _MARK = "\ue000\ue001"  # two characters, so that a loop over a string's characters does not write it
@@ -30,7 +31,7 @@ class _Needs:
         role, content = message.get("role"), message.get("content")
         if role in self.needs_parts and isinstance(content, str):
             message = message | {"content": _parts(content)}
-        elif role not in self.reads_parts and isinstance(content, list):
+        elif role not in self.reads_parts and isinstance(content, list) and not any(map(is_slot, content)):
             message = message | {"content": _text(content)}
         if self.arguments_as_text and message.get("tool_calls"):
             message = message | {"tool_calls": [_with_text_arguments(call) for call in message["tool_calls"]]}

@@ -28,7 +28,7 @@ from covey.models.classes import has_classifier, own_class, refuse_encoder_decod
 from covey.models.leftovers import Leftovers
 from covey.models.network import unwrapped
 from covey.models.overrides import overridden
-from covey.models.processors import processor_files, processors_template
+from covey.models.processors import load_processor, placeholders_of, processor_files, processors_template
 from covey.models.quantized import prepare_quantized_layers
 from covey.models.towers import is_wrapped, text_only_name
 from covey.models.wrappers import bare
@@ -92,12 +92,14 @@ class Loader:
     options: what `from_pretrained` gets for the policy and the reference.
     holding: spans each load of weights, and decides where they lie.
     adopt: is given each model that the user has loaded.
+    needs_towers: the prompts have pictures, so a model's text-only class will not do.
     """
 
     trust_remote_code: bool = False
     options: dict[str, Any] = field(default_factory=dict)
     holding: Callable[[], AbstractContextManager[None]] = nullcontext
     adopt: Callable[[nn.Module], None] = lambda _: None
+    needs_towers: bool = False
     _sources: dict[tuple[str, bool], _Source] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -138,6 +140,26 @@ class Loader:
             loaded.chat_template = loaded.chat_template or processors_template(name, options)
         return loaded
 
+    def processor(self, model: Any, settings: dict[str, Any]) -> Any:
+        """That beside an adapter if there is one, and else its base's."""
+        name = name_of(model)
+        if not name:
+            raise UsageError("Pictures need a processor, and a model built in memory has none: pass processing_class.")
+        options = _hub_options(self.options)
+        with _explained("processor of", name):
+            source = self._source(name)
+            if source.adapter and not processor_files(name, options):
+                name = source.base
+                options = _hub_options(source.options)
+            options |= {"trust_remote_code": self.trust_remote_code}
+            return load_processor(name, self.config(model), options, settings)
+
+    def has_towers(self, model: Any, peft_config: Any) -> bool:
+        """Of a vision-language model: whether it is loaded whole."""
+        if not is_name(model) or text_only_class(self.config(model)) is None:
+            return True
+        return self.class_of(str(model), peft_config) is not transformers.AutoModelForCausalLM
+
     def config(self, model: Any) -> Any:
         if not is_name(model):
             return unwrapped(model).config
@@ -152,6 +174,16 @@ class Loader:
         config = self.config(model)
         refuse_encoder_decoder(config)
         if is_name(model):
+            if (
+                self.needs_towers
+                and like is None
+                and placeholders_of(config)
+                and not self.has_towers(model, peft_config)
+            ):
+                raise UsageError(
+                    f"The prompts have pictures, but {model} would be loaded without its vision tower: it, or the "
+                    f"adapter, names the modules of {text_only_class(config).__name__}. Name the whole model's."
+                )
             with _explained("model", str(model)):
                 model = self._load_causal(str(model), self.class_of(str(model), peft_config, like))
         else:
@@ -196,6 +228,8 @@ class Loader:
         loaded, info = self._from_pretrained(kind, source.base, **source.options)
         can_do_without = kind is not transformers.AutoModelForCausalLM and text_only_class(loaded.config)
         if can_do_without and not all(text_only_name(loaded, key) for key in info["missing_keys"]):
+            if self.needs_towers:
+                raise UsageError(f"The prompts have pictures, but {source.base} lacks the weights of its vision tower.")
             log.warning(f"{source.base} lacks weights of {type(loaded).__name__}, so its language model trains alone.")
             del loaded
             torch.set_rng_state(seeded)  # the missing weights were drawn from it

@@ -1,4 +1,4 @@
-"""A processor where a tokenizer is wanted. Nothing here loads one, as that takes pillow or torchvision."""
+"""A processor where a tokenizer is wanted, and its files. Only a run with pictures loads one, as that takes Pillow."""
 
 import copy
 import json
@@ -8,16 +8,28 @@ from typing import Any
 
 from covey.errors import UsageError
 
+_VIDEO = "video_processor"
+VIDEO_FILE = "video_preprocessor_config.json"
 _WITH_A_TEMPLATE = ("chat_template.json", "processor_config.json")
 PROCESSOR_FILES = (
     *_WITH_A_TEMPLATE,
-    *("preprocessor_config.json", "video_preprocessor_config.json", "audio_tokenizer_config.json"),
+    *("preprocessor_config.json", VIDEO_FILE, "audio_tokenizer_config.json"),
 )
 
 
 def is_processor(given: Any) -> bool:
     """By its attributes, as the helpers for a dataset's rows do without transformers."""
     return hasattr(getattr(given, "tokenizer", None), "apply_chat_template") and not hasattr(given, "get_vocab")
+
+
+def reads_pictures(given: Any) -> bool:
+    return is_processor(given) and getattr(given, "image_processor", None) is not None
+
+
+def placeholders_of(config: Any) -> list[int]:
+    """The ids at which a model puts a picture's features. None for a model of text."""
+    ids = (getattr(config, name, None) for name in ("image_token_id", "image_token_index"))
+    return sorted({each for each in ids if isinstance(each, int)}) if getattr(config, "vision_config", None) else []
 
 
 def tokenizer_of(given: Any) -> Any:
@@ -61,3 +73,46 @@ def processors_template(name: str, hub_options: dict[str, Any]) -> str | None:
     """The chat template that only a processor would load from there."""
     contents = processor_files(name, hub_options, _WITH_A_TEMPLATE).values()
     return next(filter(None, (json.loads(content).get("chat_template") for content in contents)), None)
+
+
+def load_processor(name: str, config: Any, hub_options: dict[str, Any], settings: dict[str, Any]) -> Any:
+    """config: the model's. settings: for the processor, or for its image processor."""
+    import transformers
+
+    try:
+        processor = transformers.AutoProcessor.from_pretrained(name, **hub_options | settings)
+    except (ImportError, ValueError) as error:
+        stored, _ = transformers.ProcessorMixin.get_processor_dict(name, **hub_options)
+        named = getattr(transformers, stored.get("processor_class") or "", None)
+        kind = named or transformers.PROCESSOR_MAPPING.get(type(config), None)
+        if "torchvision" not in str(error).lower() or not kind or _VIDEO not in kind.get_attributes():
+            raise
+        processor = _for_stills(kind).from_pretrained(name, **hub_options | settings | {_VIDEO: stored.get(_VIDEO)})
+    if not reads_pictures(processor):
+        raise ValueError("it has none for pictures. Pass one as processing_class.")
+    part = processor.image_processor
+    known = {*vars(processor), *vars(part), *getattr(getattr(part, "valid_kwargs", None), "__annotations__", ())}
+    if unknown := sorted(settings.keys() - known):
+        offered = ", ".join(sorted(key for key in vars(part) if not key.startswith("_")))
+        raise UsageError(f"processor_kwargs has {unknown[0]}, which {type(part).__name__} lacks. It has {offered}.")
+    return processor
+
+
+def _for_stills(kind: Any) -> Any:
+    """That class without its video processor, which needs torchvision. It is saved as the class itself would be."""
+    from transformers import ProcessorMixin
+
+    parts = kind.get_attributes()
+
+    class WithoutVideo(ProcessorMixin):
+        def __init__(self, *given: Any, **named: Any) -> None:
+            named |= dict(zip(parts, given, strict=False))
+            if settings := named.pop(_VIDEO, None):
+                self.video_processor = settings
+            super().__init__(**named)
+
+        @classmethod
+        def get_attributes(cls) -> list[str]:
+            return [part for part in parts if part != _VIDEO]
+
+    return type(kind.__name__, (kind, WithoutVideo), {})

@@ -9,6 +9,7 @@ from covey.console import warn_once
 from covey.data.copies import own_copy
 from covey.errors import UsageError
 from covey.generate.text import StopStrings, decoded
+from covey.pictures import PictureToken, has_pictures
 from covey.trace import Group, Prompt, Trace, segments_of
 
 _REQUIRED = ("prompt_ids", "completion_ids", "logprobs")
@@ -31,8 +32,8 @@ class OutputReader:
         groups = []
         for place, prompt in enumerate(prompts):
             numbers = range(place * group_size, (place + 1) * group_size)
-            traces = tuple(self._trace(rows[number], number) for number in numbers)
-            first_prompt = self._ids(rows[numbers[0]], "prompt_ids", numbers[0])
+            traces = tuple(self._trace(rows[number], number, prompt) for number in numbers)
+            first_prompt = self._prompt_ids(rows[numbers[0]], numbers[0], prompt)
             groups.append(Group(replace(prompt, ids=first_prompt), traces))
         return groups
 
@@ -74,16 +75,34 @@ class OutputReader:
             )
         return ids
 
-    def _trace(self, row: dict[str, Any], number: int) -> Trace:
+    def _prompt_ids(self, row: dict[str, Any], number: int, prompt: Prompt) -> list[int]:
+        """The row's pictures go to the placeholders in the function's ids, in order."""
+        ids = self._ids(row, "prompt_ids", number)
+        if not has_pictures(prompt.ids):
+            return ids
+        placeholders = _placeholders_in(prompt)
+        own = [token for token in prompt.ids if isinstance(token, PictureToken) or token in placeholders]
+        if (count := sum(token in placeholders for token in ids)) != len(own):
+            raise UsageError(
+                f"rollout_func: row {number} has {count} image tokens in its prompt_ids, but its pictures come to "
+                f"{len(own)}. Return the ids that trainer.processing_class makes of the prompt with its pictures."
+            )
+        left = iter(own)
+        return [next(left) if token in placeholders else token for token in ids]
+
+    def _trace(self, row: dict[str, Any], number: int, prompt: Prompt) -> Trace:
         ids = self._ids(row, "completion_ids", number)
         by_policy = [True] * len(ids) if row.get("env_mask") is None else [bool(x) for x in row["env_mask"]]
         logprobs = [] if row["logprobs"] is None else [_logprob(x) for x in _plain(row["logprobs"])]
         if len(by_policy) != len(ids) or len(logprobs) not in (0, len(ids)):
             raise UsageError(f"rollout_func: row {number} needs a log-prob and a mask per token, if it has any.")
+        replies = (token for token, is_own in zip(ids, by_policy, strict=True) if not is_own)
+        if not _placeholders_in(prompt).isdisjoint(replies):
+            raise UsageError(f"rollout_func: row {number} has a picture in a reply. For that, use tools or an agent.")
         if all(map(math.isnan, logprobs)):
             logprobs = []
         return Trace(
-            segments_of(self._ids(row, "prompt_ids", number), ids, by_policy, logprobs),
+            segments_of(self._prompt_ids(row, number, prompt), ids, by_policy, logprobs),
             text=decoded(self.tokenizer, ids, skip_special_tokens=True),
             finished=self._is_finished(ids),
             columns=own_copy({name: value for name, value in row.items() if name not in _PER_TOKEN}),
@@ -94,6 +113,10 @@ class OutputReader:
         if ids[-1] in self.stop_ids or ids[-1] == self.tokenizer.pad_token_id:
             return True
         return self.stop_strings is not None and self.stop_strings.reached(ids, len(ids))
+
+
+def _placeholders_in(prompt: Prompt) -> set[int]:
+    return {token.placeholder for token in prompt.ids if isinstance(token, PictureToken)}
 
 
 def _plain(values: Any) -> Any:

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-from covey.console import log
+from covey.console import warn_once
+from covey.data.messages import text_in
 from covey.data.templates import rendered
 from covey.generate.text import decoded
 from covey.memory import Budget
@@ -18,7 +19,8 @@ from covey.models.precision import matrices, scores_in_fp32, widen_when_called
 from covey.models.processors import tokenizer_of
 from covey.models.wrappers import core_of, is_pipeline, reads_tokens
 from covey.parallel.engine import Engine
-from covey.trace import Group, Prompt, Trace, prompts_of
+from covey.pictures import has_pictures, plain_ids
+from covey.trace import Group, Message, Prompt, Trace, prompts_of
 
 
 class RewardModel:
@@ -55,14 +57,14 @@ class RewardModel:
         self.reads_ids = may_read_ids and self.has_policys_tokenizer
         self.limit = min(tokenizer.model_max_length, context_of(self.config) or 1 << 30)
         self.budget = Budget("local_rollout_forward_batch_size", can_retry=not engine.shards_weights)
-        self.warned = False
+        self.said: set[str] = set()
 
     def _text(self, prompt: Prompt, trace: Trace) -> tuple[str, bool]:
         """The prompt with its completion, and whether that text already holds the special tokens."""
         if isinstance(prompt.content, str):
             return prompt.content + trace.text, prompt.content.startswith(self.tokenizer.bos_token or "\0")
-        *earlier, last = prompt.content
-        first, *later = trace.messages()
+        *earlier, last = map(_in_words, prompt.content)
+        first, *later = map(_in_words, trace.messages())
         if last["role"] == "assistant":  # the completion continues it
             chat = [*earlier, last | {"content": last["content"] + first["content"]}, *later]
         else:
@@ -81,22 +83,23 @@ class RewardModel:
         return [self._encode(prompt, trace, reads_ids) for prompt, trace in zip(prompts, group.traces, strict=True)]
 
     def _from_its_ids(self, prompt: Prompt) -> Prompt:
-        text = decoded(self.policy_tokenizer, prompt.ids, skip_special_tokens=True)
+        text = decoded(self.policy_tokenizer, plain_ids(prompt.ids), skip_special_tokens=True)
         return Prompt(prompt.ids, [{"role": "user", "content": text}] if prompt.is_chat else text)
 
     def _encode(self, prompt: Prompt, trace: Trace, reads_ids: bool) -> list[int]:
         """Too long a text loses its start, but for an opening special token, since the completion is what is judged."""
         ids = list(trace.branches()[-1].ids)  # the conversation as it ended
         kept = 0
-        if not reads_ids:
+        if has_pictures(ids):
+            warn_once(self.said, "pictures", f"{self.__name__} scores the text alone, and is not shown the pictures.")
+        if not reads_ids or has_pictures(ids):
             text, marked = self._text(prompt, trace)
             ids = self.tokenizer(text, add_special_tokens=not marked, verbose=False)["input_ids"] or [0]
             kept = int(ids[0] in self.tokenizer.all_special_ids)
         if len(ids) <= self.limit:
             return ids
-        if not self.warned:
-            log.warning(f"{self.__name__} reads {self.limit} tokens, so longer texts are scored without their start.")
-            self.warned = True
+        cut = f"{self.__name__} reads {self.limit} tokens, so longer texts are scored without their start."
+        warn_once(self.said, "cut", cut)
         return ids[:kept] + ids[kept - self.limit :]
 
     def _forward(self, rows: list[list[int]]) -> list[float]:
@@ -140,6 +143,10 @@ class RewardModel:
         with dropout_mode(self.model, False), in_step:
             scores = dict(zip(order, self.budget.run(attempt, self.rows), strict=True))
         return [scores[i] for i in range(len(rows))]
+
+
+def _in_words(message: Message) -> Message:
+    return message | {"content": text_in(message["content"])} if isinstance(message.get("content"), list) else message
 
 
 def is_reward_model(source: Any) -> bool:

@@ -9,10 +9,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from covey.calling import cause_of, keywords_for, parameters_of, taken_by
-from covey.data.copies import own_copies, survives_sending
+from covey.data.copies import own_copies, picture_copies, survives_sending
+from covey.data.picture_rows import PICTURE_COLUMNS
 from covey.errors import RewardError, UsageError
 from covey.generate.text import decoded
 from covey.parallel.world import World
+from covey.pictures import has_pictures, plain_ids
 from covey.rollout.reward_model import RewardModel
 from covey.trace import FailedScore, Group, Score, Trace, prompts_of, traces_of
 
@@ -150,12 +152,12 @@ class Scorer:
         given: dict[str, list[Any]] = {
             "prompts": [prompt.content for prompt in prompts],
             "completions": [trace.messages() if prompt.is_chat else trace.text for prompt, trace in pairs],
-            "completion_ids": [trace.ids for trace in traces],
+            "completion_ids": [plain_ids(trace.ids) for trace in traces],
         }
         if "raw_prompts" in wanted:
-            given["raw_prompts"] = [decoded(self.tokenizer, prompt.ids) for prompt in prompts]
+            given["raw_prompts"] = [decoded(self.tokenizer, plain_ids(prompt.ids)) for prompt in prompts]
         if "raw_completions" in wanted:
-            given["raw_completions"] = [decoded(self.tokenizer, trace.ids) for trace in traces]
+            given["raw_completions"] = [decoded(self.tokenizer, plain_ids(trace.ids)) for trace in traces]
 
         if any(trace.lease for trace in traces):  # the very instances, so they go with the hooks and are not copied
             hooks = hooks | {"environments": [trace.lease and trace.lease.environment for trace in traces]}
@@ -169,4 +171,6 @@ class Scorer:
         if lacking := [key for key in required if key not in given and key not in hooks]:
             offered = dict.fromkeys(map(str, [*columns, *given, *hooks]))
             raise UsageError(f"The reward {name} needs {', '.join(lacking)}, but is given {', '.join(offered)}.")
-        return {keyword: own_copies(given[keyword]) for keyword in taken_by(function, given)} | hooks
+        of_pictures = PICTURE_COLUMNS if any(has_pictures(group.prompt.ids) for group in groups) else ()
+        taken = taken_by(function, given)
+        return {key: (picture_copies if key in of_pictures else own_copies)(given[key]) for key in taken} | hooks

@@ -17,7 +17,7 @@ from covey.models.classes import text_only_class
 from covey.models.loading import name_of
 from covey.models.network import unwrapped
 from covey.models.overrides import overridden
-from covey.models.processors import is_processor, without_templates
+from covey.models.processors import VIDEO_FILE, is_processor, without_templates
 from covey.run import files
 from covey.run.folder import RunFolder
 from covey.run.model_files import ADAPTER, in_order_of_arrival, model_files
@@ -40,10 +40,12 @@ def write_model(run: Run, folder: Path, other: Any = None) -> None:
         generation = _generation_config(run)
         generation.to_json_file(folder / "generation_config.json", keys_to_pop=["compile_config"])
         run.processing_class.save_pretrained(folder)
-        if not is_processor(run.processing_class):
-            kept = run.leftovers.files
-            for name, content in (without_templates(kept) if run.tokenizer.chat_template else kept).items():
-                (folder / name).write_bytes(content)
+        kept = run.leftovers.files
+        if is_processor(run.processing_class):  # which may have been loaded without its part for video
+            lacks_video = getattr(run.processing_class, "video_processor", None) is None
+            kept = {name: content for name, content in kept.items() if name == VIDEO_FILE and lacks_video}
+        for name, content in (without_templates(kept) if run.tokenizer.chat_template else kept).items():
+            (folder / name).write_bytes(content)
 
     with run.engine.whole(for_saving=True) as network:
         run.world.on_main(lambda: write(network.policy.model if other is None else other))

@@ -8,8 +8,10 @@ from covey.arguments import Arguments
 from covey.calling import parameters_of
 from covey.config.common import TrainerConfig
 from covey.data.encoding import PromptEncoder
+from covey.data.picture_ids import PictureEncoder
 from covey.data.rows import Rows, open_rows
 from covey.data.stream import PromptStream
+from covey.models.processors import tokenizer_of
 from covey.wiring.tools import tools_of
 
 
@@ -35,11 +37,21 @@ class Datasets:
     """The training prompts and the held-out ones, and what their lengths tell.
 
     context: the most tokens that the model takes.
+    has_pictures: the prompts do. Without that, there may be `pictures` all the same, for those in replies.
     """
 
     def __init__(
-        self, args: TrainerConfig, given: Arguments, tokenizer: Any, context: int | None, shows_bars: bool
+        self,
+        args: TrainerConfig,
+        given: Arguments,
+        context: int | None,
+        shows_bars: bool,
+        model_sees: bool = False,
+        pictures: PictureEncoder | None = None,
+        has_pictures: bool = False,
     ) -> None:
+        self.processing_class = given.tokenizer
+        self.has_pictures = has_pictures
         self.prompt_column = args.prompt_column
         self.max_prompt_length = args.max_prompt_length
         self.context = context
@@ -48,7 +60,7 @@ class Datasets:
             given.environment or given.environment_factory or given.agent or given.rollout_func
         )
         self.encoder = PromptEncoder(
-            tokenizer,
+            tokenizer_of(given.tokenizer),
             context=context,
             max_prompt_length=args.max_prompt_length,
             overlong_prompts=args.overlong_prompts,  # type: ignore[arg-type]
@@ -57,6 +69,9 @@ class Datasets:
             system_prompt=args.system_prompt,
             tools=tools_of(given),
             may_be_blank=not _needs_prompts(given),
+            pictures=pictures,
+            has_pictures=has_pictures,
+            model_sees=model_sees,
         )
         self.train: PromptStream | None = None
         if rows := training_rows(args, given):
@@ -65,6 +80,15 @@ class Datasets:
         elif None in given.factories:
             self.train = PromptStream(open_rows(_BlankRows()), self.encoder, shuffle=False, seed=0)
         self.held_out = self.open_held_out(given.eval_dataset)
+
+    @property
+    def processor(self) -> Any:
+        """None in a run on text."""
+        return self.encoder.pictures and self.encoder.pictures.processor
+
+    @property
+    def may_have_pictures(self) -> bool:
+        return any(stream.may_have_pictures for stream in filter(None, (self.train, *self.held_out.values())))
 
     def open_held_out(self, dataset: Any) -> dict[str, PromptStream]:
         """By the infix of their metrics: none for one dataset, and the names for a dict of them."""

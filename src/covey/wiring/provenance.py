@@ -30,6 +30,8 @@ class Provenance:
             "tokenizer": self._once(tokenizer, _tokenizer),
             "tokenizer's EOS": str(tokenizer.eos_token),
         }
+        if datasets.processor is not None:
+            found["processor"] = _processor(datasets.processor)
         held_out = {f"{infix}eval_dataset": stream for infix, stream in datasets.held_out.items()}
         for name, stream in ({"train_dataset": datasets.train} | held_out).items():
             if stream is not None:
@@ -84,6 +86,14 @@ def _tool(tool: Any) -> str:
 
 def _tokenizer(tokenizer: Any) -> str:
     return f"{len(tokenizer)} tokens {digest(ascii(sorted(tokenizer.get_vocab().items())))}"
+
+
+def _processor(processor: Any) -> str:
+    """Not by its classes' names, which tell only whether torchvision is installed."""
+    settings = {name: value for name, value in processor.to_dict().items() if not isinstance(value, dict)}
+    settings |= processor.image_processor.to_dict()
+    kept = {name: value for name, value in settings.items() if not name.endswith(("_class", "_type"))}
+    return digest(spelt({name: value for name, value in kept.items() if value is not None}))
 
 
 def _reward_model(source: RewardModel) -> str:
