@@ -3,10 +3,11 @@
 import torch
 
 from covey.models.attention import Layer
+from covey.models.forest import Forest
 from covey.models.forest_attention import ForestAttention
 
 
-def visible(forest, past=0, start=0, window=None, chunked=False):
+def visible(forest, past=0, start=0, window=None, chunked=False, both_ways=False):
     """[queries, keys]. start: the position of the forest's roots, which the `past` keys come just before."""
     seen = torch.zeros(len(forest), past + len(forest), dtype=torch.bool)
     for path in forest.paths:
@@ -14,7 +15,18 @@ def visible(forest, past=0, start=0, window=None, chunked=False):
         for depth, token in enumerate(path):
             count = (start + depth) % window + 1 if chunked else window or len(places)
             seen[token, places[: past + depth + 1][-count:]] = True
+            for later in range(depth + 1, len(path)) if both_ways and forest.ids[token] > 2**62 else ():
+                if forest.ids[path[later]] != forest.ids[token] + later - depth:
+                    break
+                seen[token, past + path[later]] = True
     return seen
+
+
+def forest_with_pictures():
+    """One picture in a trunk, again after a fork, and twice in a row; and another at a root."""
+    large, small = (tuple(range(2**62 + first, 2**62 + first + size)) for first, size in ((100, 9), (900, 2)))
+    trunk = (1, 2, 3, *large, 4)
+    return Forest([(*trunk, 5, 6), (*trunk, 7, *large), (1, 9, *large, *large, 2), (*small, 1)])
 
 
 def attend(seen, scale, softcap, query, key, value, sinks=None):

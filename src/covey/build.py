@@ -24,7 +24,7 @@ from covey.models import roles
 from covey.models.loading import context_of, fingerprint, is_name, name_of
 from covey.models.precision import Types
 from covey.models.probe import allow_for_rows
-from covey.models.towers import drop_weights, unused_weights
+from covey.models.towers import drop_weights, picture_weights, unused_weights
 from covey.parallel.choosing import choose_engine, world_of
 from covey.run.callbacks import Callbacks
 from covey.run.logbook import Logbook
@@ -136,12 +136,14 @@ class Builder:
             torch.backends.cuda.matmul.fp32_precision = "tf32" if args.tf32 else "ieee"
         longest = self.datasets.longest_row(args.max_completion_length)
         tokenizer = self.datasets.encoder.tokenizer
-        network = network_of(args, given, engine, self.loader, tokenizer, longest, self.algorithm.has_critic)
+        pictures = self.datasets.encoder.pictures
+        network = network_of(args, given, engine, self.loader, tokenizer, longest, self.algorithm.has_critic, pictures)
         self.frozen = None
         if args.beta:
             self.frozen = roles.load_reference(network, given.ref_model, self.loader, longest, engine.shards_weights)
         unchanging = self.frozen or network
-        towers = {name for name in unused_weights(unchanging) if name.startswith("policy.")}
+        beside_text = unused_weights(unchanging) | picture_weights(unchanging)
+        towers = {name for name in beside_text if name.startswith("policy.")}
         fields = {
             "frozen_fingerprint": fingerprint(unchanging),
             "fingerprint_of_text": fingerprint(unchanging, left_out=towers) if towers else None,
@@ -153,7 +155,8 @@ class Builder:
         self.reference_masters: dict[str, torch.Tensor] = {}
         if self.frozen is not None:
             set_quantised_types(args, self.frozen, is_own=is_name(given.ref_model or given.model))
-            if is_name(given.ref_model) or (given.ref_model is None and engine.shards_weights):
+            is_own_copy = is_name(given.ref_model) or (given.ref_model is None and engine.shards_weights)
+            if is_own_copy and not pictures:
                 drop_weights(self.frozen, towers)  # which it cannot share with the policy
             self.narrowed = place_reference(args, given, engine, self.frozen, network)
         learning.place_with_optimizer(args, given, engine, network)

@@ -12,6 +12,7 @@ from covey.arguments import Arguments
 from covey.config.common import TrainerConfig
 from covey.console import log
 from covey.cpu.products import has_instructions_for
+from covey.data.picture_ids import PictureEncoder
 from covey.errors import UsageError
 from covey.generate.probe import probe_decoding
 from covey.models import roles
@@ -22,7 +23,7 @@ from covey.models.precision import Types, recast, widen_when_called
 from covey.models.probe import probe_training
 from covey.models.quantized import compute_in, four_bit_layers_in_fp32
 from covey.models.sight import Viewer
-from covey.models.sight_probe import give_sight, keeping_the_trial, probe_sight
+from covey.models.sight_probe import give_sight, keeping_the_trial, probe_sight, viewer_of
 from covey.models.towers import tower_names, unused_weights
 from covey.parallel.choosing import launcher_flag
 from covey.parallel.engine import Engine, trained_weights
@@ -51,18 +52,18 @@ def network_of(
     tokenizer: Any,
     longest: int | None,
     has_critic: bool,
-    viewer: Viewer | None = None,
+    pictures: PictureEncoder | None,
 ) -> Network:
-    """longest: the most tokens that a row can have, if that is known. viewer: None in a run with no pictures."""
-    model = _policy(given, loader, sees=viewer is not None)
+    """longest: the most tokens that a row can have, if that is known. pictures: None in a run on text."""
+    model = _policy(given, loader, sees=pictures is not None)
     network = Network(model, args.temperature, compute_type(args, engine.world.device))
     _warn_of_slow_bf16(network, engine.world.device)
     if has_critic and given.value_model is None:
         network.value_head = roles.value_head_for(network.policy)
     elif has_critic:
         network.critic = roles.load_critic(given.value_model, loader, tokenizer, given.rewards)
-    if viewer:
-        _give_sight(network, viewer)
+    if pictures:
+        _give_sight(network, viewer_of(pictures.processor, pictures.slot, pictures.placeholders))
     engine.unused = unused_weights(network)
     trained = trained_weights(network, engine.unused)
     if not any(name.startswith("policy.") for name in trained):
@@ -74,7 +75,7 @@ def network_of(
         probe_training(network, longest)
         probe_sight(network)
         probe_decoding(network)
-    if viewer:
+    if pictures:
         engine.unused = unused_weights(network)  # with those that pictures do not reach either
     return network
 
