@@ -14,8 +14,10 @@ from PIL import Image
 from tokenizers import processors
 
 from covey import UsageError
+from covey.console import log
 from covey.data.encoding import PromptEncoder, is_unwritten
 from covey.data.picture_ids import PictureEncoder
+from covey.data.picture_rows import PictureFinder
 from covey.data.rows import open_rows
 from covey.data.stream import PromptStream
 from covey.models.processors import tokenizer_of
@@ -32,7 +34,7 @@ SYSTEM = {"role": "system", "content": "be brief"}
 def encoder(processor=None, context=512, **options):
     processor = processor or vision.processor("qwen3_vl")
     pictures = PictureEncoder(processor, processor.image_token_ids)
-    sees = {"pictures": pictures, "has_pictures": True, "model_sees": True}
+    sees = {"pictures": pictures, "finder": PictureFinder(model_sees=True, has_pictures=True)}
     return PromptEncoder(tokenizer_of(processor), context=context, **sees, **options)
 
 
@@ -325,3 +327,22 @@ def test_a_stream_resumes_only_with_the_pictures_that_it_gave():
     with pytest.raises(UsageError, match="other prompts"):
         stream(rows(picture(7, *B.size))).resume(unbroken.state_dict())
     assert [each.ids for each in resumed.take(3)] == [each.ids for each in unbroken.take(3)]
+
+
+def test_a_stream_that_cannot_decode_a_picture_names_the_row():
+    table = datasets.Dataset.from_list([ask("x", image={"path": None, "bytes": data}) for data in (stored(A), b"x")])
+    prompts = stream(table.cast_column("image", datasets.Image()).to_iterable_dataset())
+    with pytest.raises(UsageError, match=r"row 2 .* missing or damaged"):
+        prompts.take(2)
+
+
+def test_strings_are_pictures_once_one_names_a_picture(tmp_path, monkeypatch):
+    A.save(tmp_path / "0001", "PNG")
+    (tmp_path / "Dockerfile").write_text("FROM debian")
+    said = []
+    monkeypatch.setattr(log, "warning", said.append)
+    finder = PictureFinder(model_sees=True)
+    assert finder.column_of({"Photo": "a.JPG", "note": "a cat", "masks": [A]}, "row 1", tmp_path) is None
+    assert ["Photo" in line for line in said] == [True, False] and "masks" in said[1]
+    cells = {"a cat": None, "Dockerfile": None, 7: None, "0001": "image", "gone.jpeg": "image", "https://a/b": "image"}
+    assert {cell: finder.column_of({"image": cell}, "row 2", tmp_path) for cell in cells} == cells

@@ -1,6 +1,5 @@
-"""A row's prompt as the token ids that the model sees: the chat template, one BOS, and the length limits."""
+"""A row's prompt as the token ids that the model sees: the chat template, its pictures, and one BOS."""
 
-import math
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -9,33 +8,20 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from covey.console import warn_once
-from covey.data.copies import own_containers
 from covey.data.images import Checked, UnexpectedPicture, checked, picture
-from covey.data.messages import as_written, checked_messages, images_in, is_slot, with_parts
+from covey.data.lengths import Encoded, LengthLimits
+from covey.data.messages import as_written, checked_messages, images_in
 from covey.data.picture_ids import PictureEncoder
-from covey.data.picture_rows import (
-    PICTURE_COLUMNS,
-    holds_pixels,
-    in_cell,
-    names_pictures,
-    parts_of,
-    picture_column,
-    placed,
-    with_images,
-)
+from covey.data.picture_rows import PictureFinder, slots_in, with_images
 from covey.data.rows import Row
 from covey.data.templates import rendered
 from covey.errors import UsageError
-from covey.pictures import has_pictures
 from covey.trace import Message, Prompt
 
 ROUTING_COLUMN = "environment"  # picks a row's factory, and so its tools
 _BATCH_CHARACTERS = 200_000
 _BATCH_PICTURES = 32
 _THREADS = min(8, os.cpu_count() or 1)
-_FEWER = "have the processor make fewer tokens of a picture, with processor_kwargs"
-_MERGES = 4  # the most tokens by which a picture's length may be misjudged, as those at its ends merge with the text
 
 
 class _Unwritten(str):
@@ -62,20 +48,12 @@ class _Draft:
         return [] if isinstance(self.prompt.content, str) else images_in(self.prompt.content)
 
 
-@dataclass
-class Encoded:
-    prompt: Prompt | None  # None if it was skipped
-    cut: bool = False
-
-
 class PromptEncoder:
     """Turns rows into prompts. A prompt's `content` stays whole when its ids are cut.
 
     tools: for every row, or for each value of ROUTING_COLUMN.
     may_be_blank: an environment will add to the prompts, so they may be empty or missing.
     pictures: None in a run on text.
-    has_pictures: the prompts are known to have some, so whatever is in an image column is one.
-    model_sees: if not, a path in an image column is just text.
     """
 
     def __init__(
@@ -91,25 +69,18 @@ class PromptEncoder:
         tools: Sequence[Any] | Mapping[Any, Sequence[Any]] | None = None,
         may_be_blank: bool = False,
         pictures: PictureEncoder | None = None,
-        has_pictures: bool = False,
-        model_sees: bool = False,
+        finder: PictureFinder | None = None,
     ) -> None:
-        if overlong_prompts not in ("error", "skip"):
-            raise UsageError(f"overlong_prompts is {overlong_prompts!r}. Use 'error' or 'skip'.")
-        if max_prompt_length is not None and max_prompt_length < 1:
-            raise UsageError(f"max_prompt_length is {max_prompt_length}. Use 1 or more, or None for no limit.")
         self.tokenizer = tokenizer
-        self.context = context
-        self.max_prompt_length = max_prompt_length
-        self.skip = overlong_prompts == "skip"
+        self.limits = LengthLimits(
+            tokenizer, context, max_prompt_length, overlong_prompts, self._ids_of_chat, lambda: self._starts
+        )
         self.as_chat = as_chat or system_prompt is not None
         self.system_prompt = system_prompt
         self.tools = tools
         self.may_be_blank = may_be_blank
         self.pictures = pictures
-        self.has_pictures = has_pictures
-        self.model_sees = model_sees
-        self._said: set[str] = set()
+        self.finder = finder or PictureFinder()
         self.template_kwargs = dict(chat_template_kwargs or {})
         self._vocabulary = len(tokenizer)
         # Only what the tokenizer puts before a text is wanted: an EOS after it would end the prompt.
@@ -144,7 +115,9 @@ class PromptEncoder:
     def _read(self, row: Row, where: str, folder: Path | None) -> _Draft:
         columns = dict(row)
         content = columns.pop("prompt", None)
-        column = self._picture_column(columns, where, folder)
+        column = self.finder.column_of(columns, where, folder)
+        if column and self.pictures is None:
+            raise UnexpectedPicture(where)
         tools = self._tools_for(columns, where)
         if content is None and columns.get("input_ids") is not None:
             if column:
@@ -162,44 +135,20 @@ class PromptEncoder:
                 f"{where} has a picture, but its prompt is plain text, which has no place for one. Set as_chat=True "
                 "(--as_chat), or give the prompt as messages, with no chat template applied."
             )
-        from_column = []
+        from_column: list[int] = []
         if not isinstance(content, str):
             content = self._checked(content, where, may_be_blank=self.may_be_blank or bool(column))
             if self.system_prompt is not None and content[0]["role"] not in ("system", "developer"):
                 content.insert(0, {"role": "system", "content": self.system_prompt})
-            slots = [part for message in content for part in parts_of(message) if is_slot(part)]
-            content = self._with_pictures(content, columns, column, where)
-            own = {place for place, part in enumerate(slots) if "image" in part}
-            from_column = [place for place in range(len(images_in(content))) if place not in own]
+            if self.pictures is None and slots_in(content):
+                raise UnexpectedPicture(where)
+            content, from_column = self.finder.placed(content, columns, column, where)
         text = content if isinstance(content, str) else self._render(content, where, tools)
         try:
             text.encode()
         except UnicodeEncodeError as error:
             raise UsageError(f"{where} holds half a character, {text[error.start]!a}. Remove it.") from error
         return _Draft(where, Prompt([], content, columns), text, column, from_column)
-
-    def _picture_column(self, columns: Row, where: str, folder: Path | None) -> str | None:
-        """None also where that column holds captions or names."""
-        if (column := picture_column(columns)) is None:
-            return None
-        is_shown = self.has_pictures or any(holds_pixels(columns.get(name)) for name in PICTURE_COLUMNS)
-        if not is_shown and "paths" not in self._said and names_pictures(columns, folder):
-            is_shown = self.model_sees
-            if not is_shown:
-                fault = f"names a picture in its {column!r} column, but the model reads text only"
-                warn_once(self._said, "paths", f"{where} {fault}. Only reward functions get that column.")
-        if is_shown and self.pictures is None:
-            raise UnexpectedPicture(where)
-        return column if is_shown else None
-
-    def _with_pictures(self, chat: list[Message], columns: Row, column: str | None, where: str) -> list[Message]:
-        has_slots = any(isinstance(message.get("content"), list) for message in chat)
-        if has_slots and self.pictures is None:
-            raise UnexpectedPicture(where)
-        if has_slots or column:
-            chat = placed(chat, in_cell(columns[column]) if column else [], where)
-        has_a_column = column or (self.has_pictures and not columns.keys().isdisjoint(PICTURE_COLUMNS))
-        return list(map(with_parts, chat)) if has_a_column else chat  # as TRL's reward functions expect
 
     def _checked(self, chat: Any, where: str, may_be_blank: bool) -> list[Message]:
         if may_be_blank and isinstance(chat, list | tuple):
@@ -263,6 +212,9 @@ class PromptEncoder:
         added = sum(self.pictures.added_by(image.size, where) for image in images)
         return self._tokenize([self.pictures.shown(text)])[0] + [0] * added
 
+    def _ids_of_chat(self, messages: list[Message], columns: Row, where: str) -> list[int]:
+        return self._ids_of(self._render(messages, where, self._tools_for(columns, where)), images_in(messages), where)
+
     def _finish(self, batch: list[_Draft], folder: Path | None, checks_only: bool) -> Iterator[Encoded]:
         texts = ["" if draft.images else draft.text for draft in batch]
         with ThreadPoolExecutor(_THREADS) as threads:  # Pillow decodes without the interpreter's lock
@@ -272,7 +224,7 @@ class PromptEncoder:
             ]
         for draft, ids, found in zip(batch, self._tokenize(texts), checks, strict=True):
             if not draft.images:
-                yield self._fit(replace(draft.prompt, ids=draft.prompt.ids or ids), draft.where)
+                yield self.limits.fit(replace(draft.prompt, ids=draft.prompt.ids or ids), draft.where)
             elif checks_only:
                 yield self._measured(draft, [each.result() for each in found], folder)
             else:
@@ -281,8 +233,7 @@ class PromptEncoder:
     def _holding(self, draft: _Draft, images: list[Any], in_column: bool) -> Prompt:
         """The prompt with these in its pictures' places. in_column: also in the column that they came from."""
         assert not isinstance(draft.prompt.content, str)
-        left = iter(images)
-        content = with_images(draft.prompt.content, lambda _: next(left))
+        content = with_images(draft.prompt.content, images)
         columns = draft.prompt.columns
         if in_column and draft.column:
             own = [images[place] for place in draft.from_column]
@@ -292,100 +243,23 @@ class PromptEncoder:
 
     def _drawn(self, draft: _Draft, folder: Path | None) -> Encoded:
         images = [picture(value, draft.where, folder) for value in draft.images]
-        return self._fit(self._holding(draft, images, in_column=folder is not None), draft.where)
+        return self.limits.fit(self._holding(draft, images, in_column=folder is not None), draft.where)
 
     def _measured(self, draft: _Draft, images: list[Checked], folder: Path | None) -> Encoded:
         """By the pictures' sizes. The processor decides only where that leaves it in doubt whether the row fits."""
         prompt = self._holding(draft, images, in_column=True)
-        limit = min(self.max_prompt_length or math.inf, (self.context or math.inf) - 1)
-        doubt = _MERGES * len(images)
-        is_surely_over = len(prompt.ids) - doubt > limit and len(images) == 1  # several may each be given less
-        if len(prompt.ids) + doubt <= limit or (is_surely_over and self.skip):
-            return self._fit(prompt, draft.where)
-        if (
-            is_surely_over
-            and self.max_prompt_length == limit
-            and self._cut_chat(prompt, draft.where, int(limit) - doubt)
-        ):
-            return Encoded(replace(prompt, ids=[0] * int(limit)), cut=True)
+        if sure := self.limits.fit_estimate(prompt, len(images), draft.where):
+            return sure
         real = self._drawn(draft, folder)
         return Encoded(real.prompt and replace(prompt, ids=[0] * len(real.prompt.ids)), real.cut)
 
-    def _fit(self, prompt: Prompt, where: str) -> Encoded:
-        if not prompt.ids:
-            raise UsageError(f"{where} has an empty prompt: it comes to no tokens. Fill it in, or delete the row.")
-        limit = self.max_prompt_length or len(prompt.ids)
-        cut = len(prompt.ids) > limit
-        if cut and self.skip:
-            return Encoded(None)
-        if cut:
-            is_text = isinstance(prompt.content, str)
-            ids = self._cut_ids(prompt.ids, limit) if is_text else self._cut_chat(prompt, where, limit)
-            if ids is None and has_pictures(prompt.ids):
-                raise UsageError(
-                    f"{where} cannot be cut from {len(prompt.ids):,} tokens to max_prompt_length={limit}: a picture is "
-                    f"never cut, and leaves no room for the text. Raise max_prompt_length, or {_FEWER}."
-                )
-            if ids is None:
-                raise UsageError(
-                    f"{where} cannot be cut to max_prompt_length={limit}: BOS and the chat template leave no room "
-                    "for its text. Raise max_prompt_length."
-                )
-            prompt = replace(prompt, ids=ids)
-        if self.context is not None and len(prompt.ids) >= self.context:
-            if self.skip:
-                return Encoded(None)
-            raise UsageError(
-                f"{where} has a prompt of {len(prompt.ids):,} tokens, which leaves no room for a completion in the "
-                f"model's context of {self.context:,}. Set max_prompt_length below that to cut such prompts from the "
-                "left, or overlong_prompts='skip' to leave them out."
-                + (f" Or {_FEWER}." if has_pictures(prompt.ids) else "")
-            )
-        return Encoded(prompt, cut)
-
     @cached_property
-    def _opening(self) -> list[int]:
-        """The ids that the chat template puts before a first user message."""
+    def _starts(self) -> list[list[int]]:
+        """BOS, and the ids that the chat template puts before a first user message."""
+        starts = [self._bos, [self.tokenizer.bos_token_id]]
+        tools = None if isinstance(self.tools, Mapping) else self.tools
         try:
-            text = self._render(
-                [{"role": "user", "content": "\ue000"}], "", None if isinstance(self.tools, Mapping) else self.tools
-            )
+            text = self._render([{"role": "user", "content": "\ue000"}], "", tools)
         except UsageError:
-            return []
-        return self._tokenize([text.partition("\ue000")[0].rstrip(" ")])[0]
-
-    def _cut_ids(self, ids: list[int], limit: int) -> list[int] | None:
-        """Keep the end, and the start as far as it is BOS or the opening of a template that was already applied."""
-        starts = (self._opening, self._bos, [self.tokenizer.bos_token_id])
-        kept = max((len(start) for start in starts if ids[: len(start)] == start), default=0)
-        return ids[:kept] + ids[kept - limit :] if kept < limit else None
-
-    def _cut_chat(self, prompt: Prompt, where: str, limit: int) -> list[int] | None:
-        """Shorten the messages' text, oldest first. The system message is spared unless nothing else would be left."""
-        tools = self._tools_for(prompt.columns, where)
-        for spared in (("system", "developer"), ()):
-            messages = own_containers(prompt.content)
-            texts = [text for message in messages if message["role"] not in spared for text in _texts_of(message)]
-            ids = prompt.ids
-            for holder, key in texts:
-                while holder[key]:
-                    holder[key] = self._drop_tokens(holder[key], len(ids) - limit)
-                    if not any(other[name] for other, name in texts):
-                        break
-                    ids = self._ids_of(self._render(messages, where, tools), images_in(messages), where)
-                    if len(ids) <= limit:
-                        return ids
-        return None
-
-    def _drop_tokens(self, text: str, count: int) -> str:
-        if not self.tokenizer.is_fast:  # no offsets: a character is the safe step, and the caller goes round again
-            return text[count:]
-        spans = self.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
-        return text[max(spans["offset_mapping"][count][0], 1) :] if count < len(spans["input_ids"]) else ""
-
-
-def _texts_of(message: Message) -> list[tuple[dict[str, Any], str]]:
-    """Each as its dict and its key."""
-    if isinstance(content := message.get("content"), list):
-        return [(part, "text") for part in content if not is_slot(part)]
-    return [(message, "content")] if content else []
+            return starts
+        return starts + self._tokenize([text.partition("\ue000")[0].rstrip(" ")])

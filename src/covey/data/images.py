@@ -8,14 +8,14 @@ import os
 import re
 import sys
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import unquote, urlsplit
 
 import numpy as np
 
-from covey.data.limits import MAX_PICTURE_BYTES, MAX_PIXELS
+from covey.data.limits import MAX_PICTURE_BYTES, MAX_PIXELS, PICTURE_FILE
 from covey.errors import UsageError
 
 # Pillow knows others, some of which it hands to another program. HEIF is there once the user registers a plugin.
@@ -74,8 +74,16 @@ def names_a_picture(value: Any, folder: Path | None) -> bool:
     if not isinstance(value, str):
         return isinstance(value, os.PathLike)
     text = value.strip()
-    is_spelt_so = text.startswith(("data:image", "http://", "https://", *_BASE64)) or _SUFFIX.search(text[-2000:])
-    return bool(is_spelt_so) or os.path.isfile(os.path.join(folder or "", text))
+    if text.startswith(("data:image", "http://", "https://", *_BASE64)) or ends_like_a_picture(text):
+        return True
+    if os.path.isfile(path := os.path.join(folder or "", text)):
+        with suppress(OSError), open(path, "rb") as file:
+            return bool(PICTURE_FILE.match(file.read(12)))
+    return False
+
+
+def ends_like_a_picture(text: str) -> bool:
+    return bool(_SUFFIX.search(text[-2000:]))
 
 
 def picture(value: Any, where: str, folder: Path | None = None) -> Any:

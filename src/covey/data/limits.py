@@ -10,7 +10,7 @@ MAX_NESTING = 64
 MAX_PICTURES = 1000
 MAX_PIXELS = 80_000_000  # of one picture. Pillow starts to warn a little above this
 MAX_PICTURE_BYTES = 500_000_000
-_PICTURE = re.compile(rb"(?s)\x89PNG|\xff\xd8\xff|RIFF.{4}WEBP|II\*\0|MM\0\*|GIF8|BM")  # which has limits of its own
+PICTURE_FILE = re.compile(rb"(?s)\x89PNG|\xff\xd8\xff|RIFF.{4}WEBP|II\*\0|MM\0\*|GIF8|BM")  # how one starts
 
 
 def too_large(where: str) -> UsageError:
@@ -28,7 +28,8 @@ def check_limits(row: dict[str, Any], where: str) -> None:
         below: list[Any] = []
         for value in level:
             if isinstance(value, (str, bytes)):
-                size += 0 if _PICTURE.match(value[:12] if isinstance(value, bytes) else b"") else len(value)
+                is_picture = isinstance(value, bytes) and PICTURE_FILE.match(value)  # which has limits of its own
+                size += 0 if is_picture else len(value)
             elif isinstance(value, (dict, list, tuple)):
                 size += len(value)
                 below.extend(value.values() if isinstance(value, dict) else value)

@@ -3,16 +3,80 @@
 import ast
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from covey.data.images import checked, is_picture, names_a_picture
+from covey.console import log, warn_once
+from covey.data.images import checked, ends_like_a_picture, is_picture, is_pillow_image, names_a_picture
 from covey.data.limits import MAX_PICTURES
-from covey.data.messages import images_in, is_slot, with_parts
+from covey.data.messages import is_slot, with_parts
 from covey.errors import UsageError
 from covey.trace import Message
 
 PICTURE_COLUMNS = ("images", "image")  # of a row that fills both, the first is shown
+
+
+@dataclass
+class PictureFinder:
+    """Tells the encoder whether a row's image column holds pictures, or only captions or names, and places them.
+
+    model_sees: if not, a path is just text.
+    has_pictures: the prompts are known to have some, so whatever is in such a column is one.
+    """
+
+    model_sees: bool = False
+    has_pictures: bool = False
+    _said: set[str] = field(default_factory=set)
+    _is_first_row: bool = True
+
+    def column_of(self, columns: Mapping[str, Any], where: str, folder: Path | None) -> str | None:
+        """The one whose pictures the model is shown."""
+        cells = {name: values for name in PICTURE_COLUMNS if (values := in_cell(columns.get(name)))}
+        column = next(iter(cells), None)
+        is_first_row, self._is_first_row = self._is_first_row, False
+        if column is None:
+            if is_first_row and self.model_sees and not self.has_pictures:
+                self._tell_of_other_columns(columns, where)
+            return None
+        if self.has_pictures or holds_pixels(list(cells.values())):
+            return column
+        if "paths" in self._said or not any(names_a_picture(value, folder) for value in cells[column]):
+            return None
+        if not self.model_sees:
+            fault = f"names a picture in its {column!r} column, but the model reads text only"
+            warn_once(self._said, "paths", f"{where} {fault}. Only reward functions get that column.")
+        return column if self.model_sees else None
+
+    def _tell_of_other_columns(self, columns: Mapping[str, Any], where: str) -> None:
+        for name, cell in columns.items():
+            first = cell[0] if isinstance(cell, list) and cell else cell
+            if is_pillow_image(first) or (isinstance(first, str) and ends_like_a_picture(first)):
+                log.warning(f"{where} has a picture in its {name!r} column. The model sees only 'image' or 'images'.")
+
+    def placed(
+        self, chat: list[Message], columns: Mapping[str, Any], column: str | None, where: str
+    ) -> tuple[list[Message], list[int]]:
+        """The chat with the column's pictures in its empty slots, and their places among all its pictures."""
+        if column or (self.has_pictures and not columns.keys().isdisjoint(PICTURE_COLUMNS)):
+            chat = list(map(with_parts, chat))  # as reward functions that were written for TRL expect
+        elif not slots_in(chat):
+            return chat, []
+        values = in_cell(columns[column]) if column else []
+        first = next((message for message in chat if message["role"] == "user"), None)
+        if values and first and not slots_in(chat):
+            first["content"] = [*({"type": "image"} for _ in values), *_parts_of(first)]
+        slots = slots_in(chat)
+        empty = [place for place, slot in enumerate(slots) if "image" not in slot]
+        if len(empty) != len(values):
+            raise UsageError(
+                f'{where} has {len(values)} pictures in its image column, but {len(empty)} empty {{"type": "image"}} '
+                "parts in its messages. Give one for each, or write the first user message as plain text."
+            )
+        if len(slots) > MAX_PICTURES:
+            raise UsageError(f"{where} is over the limit of {MAX_PICTURES:,} pictures for one row. Split it.")
+        left = iter(values)
+        return with_images(chat, [slot["image"] if "image" in slot else next(left) for slot in slots]), empty
 
 
 def in_cell(cell: Any) -> list[Any]:
@@ -37,45 +101,22 @@ def holds_pixels(cell: Any) -> bool:
     return is_picture(cell) or (isinstance(cell, Mapping) and any(map(holds_pixels, cell.values())))
 
 
-def picture_column(columns: Mapping[str, Any]) -> str | None:
-    return next((name for name in PICTURE_COLUMNS if name in columns and in_cell(columns[name])), None)
+def slots_in(chat: list[Message]) -> list[dict[str, Any]]:
+    return [part for message in chat for part in _parts_of(message) if is_slot(part)]
 
 
-def names_pictures(columns: Mapping[str, Any], folder: Path | None) -> bool:
-    values = (value for name in PICTURE_COLUMNS if name in columns for value in in_cell(columns[name]))
-    return any(names_a_picture(value, folder) for value in values)
-
-
-def placed(messages: list[Message], values: Sequence[Any], where: str) -> list[Message]:
-    """With a column's pictures in the empty slots. A chat that has none gets them before its first user's words."""
-    slots = sum(is_slot(part) and "image" not in part for message in messages for part in parts_of(message))
-    first = next((place for place, message in enumerate(messages) if message["role"] == "user"), None)
-    if values and not slots and not images_in(messages) and first is not None:
-        opening = [*({"type": "image"} for _ in values), *parts_of(with_parts(messages[first]))]
-        messages = [*messages[:first], messages[first] | {"content": opening}, *messages[first + 1 :]]
-    elif slots != len(values):
-        raise UsageError(
-            f'{where} has {len(values)} pictures in its image column, but {slots} empty {{"type": "image"}} parts in '
-            "its messages. Give one for each, or write the first user message as plain text."
-        )
-    left = iter(values)
-    messages = with_images(messages, lambda part: part["image"] if "image" in part else next(left))
-    if len(images_in(messages)) > MAX_PICTURES:
-        raise UsageError(f"{where} is over the limit of {MAX_PICTURES:,} pictures for one row. Split it.")
-    return messages
-
-
-def with_images(messages: list[Message], image_for: Any) -> list[Message]:
-    """Copies, in which each picture's part holds `image_for(part)`."""
+def with_images(chat: list[Message], images: Sequence[Any]) -> list[Message]:
+    """A copy, with these in its slots."""
+    left = iter(images)
 
     def filled(message: Message) -> Message:
-        parts = [{"type": "image", "image": image_for(x)} if is_slot(x) else x for x in parts_of(message)]
+        parts = [{"type": "image", "image": next(left)} if is_slot(part) else part for part in _parts_of(message)]
         return message | {"content": parts} if parts else message
 
-    return [filled(message) for message in messages]
+    return list(map(filled, chat))
 
 
-def parts_of(message: Message) -> list[Any]:
+def _parts_of(message: Message) -> list[Any]:
     return message["content"] if isinstance(message.get("content"), list) else []
 
 

@@ -96,7 +96,8 @@ def open_rows(
         # Arrow is far quicker in order. Any other class's own iterator may give other rows than its index does.
         by_index = sized and "DatasetInfoMixin" not in kinds
         rows = (dataset[index] for index in range(len(dataset))) if by_index else dataset
-        return ((where(index), row) for index, row in enumerate(rows))
+        located = ((where(index), row) for index, row in enumerate(rows))
+        return _naming_unread(located, where) if _decoded_images(features) else located
 
     def read_one(index: int) -> Located:
         return where(index), dataset[index]
@@ -112,6 +113,17 @@ def open_rows(
     if not sized:
         return Rows(name, None, prompt_column, read, None, columns, features, needs_prompts)
     return Rows(name, len(dataset), prompt_column, read, read_one, columns, features, needs_prompts, None, read_stored)
+
+
+def _naming_unread(rows: Iterator[Located], where: Callable[[int], str]) -> Iterator[Located]:
+    """For pictures that `datasets` decodes, whose errors name no row."""
+    count = 0
+    try:
+        for row in rows:
+            yield row
+            count += 1
+    except OSError as error:
+        raise UsageError(f"{where(count)} could not be read. A picture may be missing or damaged: {error}") from error
 
 
 def _decoded_images(feature: Any) -> list[Any]:

@@ -18,6 +18,7 @@ from covey.errors import UsageError
 from covey.trace import Prompt
 
 SHUFFLE_BUFFER = 1000
+_SHUFFLE_BUFFER_OF_PICTURES = 100  # which a stream has often decoded already
 _GIVE_UP_AFTER = 10_000  # a stream may be endless, so "all were skipped" cannot wait for its end
 
 
@@ -29,6 +30,7 @@ class PromptStream:
         self.encoder = encoder
         self.shuffle = shuffle
         self.seed = seed
+        self.buffer_size = _SHUFFLE_BUFFER_OF_PICTURES if encoder.finder.has_pictures else SHUFFLE_BUFFER
         self.size: int | None = None
         self.lengths: np.ndarray | None = None
         self.may_have_pictures = False  # in later rows, as a stream's first has an image column that is empty
@@ -46,8 +48,8 @@ class PromptStream:
             self._add_to_sums(first)
             if shuffle:
                 log.info(
-                    f"{rows.name} is a stream, and is read {SHUFFLE_BUFFER:,} rows ahead to be shuffled. If it adapts "
-                    "to the run, as a curriculum does, set shuffle_dataset=False."
+                    f"{rows.name} is a stream, and is read {self.buffer_size:,} rows ahead to be shuffled. If it "
+                    "adapts to the run, as a curriculum does, set shuffle_dataset=False."
                 )
         else:
             self._scan(progress)
@@ -166,7 +168,7 @@ class PromptStream:
 
     def _report(self, rows: int, cut: int, skipped: int, so_far: str = "") -> None:
         name = self.rows.name
-        limit = self.encoder.max_prompt_length
+        limit = self.encoder.limits.max_prompt_length
         if skipped == rows and not so_far:
             raise UsageError(
                 f"All {rows:,} prompts read from {name} are too long and were skipped. Raise max_prompt_length, "
@@ -193,7 +195,7 @@ class PromptStream:
         return index
 
     def _read_from_position(self) -> Iterator[tuple[str, Row]]:
-        width = SHUFFLE_BUFFER if self.shuffle else 1
+        width = self.buffer_size if self.shuffle else 1
         block, start = divmod(self._position, width)
         rows = islice(self.rows, block * width, None)
         while buffer := list(islice(rows, width)):

@@ -80,16 +80,18 @@ def load_processor(name: str, config: Any, hub_options: dict[str, Any], settings
     import transformers
 
     try:
-        processor = transformers.AutoProcessor.from_pretrained(name, **hub_options | settings)
+        processor = transformers.AutoProcessor.from_pretrained(name, **settings | hub_options)
     except (ImportError, ValueError) as error:
         stored, _ = transformers.ProcessorMixin.get_processor_dict(name, **hub_options)
         named = getattr(transformers, stored.get("processor_class") or "", None)
         kind = named or transformers.PROCESSOR_MAPPING.get(type(config), None)
         if "torchvision" not in str(error).lower() or not kind or _VIDEO not in kind.get_attributes():
             raise
-        processor = _for_stills(kind).from_pretrained(name, **hub_options | settings | {_VIDEO: stored.get(_VIDEO)})
+        processor = _for_stills(kind).from_pretrained(name, **settings | hub_options | {_VIDEO: stored.get(_VIDEO)})
     if not reads_pictures(processor):
         raise ValueError("it has none for pictures. Pass one as processing_class.")
+    for key in (*settings, _VIDEO):  # the tokenizer got them too, and once saved there they would outlast any change
+        processor.tokenizer.init_kwargs.pop(key, None)
     part = processor.image_processor
     known = {*vars(processor), *vars(part), *getattr(getattr(part, "valid_kwargs", None), "__annotations__", ())}
     if unknown := sorted(settings.keys() - known):

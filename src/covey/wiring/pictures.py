@@ -36,9 +36,11 @@ def first_datasets(
                 raise UsageError("processor_kwargs would do nothing, as the prompts have no pictures.")
             return datasets
     if not placeholders:
+        sees = any(getattr(config, name, None) for name in ("vision_config", "image_token_id"))
+        fault = "takes pictures in a way that Covey does not know" if sees else "reads text only"
         raise UsageError(
-            f"{where} has a picture, but {name_of(given.model) or 'the model'} ({config.model_type}) reads text only. "
-            "Use a vision-language model, or remove the picture."
+            f"{where} has a picture, but {name_of(given.model) or 'the model'} ({config.model_type}) {fault}. "
+            "Use a vision-language model such as SmolVLM, or remove the picture."
         )
     processor = _processor(args, given, loader)
     loader.needs_towers = True
@@ -61,7 +63,7 @@ def edited_datasets(args: TrainerConfig, given: Arguments, before: Datasets, sho
     pictures = before.encoder.pictures
     if pictures and _image_processor(given.tokenizer) is not _image_processor(before.processing_class):
         raise UsageError("A trainer keeps the processor that it was made with. Pass processing_class at first.")
-    read = (before.context, shows_bars, before.encoder.model_sees)
+    read = (before.context, shows_bars, before.encoder.finder.model_sees)
     try:
         datasets = Datasets(args, given, *read)
     except UnexpectedPicture:

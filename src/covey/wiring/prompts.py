@@ -9,6 +9,7 @@ from covey.calling import parameters_of
 from covey.config.common import TrainerConfig
 from covey.data.encoding import PromptEncoder
 from covey.data.picture_ids import PictureEncoder
+from covey.data.picture_rows import PictureFinder
 from covey.data.rows import Rows, open_rows
 from covey.data.stream import PromptStream
 from covey.models.processors import tokenizer_of
@@ -70,8 +71,7 @@ class Datasets:
             tools=tools_of(given),
             may_be_blank=not _needs_prompts(given),
             pictures=pictures,
-            has_pictures=has_pictures,
-            model_sees=model_sees,
+            finder=PictureFinder(model_sees, has_pictures),
         )
         self.train: PromptStream | None = None
         if rows := training_rows(args, given):
