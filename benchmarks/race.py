@@ -3,6 +3,7 @@
     export MALLOC_TRIM_THRESHOLD_=17179869184 MALLOC_MMAP_MAX_=0   # for both: it spares TRL page faults
     python benchmarks/race.py covey tldr abstracts.jsonl
     python benchmarks/race.py trl math gsm8k.jsonl --column question
+    python benchmarks/race.py covey distill gsm8k.jsonl --column question
     PYTHONPATH=.peers/trl-1.9 python benchmarks/race.py trl ppo abstracts.jsonl
 
 The first step is a warm-up. Rewards differ inside each group, but for `sparse`, where three groups in four tie.
@@ -35,6 +36,7 @@ from covey.check.limits import matrix_rate, matrix_weights
 from covey.data.rows import open_rows
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+LARGER_SMOL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 PPO_EPOCHS = 4
 
 _SMALL = {"hidden_size": 512, "intermediate_size": 1792, "num_hidden_layers": 12, "tie_word_embeddings": True}
@@ -66,6 +68,7 @@ class Workload:
     shots: int = 0  # worked examples, from the file's `answer` column, in a system prompt that all prompts share
     joined: int = 1  # rows of the file that make one prompt
     shape: str = ""  # one of SHAPES, with random weights. The model then gives only its tokenizer
+    teacher: str = ""
 
 
 WORKLOADS = {
@@ -79,6 +82,7 @@ WORKLOADS = {
     "long_prompts": Workload(lora=1, prompts_per_step=1, new_tokens=16, rows_per_batch=4, joined=4),
     "rloo": Workload("rloo", lora=1, group=4, new_tokens=64, beta=0.05),
     "ppo": Workload("ppo", "EleutherAI/pythia-160m", 0, 0, 4, 1, 53, 0.05, 4),
+    "distill": Workload("distillation", prompts_per_step=16, group=1, beta=1.0, teacher=LARGER_SMOL),
 }
 
 
@@ -138,6 +142,25 @@ def ppo(work: Workload, texts: list[str]) -> tuple[dict, dict]:
     return settings | {"num_sample_generations": 0, "num_ppo_epochs": PPO_EPOCHS}, given
 
 
+def distillation(work: Workload, texts: list[str]) -> tuple[dict, dict]:
+    rows = Dataset.from_dict({"prompt": [[{"role": "user", "content": text}] if work.chat else text for text in texts]})
+    settings = {"max_completion_length": work.new_tokens, "beta": work.beta, "logging_steps": 1}
+    settings |= {"max_steps": len(texts) // work.prompts_per_step, "disable_dropout": True, "shuffle_dataset": False}
+    settings |= {"model_init_kwargs": {"dtype": "float32"}, "teacher_model_init_kwargs": {"dtype": "float32"}}
+    return settings, {"model": work.model, "teacher_model": work.teacher, "train_dataset": rows}
+
+
+def least_distillation_flop(trainer: Any, work: Workload, completion_tokens: float) -> float:
+    """Of the timed steps. The logs count each prompt's tokens in full, so the start that they share does too."""
+    first, *_, last = (line["num_tokens"] for line in trainer.state.log_history if "num_tokens" in line)
+
+    def one_pass(model: Any) -> float:
+        layers, head = matrix_weights(model)
+        return 2 * (layers * (last - first) + head * completion_tokens)
+
+    return one_pass(trainer.teacher_models[None]) + one_pass(trainer.model) * (3 if work.lora else 4)
+
+
 def least_flop(trainer: Any, work: Workload, group: Group) -> int:
     words = trainer.processing_class
     if work.chat:
@@ -164,8 +187,11 @@ def race(library: str, work: Workload, rows: list[dict[str, Any]], overrides: di
     system = "\n\n".join(f"{row['prompt']}\n{row['answer']}" for row in rows[: work.shots])
     parts = [row["prompt"] for row in rows[work.shots :]]
     texts = ["\n\n".join(parts[i : i + work.joined]) for i in range(0, len(parts), work.joined)]
-    clock, timed, name = Clock(), [], work.algorithm.upper()
-    settings, given = ppo(work, texts) if name == "PPO" else group_method(work, texts, system, clock, timed)
+    clock, timed, name = Clock(), [], "Distillation" if work.teacher else work.algorithm.upper()
+    if work.teacher:
+        settings, given = distillation(work, texts)
+    else:
+        settings, given = ppo(work, texts) if name == "PPO" else group_method(work, texts, system, clock, timed)
     module = importlib.import_module("trl.experimental.ppo" if (library, name) == ("trl", "PPO") else library)
     settings |= {"per_device_train_batch_size": work.rows_per_batch, "save_strategy": "no", "disable_tqdm": True}
     settings["gradient_accumulation_steps"] = work.prompts_per_step * work.group // work.rows_per_batch
@@ -186,6 +212,11 @@ def race(library: str, work: Workload, rows: list[dict[str, Any]], overrides: di
         prompts = list(given["train_dataset"]["input_ids"])
         flop = sum(least_ppo_flop(given["model"], work, prompt) for prompt in prompts)
         flop *= 1 - 1 / len(clock.ends)  # they are shuffled, so the warm-up counts as an average step
+    elif work.teacher:  # with no reward to count them, the tokens come from each step's log
+        _, *lines = (line for line in trainer.state.log_history if "completions/mean_length" in line)
+        tokens = work.prompts_per_step * sum(line["completions/mean_length"] for line in lines)
+        flop = least_distillation_flop(trainer, work, tokens)
+        figures["completion_tokens_per_second"] = round(tokens / seconds, 2)
     else:
         flop = sum(least_flop(trainer, work, group) for group in timed)
         figures["completion_tokens_per_second"] = round(sum(group.completion_tokens for group in timed) / seconds, 2)

@@ -5,7 +5,7 @@ import dataclasses
 from covey.cli.evaluate import EvalInputs
 from covey.cli.inputs import Inputs
 from covey.cli.train import TrainInputs
-from covey.config.algorithms import GroupConfig, GRPOConfig, PPOConfig, RLOOConfig
+from covey.config.algorithms import DistillationConfig, GroupConfig, GRPOConfig, PPOConfig, RLOOConfig
 from covey.config.common import SECTIONS
 from covey.config.scripts import ModelConfig, ScriptArguments
 from covey.config.spellings import ALIASES, NO_JOB, NOT_FOLLOWED, ONLY_OFF
@@ -28,7 +28,8 @@ def page() -> str:
     parts = ["# Options", "Made from the configs by `make options`. Further names in a row are older spellings."]
     parts += [table(str(owner.__doc__), owner) for owner in (*SECTIONS, GroupConfig)]
     parts += [
-        table(owner.__name__, owner) for owner in (GRPOConfig, RLOOConfig, PPOConfig, ModelConfig, ScriptArguments)
+        table(owner.__name__, owner)
+        for owner in (GRPOConfig, RLOOConfig, PPOConfig, DistillationConfig, ModelConfig, ScriptArguments)
     ]
     parts += [
         table(*pair)

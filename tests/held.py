@@ -6,15 +6,15 @@ from covey.footprint import footprint
 from covey.parallel.shards import local
 from covey.rollout.reward_model import RewardModel
 from covey.wiring.footprint import planned_setup
+from covey.wiring.teachers import sources_of
 from tests import tiny
 
 
 def setup_of(trainer):
     """As a dry run has it, from the configs alone."""
     builder = trainer._builder
-    return planned_setup(
-        builder.args, builder.given, builder.engine, builder.loader, builder.datasets, builder.run.plan
-    )
+    shared = builder.args, builder.given, builder.engine
+    return planned_setup(*shared, builder.loader, builder.datasets, builder.run.plan, sources_of(*shared))
 
 
 def predicted(trainer):
@@ -44,6 +44,7 @@ def real(trainer):
         "weights": with_scales(network.policy),
         "critic": with_scales(network.critic) if network.critic else 0,
         "reference": with_scales(run.reference.network) if run.reference else 0,
+        "teachers": sum(map(with_scales, getattr(trainer, "teacher_models", {}).values())),
         "reward models": sum(map(with_scales, rewards)),
         "fp32 masters": count(
             (engine.partitions if hasattr(engine, "partitions") else engine.masters.weights).values()

@@ -37,7 +37,11 @@ def write_rows(path, column="prompt"):
 @pytest.fixture(autouse=True)
 def stand_ins(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    for name in ("HuggingFaceTB/SmolLM2-135M-Instruct", "Qwen/Qwen2.5-1.5B-Instruct"):
+    for name in (
+        "HuggingFaceTB/SmolLM2-135M-Instruct",
+        "HuggingFaceTB/SmolLM2-360M-Instruct",
+        "Qwen/Qwen2.5-1.5B-Instruct",
+    ):
         stand_in(name)
     stand_in(SENTIMENT, ["NEGATIVE", "POSITIVE"])
     write_rows("prompts.jsonl")
@@ -78,7 +82,11 @@ def test_a_recipe_takes_a_step(path):
     flags += " --max_completion_length 8 --prompts_per_step 2"
     assert main([kind, "--config", str(path), *flags.split(), "--deepspeed", "null", "--dataset_config", "null"]) == 0
     line = json.loads((Path(recipe["output_dir"]) / "metrics.jsonl").read_text().splitlines()[0])
-    assert line["step"] == 1 and line["skipped_steps"] == 0 and line["reward"] is not None
+    assert (
+        line["step"] == 1
+        and line["skipped_steps"] == 0
+        and line["divergence" if kind == "distill" else "reward"] is not None
+    )
 
 
 def test_the_options_page_is_current():

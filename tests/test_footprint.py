@@ -69,6 +69,14 @@ def test_what_is_held_with_a_critic_a_reward_model_and_a_named_reference(model, 
     assert_held_as_predicted(tiny.trainer("ppo", model=model, max_steps=1, num_ppo_epochs=1, **BF16, **others))
 
 
+def test_what_is_held_with_a_teacher(tmp_path):
+    names = {
+        "model": held.named(tmp_path / "a", tiny.model()),
+        "teacher_model": held.named(tmp_path / "b", tiny.teacher()),
+    }
+    assert_held_as_predicted(tiny.distiller(**names, max_steps=1, **BF16))
+
+
 def test_what_a_four_bit_model_holds(model, tmp_path):
     args = GRPOConfig(str(tmp_path), use_cpu=True, max_steps=1, max_completion_length=3, beta=0.1, **BF16)
     bits = transformers.BitsAndBytesConfig(load_in_4bit=True)

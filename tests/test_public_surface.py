@@ -54,6 +54,8 @@ def names_and_arguments():
                 for method, function in vars(thing).items():
                     if not method.startswith("_"):
                         yield from arguments(f"{name}.{method}", function)
+            elif short == "DistillationTrainer":
+                yield from arguments(f"{name}.__init__", thing.__init__)
             elif short in ("GRPOTrainer", "Environment"):  # the other trainers share their methods with this one
                 for method, function in inspect.getmembers(thing, inspect.isfunction):
                     if not method.startswith("_") or (method, short) == ("__init__", "GRPOTrainer"):
@@ -134,6 +136,10 @@ def metrics_of(kind, folder):
 
 
 def metric_names():
+    routed = [row | {"teacher_id": "a"} for row in tiny.rows()]
+    distiller = tiny.distiller(teacher_model={"a": tiny.teacher()}, train_dataset=routed, max_steps=1)
+    yield from (f"metric of distillation, logged: {name}" for name in logged(distiller))
+    yield from (f"metric of distillation, from evaluate(): {name}" for name in distiller.evaluate(routed[:2]))
     for kind in ("grpo", "rloo", "ppo"):
         with tempfile.TemporaryDirectory() as folder:
             for source, names in metrics_of(kind, folder).items():

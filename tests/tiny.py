@@ -135,18 +135,30 @@ def trainer(kind="grpo", folder=None, **options):
     names = ("model", "reward_funcs", "train_dataset", "eval_dataset", "processing_class", "reward_processing_classes")
     names += ("callbacks", "optimizers", "peft_config", "reward_model", "ref_model", "value_model", "tools")
     names += ("environment", "environment_factory", "agent", "rollout_func", "advantage_estimator", "objective")
-    given = {name: options.pop(name) for name in names if name in options}
+    given = {name: options.pop(name) for name in (*names, "teacher_model") if name in options}
     given = {"reward_funcs": count_a, "train_dataset": rows(), "processing_class": tokenizer()} | given
     given["model"] = given["model"] if "model" in given else model()
     defaults = {"num_generations": 4, "per_device_train_batch_size": 12, "max_completion_length": 9, "max_steps": 2}
     defaults |= {"output_dir": str(folder), "disable_tqdm": True, "save_strategy": "no", "logging_steps": 1}
     defaults |= {"learning_rate": 1e-3, "use_cpu": True}
-    args = getattr(covey, f"{kind.upper()}Config")(**defaults | options)
-    return getattr(covey, f"{kind.upper()}Trainer")(args=args, **given)
+    name = kind.capitalize() if kind == "distillation" else kind.upper()
+    return getattr(covey, f"{name}Trainer")(args=getattr(covey, f"{name}Config")(**defaults | options), **given)
 
 
 SGD = {"optim": "sgd", "learning_rate": 0.05, "lr_scheduler_type": "constant", "max_grad_norm": 0}
 sgd_trainer = functools.partial(trainer, **SGD)
+
+
+def teacher(family="llama", **options):
+    return model(family, **{"seed": 7, "hidden_size": 48, "initializer_range": 0.25} | options)
+
+
+def distiller(folder=None, **options):
+    """With SGD, and no reward unless it is given one."""
+    if "teacher_model" not in options:
+        options["teacher_model"] = teacher()
+    defaults = {"reward_funcs": None, "num_generations": 1, "per_device_train_batch_size": 7}
+    return sgd_trainer("distillation", folder, **defaults | options)
 
 
 def weights(module):

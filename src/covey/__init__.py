@@ -25,17 +25,19 @@ if TYPE_CHECKING:
     from covey.compat.parser import ArgumentParser
     from covey.compat.parser import ArgumentParser as TrlParser
     from covey.compat.verbosity import init_zero_verbose
-    from covey.config.algorithms import GRPOConfig, PPOConfig, RLOOConfig
+    from covey.config.algorithms import DistillationConfig, GRPOConfig, PPOConfig, RLOOConfig
     from covey.config.scripts import ModelConfig, ScriptArguments, get_peft_config, get_quantization_config
     from covey.errors import RewardError, TrainingError, UsageError
     from covey.rollout.endpoint import Endpoint
     from covey.rollout.environments import Environment
-    from covey.trainer import GRPOTrainer, PPOTrainer, RLOOTrainer
+    from covey.trainer import DistillationTrainer, GRPOTrainer, PPOTrainer, RLOOTrainer
 
 __version__ = "0.1.0"
 __all__ = [
     "ArgumentParser",
     "DatasetMixtureConfig",
+    "DistillationConfig",
+    "DistillationTrainer",
     "Endpoint",
     "Environment",
     "GRPOConfig",

@@ -4,6 +4,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
+from covey.trace import TEACHER_COLUMN
+
 Kept = TypeVar("Kept")
 
 
@@ -12,6 +14,11 @@ def listed(value: Any) -> list[Any]:
     if value is None:
         return []
     return list(value) if isinstance(value, list | tuple) else [value]
+
+
+def _by_name(value: Any) -> dict[Any, Any]:
+    """Where users may give none, one or a dict. A lone one has the name None."""
+    return dict(value) if isinstance(value, Mapping) else {} if value is None else {None: value}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,6 +36,7 @@ class Arguments:
     scheduler: Any = None
     ref_model: Any = None
     value_model: Any = None
+    teacher_model: Any = None  # or a dict of them
     peft_config: Any = None
     quantization_config: Any = None
     tools: list[Callable[..., Any]] | None = None
@@ -43,9 +51,16 @@ class Arguments:
 
     @property
     def factories(self) -> dict[Any, Any]:
-        """By name. A lone one has the name None."""
-        factory = self.environment_factory
-        return dict(factory) if isinstance(factory, Mapping) else {} if factory is None else {None: factory}
+        return _by_name(self.environment_factory)
+
+    @property
+    def teachers(self) -> dict[Any, Any]:
+        return _by_name(self.teacher_model)
+
+    @property
+    def choices(self) -> dict[str, list[Any]]:
+        """The columns that are there for Covey alone, each with the values that a row may have."""
+        return {TEACHER_COLUMN: list(self.teacher_model)} if isinstance(self.teacher_model, Mapping) else {}
 
     @property
     def has_turns(self) -> bool:

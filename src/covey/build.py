@@ -20,8 +20,10 @@ from covey.console import set_level
 from covey.errors import UsageError
 from covey.footprint import Setup
 from covey.learn.schedule import Schedule
+from covey.learn.teachers import Teachers
 from covey.models import roles
 from covey.models.loading import context_of, fingerprint, is_name, name_of
+from covey.models.network import Network
 from covey.models.precision import Types
 from covey.models.probe import allow_for_rows
 from covey.models.towers import drop_weights, picture_weights, unused_weights
@@ -42,6 +44,7 @@ from covey.wiring.pictures import edited_datasets, first_datasets, see_alike
 from covey.wiring.prompts import Datasets, training_rows
 from covey.wiring.provenance import Provenance, model_settings
 from covey.wiring.rollouts import sampler_of, scorer_of
+from covey.wiring.teachers import Source, check_teachers, load_teachers, shared_context, sources_of
 
 # What a model that is only evaluated does without.
 _UNUSED_BY_A_BASELINE: dict[str, Any] = {
@@ -58,6 +61,7 @@ class Builder:
 
     before_loading: is told what the run will hold, by the models' configs.
     expects_pictures: prompts that it is not given yet will have some.
+    teachers: those of `given`, if another run has loaded them.
     """
 
     def __init__(
@@ -67,12 +71,13 @@ class Builder:
         given: Arguments,
         before_loading: Callable[[Setup, torch.device], None] | None = None,
         expects_pictures: bool = False,
+        teachers: Teachers | None = None,
     ) -> None:
         self.algorithm = algorithm
         self.seen = args = checked_config(config)  # as the user last had it
         set_level(args.log_level)
         given = completed(args, given)
-        check(args, given)
+        check(args, algorithm, given)
         tell_of_unused(args, given)
         self.trackers = trackers(listed(args.report_to), args.logging_dir)
         self.rows = training_rows(args, given)
@@ -83,18 +88,20 @@ class Builder:
         if given.optimizer is not None and engine.in_lockstep:
             raise UsageError(f"{engine.name} makes the optimizer after sharding. Use the config's, not optimizers=.")
         self.loader = loader_of(args, given, engine)
-        self.context = context_of(self.loader.config(given.model))
+        sources = sources_of(args, given, engine)
+        self.context = shared_context(sources, context_of(self.loader.config(given.model)))
         self.args = args = in_use(args, self.context)
         with_rows = dataclasses.replace(given, train_dataset=self.rows)
         shows_bars = world.is_main and not args.disable_tqdm
-        self.datasets = first_datasets(args, with_rows, self.loader, shows_bars, expects_pictures)
+        self.datasets = first_datasets(args, with_rows, self.loader, self.context, shows_bars, expects_pictures)
+        check_teachers(sources, given.model, self.loader, self.datasets)
         tokenizer = self.datasets.processing_class
         self.given = given = dataclasses.replace(given, tokenizer=tokenizer)
         if before_loading:
-            before_loading(planned_setup(args, given, engine, self.loader, self.datasets, plan), world.device)
+            before_loading(planned_setup(args, given, engine, self.loader, self.datasets, plan, sources), world.device)
 
-        from_the_models = self._load_models()
-        self.provenance = Provenance()
+        from_the_models = self._load_models(sources, teachers)
+        self.provenance = Provenance(self.teachers)
         state = transformers.TrainerState()
         state.is_world_process_zero = world.is_main
         state.is_local_process_zero = int(os.environ.get("LOCAL_RANK", 0)) <= 0
@@ -126,7 +133,7 @@ class Builder:
         shows_bars = self.engine.world.is_main and not args.disable_tqdm
         return edited_datasets(args, dataclasses.replace(given, train_dataset=rows), self.datasets, shows_bars)
 
-    def _load_models(self) -> dict[str, Any]:
+    def _load_models(self, sources: list[Source], teachers: Teachers | None) -> dict[str, Any]:
         """Returns the fields of a run that can be taken only before the weights are sharded."""
         args = self.args
         given = self.given
@@ -139,7 +146,7 @@ class Builder:
         pictures = self.datasets.encoder.pictures
         network = network_of(args, given, engine, self.loader, tokenizer, longest, self.algorithm.has_critic, pictures)
         self.frozen = None
-        if args.beta:
+        if args._kl_weight:
             self.frozen = roles.load_reference(network, given.ref_model, self.loader, longest, engine.shards_weights)
         unchanging = self.frozen or network
         beside_text = unused_weights(unchanging) | picture_weights(unchanging)
@@ -159,6 +166,7 @@ class Builder:
             if is_own_copy and not pictures:
                 drop_weights(self.frozen, towers)  # which it cannot share with the policy
             self.narrowed = place_reference(args, given, engine, self.frozen, network)
+        self.teachers = teachers or load_teachers(sources, network, engine, longest)
         learning.place_with_optimizer(args, given, engine, network)
         self.weights = edits.weights_that_train(engine)
         return fields
@@ -175,7 +183,7 @@ class Builder:
             args, given, engine, tokenizer, self.loader, algorithm.reward_models_read_ids, sampler.has_turns
         )
         passes = learning.passes_of(args, engine, running.measurer.passes if running else None)
-        measurer = learning.measurer_of(args, engine, passes, self.frozen, sampler.generator)
+        measurer = learning.measurer_of(args, engine, passes, self.frozen, self.teachers, sampler.generator)
         return {
             "algorithm": algorithm,
             "prompts": datasets.train,
@@ -185,7 +193,7 @@ class Builder:
             "processing_class": given.tokenizer,
             "sampler": sampler,
             "scorer": scorer,
-            "reward_rule": rule,
+            "reward_rule": dataclasses.replace(rule, is_only_logged=not algorithm.learns_from_rewards),
             "measurer": measurer,
             "learner": learning.learner_of(args, measurer, algorithm, callbacks, running.learner if running else None),
             "reference": learning.reference_of(args, self.frozen, engine, self.reference_masters),
@@ -204,6 +212,8 @@ class Builder:
         reads_alike = not is_name(model) or (has_pictures and see_alike(self.loader, model, self.given.model))
         if reads_alike and has_pictures:
             vars(args)["processor_kwargs"] = None  # which the processor has had
+        if self.teachers:
+            args.beta = self.args.beta  # it picks the divergence that the two are compared by
         same_task = Arguments(
             model=model,
             rewards=list(self.run.scorer.sources.values()),
@@ -213,8 +223,9 @@ class Builder:
             environment=self.given.environment,
             environment_factory=self.given.environment_factory,
             agent=self.given.agent,
+            teacher_model=self.given.teacher_model,
         )
-        return Builder(args, self.algorithm, same_task, expects_pictures=has_pictures).run
+        return Builder(args, self.algorithm, same_task, expects_pictures=has_pictures, teachers=self.teachers).run
 
     # Later edits
 
@@ -242,7 +253,7 @@ class Builder:
         loaded: dict[str, Any] = {"rewards": list(run.scorer.sources.values())}
         given = with_a_tokenizer_each(dataclasses.replace(self.given, **loaded | replaced), changed)
         args = in_use(wanted, self.context)
-        check(args, given, is_built=True)
+        check(args, self.algorithm, given, is_built=True)
         edits.refuse_what_cannot_change(run, args, given, changed)
         before = fixed_options(self.args) | run.record.given
         self._rewire(args, given, changed)
@@ -272,14 +283,14 @@ class Builder:
         plan = learning.plan_of(args, self.algorithm, engine.world.size) if changed & edits.OF_THE_PLAN else run.plan
         if datasets.train and run.prompts and "train_dataset" not in changed:
             datasets.train.go_on_from(run.prompts)
-        for network in filter(None, (engine.network, self.frozen)):
+        for network in self._networks():
             allow_for_rows(network, datasets.longest_row(args.max_completion_length))
         self._follow_optimizer(args, given, changed)
         parts = self._parts(args, given, datasets, run.callbacks, running=run)
 
         if "beta" not in changed:
             parts["algorithm"].kl_coefficient = run.algorithm.kl_coefficient
-        for network in filter(None, (engine.network, self.frozen)):
+        for network in self._networks():
             network.temperature = args.temperature
         vars(run).update(parts, plan=plan)
         run.logbook.output = run.schedule.options = self.args = args
@@ -297,6 +308,10 @@ class Builder:
             set_length(run)
         elif changed & edits.OF_THE_LENGTH and run.schedule.started:
             start_schedule(run, args.max_steps if args.max_steps > 0 else run.schedule.total_steps)
+
+    def _networks(self) -> list[Network]:
+        teachers = self.teachers.by_name.values() if self.teachers else ()
+        return [*filter(None, (self.engine.network, self.frozen)), *(teacher.network for teacher in teachers)]
 
     def _follow_optimizer(self, args: TrainerConfig, given: Arguments, changed: set[str]) -> None:
         run = self.run

@@ -60,6 +60,7 @@ class Setup:
     reference: Size | None = None  # one that was named
     copies_reference: bool = False
     syncs_reference: bool = False
+    teachers: tuple[Size, ...] = ()
     critic: Size | None = None
     reward_models: tuple[Size, ...] = ()
     narrows_rewards: bool = True  # under autocast
@@ -132,6 +133,7 @@ def footprint(run: Setup) -> Footprint:
         "weights": _stored(policy, run) / run.weight_shards,
         "critic": _stored(run.critic, run) / run.weight_shards if run.critic else 0,
         "reference": _reference(run) / run.weight_shards,
+        "teachers": sum(_frozen(size, run) for size in run.teachers) / run.weight_shards,
         "reward models": rewards / run.weight_shards,
         "fp32 masters": 4 * (trained if run.engine == "ZeRO-2" else in_half),
         "optimizer": optimizer_bytes(run.optimizer) * trained,
@@ -147,6 +149,7 @@ def footprint(run: Setup) -> Footprint:
         "layers in flight": sum(_in_flight(size, run, learns=True) for size in run.learners) * (run.weight_shards > 1),
         "activations": sum(activations(size, run) for size in run.learners),
         "head": _head(run),
+        "teacher's outputs": max((_taught(size, run) for size in run.teachers), default=0),
     }
     if run.vllm_share is not None:
         sampling |= {"sampling copy": 0, "KV cache": 0}
@@ -259,11 +262,21 @@ def _reference(run: Setup) -> float:
         return 0
     if run.reference is None and size.adapter and run.weight_shards == 1:  # it shares the base
         return 4 * size.adapter + size.weight_bytes * size.trained
-    text = replace(size, weights=size.weights - size.towers)
     if run.syncs_reference and not size.adapter:
-        return _stored(text, run)
+        return _stored(replace(size, weights=size.weights - size.towers), run)
+    return _frozen(size, run)
+
+
+def _frozen(size: Size, run: Setup) -> float:
+    text = replace(size, weights=size.weights - size.towers)
     casts_all = run.casts_whole_layers(size)
     return _narrowed(replace(text, adapter=0), run, casts_all) + (2 if casts_all else 4) * size.adapter
+
+
+def _taught(size: Size, run: Setup) -> int:
+    """A micro-batch's hidden states, and the head if it must be cast or gathered. Its tile shares the policy's room."""
+    is_copied = run.weight_shards > 1 or (run.autocast and size.weight_bytes == 4)
+    return 4 * size.hidden * run.microbatch_tokens + (run.product_bytes(size) * size.head if is_copied else 0)
 
 
 def _in_flight(size: Size, run: Setup, learns: bool = False) -> int:

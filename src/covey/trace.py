@@ -9,6 +9,8 @@ Message = dict[str, Any]
 Score = float | list[float] | None  # for the completion, for each of its tokens, or none
 Ids = tuple[int, ...]
 
+TEACHER_COLUMN = "teacher_id"  # picks a row's teacher, where there are several
+
 
 @dataclass(frozen=True)
 class Prompt:

@@ -13,6 +13,7 @@ from transformers.trainer_utils import TrainOutput
 
 from covey import by_hand, editable
 from covey.algorithms.base import Algorithm
+from covey.algorithms.distillation import Distillation
 from covey.algorithms.grpo import GRPO
 from covey.algorithms.ppo import PPO
 from covey.algorithms.rloo import RLOO
@@ -23,7 +24,7 @@ from covey.compat.attributes import Attributes
 from covey.compat.overrides import refuse_overrides
 from covey.compat.trainer_keywords import respelt
 from covey.compat.trainer_surface import TrainerSurface
-from covey.config.algorithms import GRPOConfig, PPOConfig, RLOOConfig
+from covey.config.algorithms import DistillationConfig, GRPOConfig, PPOConfig, RLOOConfig
 from covey.config.common import TrainerConfig
 from covey.console import log
 from covey.editable import Rollouts
@@ -44,7 +45,7 @@ from covey.wiring.agents import own_reward_names
 
 
 class Trainer(TrainerSurface):
-    """What GRPOTrainer, RLOOTrainer and PPOTrainer share, which is all but the algorithm.
+    """What the trainers share, which is all but the algorithm.
 
     Each method first makes the run follow whatever has been assigned to the trainer or to its `args`.
     """
@@ -52,6 +53,7 @@ class Trainer(TrainerSurface):
     _config: ClassVar[type[TrainerConfig]]
     _algorithm: ClassVar[type[Algorithm[Any]]]
     _before_loading: Any = None  # for a dry run
+    _teacher_model: Any  # on its way from the constructor of a trainer that takes one
 
     model: Any  # these two, and the others that TRL's trainers have, are set by `Attributes`
     state: TrainerState
@@ -100,6 +102,7 @@ class Trainer(TrainerSurface):
             scheduler=optimizers[1],
             ref_model=main["ref_model"],
             value_model=value_model,
+            teacher_model=vars(self).pop("_teacher_model", None),
             peft_config=peft_config,
             quantization_config=quantization_config,
             tools=tools,
@@ -266,7 +269,8 @@ class Trainer(TrainerSurface):
         if self._in_rollout_func:
             raise UsageError("Inside a rollout_func, call your reward functions yourself, not score().")
         self._follow_edits()
-        if not self._run.scorer.sources and not own_reward_names(self._builder.given):
+        has_rewards = self._run.scorer.sources or own_reward_names(self._builder.given)
+        if not has_rewards and self._run.algorithm.learns_from_rewards:
             raise UsageError("The trainer has no reward functions. Pass your own rewards to update().")
         scored, logged = self._run.score(editable.taken_back(rollouts))
         by_hand.write_scores(rollouts, scored, logged)
@@ -374,3 +378,46 @@ class PPOTrainer(Trainer):
 
     _config = PPOConfig
     _algorithm = PPO
+
+
+class DistillationTrainer(Trainer):
+    """Trains a student, on its own samples, to predict as a teacher does.
+
+    teacher_model: a name, a model, or a dict of them, among which each row's `teacher_id` picks.
+    others: the further keywords of GRPOTrainer, such as `reward_funcs`, `environment` and `agent`.
+    """
+
+    _config = DistillationConfig
+    _algorithm = Distillation
+
+    def __init__(
+        self,
+        model: Any = None,
+        teacher_model: Any = None,
+        args: Any = None,
+        train_dataset: Any = None,
+        eval_dataset: Any = None,
+        processing_class: Any = None,
+        callbacks: list[Any] | None = None,
+        optimizers: tuple[Any, Any] = (None, None),
+        quantization_config: Any = None,
+        peft_config: Any = None,
+        tools: list[Callable[..., Any]] | None = None,
+        environment_factory: Callable[[], Any] | Mapping[str, Callable[[], Any]] | None = None,
+        **others: Any,
+    ) -> None:
+        self._teacher_model = teacher_model
+        super().__init__(
+            model,
+            args=args,
+            train_dataset=train_dataset,
+            eval_dataset=eval_dataset,
+            processing_class=processing_class,
+            callbacks=callbacks,
+            optimizers=optimizers,
+            quantization_config=quantization_config,
+            peft_config=peft_config,
+            tools=tools,
+            environment_factory=environment_factory,
+            **others,
+        )

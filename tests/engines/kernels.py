@@ -17,7 +17,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from covey.functional._tile import LogitTransform
-from covey.functional._triton import TritonTile
+from covey.functional._triton import TritonTile, divergence
 from covey.generate.pages import PAGE, LayerPages
 from covey.generate.parts import Table
 from covey.gpu import decode_attention, draws, experts
@@ -70,6 +70,8 @@ def launch_usual():
     draws.draw(raw, raw, torch.zeros(2), 1.0)
     TritonTile().forward(raw, torch.zeros(2, dtype=torch.long), LogitTransform(), True)
     TritonTile().backward(raw, torch.zeros(2, dtype=torch.long), LogitTransform(), torch.zeros(2), None)
+    for beta in (0.5, 1.0):
+        divergence(raw, LogitTransform(), raw.clone(), LogitTransform(), beta, torch.zeros(2), raw)
 
 
 def launch_unusual():
@@ -84,6 +86,7 @@ def launch_unusual():
     raw = torch.zeros(1, 50_257)
     draws.draw(raw, raw.clone(), torch.zeros(1), 0.5)
     TritonTile().backward(raw, torch.zeros(1, dtype=torch.long), LogitTransform(softcap=30.0), *torch.zeros(2, 1))
+    divergence(raw, LogitTransform(softcap=30.0), raw.half(), LogitTransform(softcap=9.0), 0.0, torch.zeros(1), None)
 
 
 def build(card):

@@ -4,11 +4,13 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from covey.functional import token_logprobs
+from covey.functional import chunked_distillation_loss, token_logprobs
+from covey.functional._divergence import by_torch, divergence_maths
 from covey.functional._head import Head
 from covey.functional._loss import head_loss
 from covey.functional._objective import Objective, Targets
 from covey.functional._tile import LogitTransform, TorchTile, tile_maths
+from tests import plain_distillation
 
 pytestmark = pytest.mark.gpu
 
@@ -35,6 +37,25 @@ def test_logprobs_entropy_and_small_gradients_are_those_of_full_logits(dtype, to
     logprobs = (3 * ((hidden.double() @ weight.double().T + bias) / 3).tanh() / 0.8).log_softmax(-1)
     theirs = logprobs.gather(1, tokens[:, None])[:, 0], -(logprobs.exp() * logprobs).sum(-1)
     results = ([*out, *torch.autograd.grad(1e-9 * (out[0] - out[1]).sum(), leaves)] for out in (ours, theirs))
+    for found, true in zip(*results, strict=True):
+        assert (found - true).double().norm() < tolerance * true.double().norm()
+
+
+@pytest.mark.parametrize(("beta", "cap"), [(0.0, 3.0), (0.3, None), (1.0, None), (1.0, 3.0)])
+@pytest.mark.parametrize(
+    ("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 0.03), (torch.float16, 0.004)]
+)
+def test_the_divergence_and_its_small_gradients_are_those_of_full_logits(dtype, tolerance, beta, cap):
+    assert divergence_maths(CUDA, dtype, dtype) is not by_torch
+    (hidden, weight, bias), _ = leaves, _ = inputs(4161, dtype, tokens=5)
+    (their_hidden, their_weight, _), _ = inputs(4130, dtype, tokens=5, size=24)
+    options = {"beta": beta, "bias": bias, "softcap": cap, "temperature": 0.8, "tile_tokens": 3}
+    with torch.autocast("cuda", dtype, enabled=dtype != torch.float32):
+        ours, _ = chunked_distillation_loss(hidden, weight, their_hidden, their_weight, **options)
+    logits = hidden.double() @ weight.double().T + bias
+    logits = cap * (logits / cap).tanh() if cap else logits
+    theirs = plain_distillation.divergence(logits / 0.8, their_hidden.double() @ their_weight.double().T / 0.8, beta)
+    results = ([loss, *torch.autograd.grad(1e-9 * loss, leaves)] for loss in (ours, theirs.mean()))
     for found, true in zip(*results, strict=True):
         assert (found - true).double().norm() < tolerance * true.double().norm()
 

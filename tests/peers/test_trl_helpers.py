@@ -122,7 +122,7 @@ def test_a_cloned_template_adds_the_same_tokens(trl, tmp_path):
     assert (ours[1].get_vocab(), ours[2]) == (theirs[1].get_vocab(), theirs[2])
 
 
-@pytest.mark.parametrize("name", ["GRPOConfig", "RLOOConfig"])
+@pytest.mark.parametrize("name", ["GRPOConfig", "RLOOConfig", "DistillationConfig"])
 def test_the_parser_knows_which_options_trl_lacks(trl, name):
     ours, theirs = ({field.name for field in dataclasses.fields(getattr(each, name))} for each in (covey, trl))
     assert added_options(getattr(covey, name)) == ours - theirs

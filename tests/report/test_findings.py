@@ -154,3 +154,16 @@ def test_what_training_imports_is_light():
         "assert not {'torch', 'matplotlib', 'plotly'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def distilled(divergence, **others):
+    """A student whose completions are all cut off, and whose entropy falls to its teacher's."""
+    shared = {"completions/clipped_ratio": 1.0} | others
+    return [{"step": step, "divergence": divergence(step), "entropy": 2 / step} | shared for step in range(1, 100)]
+
+
+def test_distillation_is_judged_by_its_divergence_and_not_by_a_reward_that_is_only_logged():
+    constant = {"reward": 0.0, "rewards/f/mean": 0.0, "rewards/f/std": 0.0}
+    assert ever(distilled(lambda step: 1 / step)) == ever(distilled(lambda step: 1 / step, **constant)) == set()
+    assert ever(distilled(lambda step: 1 / step, **constant), reward_coef=0.5) == {"reward_constant"}
+    assert ever(distilled(lambda step: 0.3 + step / 100)) == {"divergence_rises"}

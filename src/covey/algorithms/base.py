@@ -23,6 +23,9 @@ class CommonOptions(Protocol):
     epsilon: float
     epsilon_high: float | None
 
+    @property
+    def _kl_weight(self) -> float: ...
+
 
 Options = TypeVar("Options", bound=CommonOptions)
 
@@ -47,6 +50,7 @@ class Algorithm(abc.ABC, Generic[Options]):
 
     name: ClassVar[str]
     has_critic: ClassVar[bool] = False
+    has_teacher: ClassVar[bool] = False
     step_is_rollout: ClassVar[bool] = False  # or one optimizer step
     reads_old_logprobs: ClassVar[bool] = False
     reward_models_read_ids: ClassVar[bool] = False  # where they share the policy's tokenizer
@@ -56,7 +60,7 @@ class Algorithm(abc.ABC, Generic[Options]):
     ) -> None:
         self.options = options
         self.estimator = estimator
-        self.kl_coefficient = options.beta
+        self.kl_coefficient = options._kl_weight
         self.objective = Objective(
             epsilon=options.epsilon,
             epsilon_high=options.epsilon_high,
@@ -71,6 +75,11 @@ class Algorithm(abc.ABC, Generic[Options]):
     @abc.abstractmethod
     def own_estimate(self, batch: Batch, measured: Measurements, rewards: Rewards) -> Estimate:
         """The advantages, as the algorithm defines them."""
+
+    @property
+    def learns_from_rewards(self) -> bool:
+        """If not, there need be none, and any that there are only get logged."""
+        return self.objective.policy_coef != 0
 
     @property
     def compares_only_siblings(self) -> bool:
@@ -94,7 +103,7 @@ class Algorithm(abc.ABC, Generic[Options]):
         if self.estimator is not None:
             advantages = users_advantages(self.estimator, batch, measured, rewards)
             scores = None
-        if rewards.is_multi_turn:
+        if rewards.is_multi_turn and self.learns_from_rewards:
             metrics |= cut_off_metrics(batch, rewards, scores, across_groups=self.has_critic or batch.group_size == 1)
         per_token = advantages.flatten(0, 1).float().expand(batch.mask.shape).where(batch.mask, 0)
         return Experience(batch, measured, per_token, estimate.returns), metrics

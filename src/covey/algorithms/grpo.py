@@ -23,7 +23,8 @@ class GRPO(Algorithm[GRPOOptions]):
     name = "grpo"
 
     def objective_options(self) -> dict[str, Any]:
-        others = ("epsilon", "epsilon_high", "custom_term", "vf_coef", "cliprange_value")
+        of_other_algorithms = ("vf_coef", "cliprange_value", "divergence_beta", "policy_coef")
+        others = ("epsilon", "epsilon_high", "custom_term", *of_other_algorithms)
         names = [field.name for field in dataclasses.fields(Objective) if field.name not in others]
         return {name: getattr(self.options, name) for name in names}
 

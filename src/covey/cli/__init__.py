@@ -16,6 +16,7 @@ _COMMANDS = {
     "grpo": ("train", "Train with GRPO."),
     "rloo": ("train", "Train with RLOO."),
     "ppo": ("train", "Train with PPO."),
+    "distill": ("train", "Train a student on its own samples, to predict as a teacher does."),
     "eval": ("evaluate", "Score a model, or compare two, without training."),
     "check": ("check", "Hold the fast paths to the plain ones on this machine, and time them."),
     "report": ("report", "Draw a run, or compare runs."),

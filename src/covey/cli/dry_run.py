@@ -13,7 +13,7 @@ from covey.footprint import Setup
 from covey.pictures import PictureToken, has_pictures, plain_ids
 from covey.rollout.rewards import Rewards
 from covey.run.banner import opening_lines
-from covey.run.evaluation import sample_and_score
+from covey.run.evaluation import losses_of, sample_and_score
 from covey.run.metrics import group_records
 from covey.run.opening import start_schedule
 from covey.run.run import Run
@@ -93,4 +93,7 @@ def _show_one_group(run: Run) -> None:
     if rewards.failed.all():
         raise UsageError(f"Every episode of the first group failed: {rewards.causes[0]}")
     show_completions("Its group", completion_rows(group_records(groups, rewards)))
-    _show(*(f"{name}: {value:.4g}" for name, value in rewards.metrics().items()))
+    metrics = rewards.metrics()
+    if run.measurer.teachers:
+        metrics["divergence"] = losses_of(run, groups).get("divergence", np.nan)
+    _show(*(f"{name}: {value:.4g}" for name, value in metrics.items()))

@@ -1,17 +1,21 @@
-"""`covey grpo`, `covey rloo` and `covey ppo`."""
+"""`covey grpo`, `covey rloo`, `covey ppo` and `covey distill`."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import covey
 from covey.cli import inputs, policy, prompts
 from covey.compat.mixture import DatasetMixtureConfig
+from covey.config.algorithms import DistillationConfig
 from covey.config.fields import option
 from covey.config.parser import ArgumentParser
 from covey.config.scripts import ModelConfig
 from covey.console import log
 from covey.errors import UsageError
+
+_CLASSES = {"grpo": "GRPO", "rloo": "RLOO", "ppo": "PPO", "distill": "Distillation"}  # how their names start
 
 
 @dataclass(kw_only=True)
@@ -23,7 +27,7 @@ class TrainInputs(inputs.Inputs):
 
 
 def run(command: str, words: list[str]) -> None:
-    name = command.upper()
+    name = _CLASSES[command]
     parser = ArgumentParser(
         (TrainInputs, DatasetMixtureConfig, ModelConfig, getattr(covey, f"{name}Config")),
         prog=f"covey {command}",
@@ -44,6 +48,8 @@ def run(command: str, words: list[str]) -> None:
         train = train and train.head(1000)
         held_out = held_out and held_out.head(1000)
     arguments = inputs.trainer_arguments(given, model, args, named)
+    if isinstance(args, DistillationConfig):
+        args.teacher_model_init_kwargs = _teachers_options(model, args, named)
     if not has_rows and isinstance(arguments["environment_factory"], Mapping):
         raise UsageError("Give --dataset_name, with an `environment` column that picks each row's factory.")
     if not has_rows and (unused := named & {"dataset_train_split", "sanity_check"}):
@@ -66,3 +72,16 @@ def run(command: str, words: list[str]) -> None:
     if held_out is not None and args.eval_strategy == "no":
         trainer.evaluate()
     log.info(f"The model is in {args.output_dir}. To see how it went, open {Path(args.output_dir) / 'report.html'}")
+
+
+def _teachers_options(model: ModelConfig, args: DistillationConfig, named: set[str]) -> dict[str, Any] | None:
+    """--dtype and --attn_implementation hold for teachers too, unless they have their own. Quantisation does not."""
+    teachers = args.teacher_model_name_or_path
+    if not teachers:
+        raise UsageError("Give --teacher_model_name_or_path.")
+    shared = {name: getattr(model, name) for name in ("dtype", "attn_implementation") if name in named}
+    own: Any = args.teacher_model_init_kwargs or {}
+    if not isinstance(teachers, dict):
+        return shared | own or None
+    each = dict.fromkeys(teachers if shared else (), shared) | own
+    return {key: shared | options if isinstance(options, dict) else options for key, options in each.items()} or None

@@ -21,7 +21,7 @@ _SAME_NAME = """
     reward_clip_range reward_weights shuffle_dataset chat_template_kwargs max_tool_calling_iterations log_completions
     log_unique_prompts num_completions_to_print hub_model_id use_vllm vllm_mode vllm_importance_sampling_correction
     vllm_importance_sampling_mode vllm_importance_sampling_clip_min vllm_importance_sampling_clip_max
-    router_aux_loss_coef
+    router_aux_loss_coef reward_coef
     """.split()  # noqa: SIM905
 _OPTIONS = {name: name for name in _SAME_NAME} | {"epsilon_low": "epsilon"}
 _ARGUMENTS = {name: name for name in ("train_dataset", "eval_dataset", "tools", "environment", "rollout_func")}
@@ -34,7 +34,9 @@ _OFF = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "repetition_penalty": 1.0}
 _ALWAYS_SET = ("state", "model", "processing_class", "train_dataset", "eval_dataset", "num_generations")
 _FIXED = {
     **dict.fromkeys(("model", "model_wrapped"), "Build a new trainer on that model, with any peft_config"),
-    **dict.fromkeys(("ref_model", "value_model"), "Pass it when the trainer is built"),
+    **dict.fromkeys(
+        ("ref_model", "value_model", "teacher_model", "teacher_models"), "Pass it when the trainer is built"
+    ),
     "state": "Set its fields, or resume from a checkpoint",
     "callback_handler": "Use add_callback and remove_callback",
     "reward_func_names": "Set each function's __name__",
@@ -58,6 +60,9 @@ class Attributes:
         values = {name: getattr(config, option) for name, option in _OPTIONS.items() if hasattr(config, option)}
         values |= {name: getattr(given, argument) for name, argument in _ARGUMENTS.items()}
         values |= _from_the_run(run, config, given)
+        if teachers := run.measurer.teachers:
+            models = {teacher.key: teacher.network.policy.model for teacher in teachers.by_name.values()}
+            values |= {"teacher_models": models, "teacher_model": models.get(None)}
         self.values.update({name: value for name, value in values.items() if name not in self.subclasses_own})
         self._shown = {name: self.values[name] for name in values if name in self.values}
         self._marks = {name: _mark(name, value) for name, value in self._shown.items()}
@@ -154,8 +159,8 @@ def _mark(name: str, value: Any) -> Any:
     if name.endswith("dataset"):
         is_listed = isinstance(value, Sized) and hasattr(value, "__getitem__") and not hasattr(value, "set_epoch")
         return id(value), len(value) if is_listed else None
-    if name.startswith("environment_factor") and isinstance(value, Mapping):
-        return {key: id(factory) for key, factory in value.items()}
+    if name.startswith(("environment_factor", "teacher_model")) and isinstance(value, Mapping):
+        return {key: id(item) for key, item in value.items()}
     if isinstance(value, list | tuple | torch.Tensor):
         return [_mark(name, item) for item in (value.tolist() if isinstance(value, torch.Tensor) else value)]
     return id(value)

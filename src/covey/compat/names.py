@@ -11,6 +11,7 @@ PATHS = {
         apply_chat_template extract_prompt is_conversational is_conversational_from_value maybe_apply_chat_template
         maybe_convert_to_chatml maybe_extract_prompt""",
     "experimental": "",
+    "experimental.distillation": "DistillationConfig DistillationTrainer",
     "experimental.ppo": "PPOConfig PPOTrainer",
     "experimental.utils": f"create_reference_model {_TEMPLATES}",
     "extras": "",
@@ -20,6 +21,8 @@ PATHS = {
     "scripts": _SCRIPTS,
     "scripts.utils": f"DatasetConfig {_SCRIPTS}",
     "trainer": f"ModelConfig {_MODEL_OPTIONS}",
+    "trainer.distillation_config": "DistillationConfig",
+    "trainer.distillation_trainer": "DistillationConfig DistillationTrainer",
     "trainer.grpo_config": "GRPOConfig",
     "trainer.grpo_trainer": "GRPOConfig GRPOTrainer RewardFunc",
     "trainer.model_config": "ModelConfig",
@@ -30,12 +33,12 @@ PATHS = {
     "trainer.utils": f"{_MODEL_OPTIONS} {_TEMPLATES}",
 }
 
-_OFFLINE = "It trains only by online RL. Keep importing this from trl, which can be installed beside it."
+_OFFLINE = "It trains only on its own samples. Keep importing this from trl, which can be installed beside it."
 _TOOLS = "Pass `tools` to the trainer, which reads the calls with the model's own chat template."
 _INSTEAD = {
     "SFTConfig SFTTrainer DPOConfig DPOTrainer KTOConfig KTOTrainer RewardConfig RewardTrainer": _OFFLINE,
-    "DistillationConfig DistillationTrainer BEMACallback": _OFFLINE,
-    "pack_dataset unpair_preference_dataset maybe_unpair_preference_dataset": _OFFLINE,
+    "GKDConfig GKDTrainer": "Use DistillationConfig and DistillationTrainer, which are GKD with lmbda=1.",
+    "BEMACallback pack_dataset unpair_preference_dataset maybe_unpair_preference_dataset": _OFFLINE,
     "AsyncGRPOConfig AsyncGRPOTrainer": "Use GRPOConfig and GRPOTrainer, which take async rewards and tools.",
     "AutoModelForCausalLMWithValueHead": "Give PPOTrainer a plain causal model: it adds the value head itself.",
     "LogCompletionsCallback WeaveCallback": "Set log_completions=True, or call trainer.generate_completions().",

@@ -181,6 +181,7 @@ class TrainerSurface:
             adapter=hasattr(run.engine.network.policy.model, "peft_config"),
             config=run.output.to_dict(),
             state=run.state,
+            teachers=[each.source for each in run.measurer.teachers.by_name.values()] if run.measurer.teachers else [],
         )
         self._write("README.md", card)
 

@@ -2,8 +2,9 @@
 
 from dataclasses import dataclass
 from types import NoneType
+from typing import Any, ClassVar
 
-from covey.config.common import COUNT, LENGTH_HELP, NOT_NEGATIVE, POSITIVE, SHARE, TrainerConfig
+from covey.config.common import COUNT, LENGTH_HELP, NOT_NEGATIVE, POSITIVE, SHARE, Dictionary, TrainerConfig
 from covey.config.fields import option
 
 LOSS_TYPES = ("dapo", "grpo", "dr_grpo", "bnpo", "luspo", "cispo", "sapo", "vespo")
@@ -90,3 +91,54 @@ class PPOConfig(TrainerConfig):
     def _conflicts(self) -> list[str]:
         stuck = self.adap_kl_ctrl and not self.beta
         return super()._conflicts() + (["adap_kl_ctrl scales kl_coef, so that cannot be 0"] if stuck else [])
+
+
+# These act on the rewards' term of the loss.
+_OF_THE_REWARDS = (
+    *("scale_rewards", "epsilon", "epsilon_high", "non_eos_penalty", "missing_eos_penalty", "dynamic_sampling"),
+    "vllm_importance_sampling_correction",
+)
+
+
+@dataclass(kw_only=True)
+class DistillationConfig(TrainerConfig):
+    """The options of DistillationTrainer."""
+
+    teacher_model_name_or_path: Dictionary = option(
+        None, "The teacher, or a dictionary of them by `teacher_id`. Used when the trainer is given none.", free=True
+    )
+    teacher_model_revision: str | None = option(None, "The teachers' branch, tag or commit.", free=True)
+    teacher_model_init_kwargs: Dictionary = option(
+        None, "For the teacher's from_pretrained, or for each one's by its id. dtype is float32 unless set.", free=True
+    )
+    beta: float = option(1.0, "The divergence: 1 is the reverse KL, 0 the forward KL, and between them a JSD.", SHARE)
+    num_generations: int = option(1, "Completions per prompt.", COUNT)
+    reward_coef: float = option(
+        0.0, "The weight of GRPO's term in the loss. At 0 rewards are only logged.", NOT_NEGATIVE
+    )
+    scale_rewards: str = option("group", "Whose spread divides the advantages.", ("group", "batch", "none"))
+
+    _misleading: ClassVar[dict[str, str]] = dict.fromkeys(
+        ("kl_coef", "init_kl_coef"), "there is no reference, and beta picks the divergence"
+    )
+
+    @property
+    def _kl_weight(self) -> float:
+        return 0.0
+
+    @property
+    def _main_metric(self) -> str:
+        return "reward" if self.reward_coef else "loss"
+
+    def _conflicts(self) -> list[str]:
+        values = {name: getattr(self, name) for name in _OF_THE_REWARDS}
+        idle = [name for name, value in values.items() if value and value != getattr(DistillationConfig, name)]
+        rules: dict[str, Any] = {
+            "sync_ref_model needs a reference, and distillation has none": self.sync_ref_model,
+            "reward_coef needs num_generations of 2 or more, as a completion is judged against its siblings": (
+                self.reward_coef and self.num_generations < 2
+            ),
+            f"{', '.join(idle)} would do nothing, as reward_coef is 0": idle and not self.reward_coef,
+            "teacher_model_init_kwargs must be a dictionary or JSON": isinstance(self.teacher_model_init_kwargs, str),
+        }
+        return [rule for rule, broken in rules.items() if broken] or super()._conflicts()

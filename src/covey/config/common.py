@@ -1,4 +1,4 @@
-"""The options that GRPO, RLOO and PPO share."""
+"""The options that all the algorithms share."""
 
 import re
 from dataclasses import dataclass
@@ -228,7 +228,7 @@ class Output(Options):
     per_device_eval_batch_size: int | None = option(None, "The most rows decoded at once in it.", COUNT, free=True)
     pass_threshold: float = option(1.0, "The reward that counts as a pass for pass@k.", free=True)
     metric_for_best_model: str | None = option(None, "Keep the checkpoint that is best by this metric.", free=True)
-    greater_is_better: bool | None = option(None, "Its direction; true unless it ends in loss.", free=True)
+    greater_is_better: bool | None = option(None, "Its direction; true but for a loss or a divergence.", free=True)
     load_best_model_at_end: bool = option(False, "End with the best checkpoint's weights.", free=True)
     push_to_hub: bool = option(False, "Upload the final model.", free=True)
     hub_strategy: str = option("end", "Whether it also uploads at each checkpoint, and what.", UPLOADS, free=True)
@@ -236,6 +236,11 @@ class Output(Options):
     hub_private_repo: bool | None = option(None, "Whether a new repository is private.", free=True)
     hub_revision: str | None = option(None, "The branch to upload to.", free=True)
     hub_token: str | None = option(None, "By default the one you are logged in with.", free=True)
+
+    @property
+    def _main_metric(self) -> str:
+        """By which checkpoints are ranked, unless another is named."""
+        return "reward"
 
 
 SECTIONS = (LengthAndBatch, Prompts, Sampling, Learning, Optimizer, ModelAndDevice, ScalingOut, Output)
@@ -246,6 +251,11 @@ class TrainerConfig(
     Output, ScalingOut, ModelAndDevice, Optimizer, Learning, Sampling, Prompts, LengthAndBatch, TrainingArgumentsSurface
 ):
     """Every section at once. Each algorithm's config adds its own options."""
+
+    @property
+    def _kl_weight(self) -> float:
+        """Of the KL from the reference. At 0 there is no reference."""
+        return self.beta
 
     def _check(self) -> None:
         self.output_dir = self.output_dir or "trainer_output"

@@ -109,6 +109,7 @@ class _Translating(type):
         if len(args) == 1 and "output_dir" in fields and not _takes_positions(cls):
             given["output_dir"] = args[0]
             args = ()
+        cls._refuse_misleading(given)  # type: ignore[attr-defined]
         options, idle = translate(given, [*fields, *own], cls.__name__)
         config = cls.__new__(cls)  # type: ignore[call-overload]
         vars(config).update(idle)  # first, since a subclass's __post_init__ may read them
@@ -135,8 +136,16 @@ def _takes_positions(cls: type) -> bool:
 class Options(metaclass=_Translating):
     """The base of every config. It checks each option's type and limits, and takes older spellings."""
 
+    _misleading: typing.ClassVar[dict[str, str]] = {}  # older spellings that would mean something else here, and why
+
     def __post_init__(self) -> None:
         self._check()
+
+    @classmethod
+    def _refuse_misleading(cls, names: Collection[str]) -> None:
+        for name, why in cls._misleading.items():
+            if name in names and name not in cls.__dataclass_fields__:
+                raise UsageError(f"{cls.__name__} takes no {name}: {why}.")
 
     def _check(self) -> None:
         """Trainers call this again, as options can be assigned to."""
@@ -167,6 +176,7 @@ class Options(metaclass=_Translating):
             raise AttributeError(f"{type(self).__name__} has no option {name!r}")
 
         def __setattr__(self, name: str, value: Any) -> None:
+            self._refuse_misleading([name])
             if name in NOT_FOLLOWED and value != getattr(self, name):
                 tell_of_idle({name: value})
             if name in ALIASES:

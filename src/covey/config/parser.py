@@ -145,10 +145,12 @@ class ArgumentParser(argparse.ArgumentParser):
     def _parse(self, words: list[str], namespace: Any = None, wants_recipe: bool = False) -> _Parsed:
         """wants_recipe: --config names a recipe even if the script has declared that flag itself."""
         self._declare()
+        self._refuse_misleading(word[2:].partition("=")[0].replace("-", "_") for word in words if word[:2] == "--")
         words = [self._respelt(word) for word in words]
         reads_recipe = self._owns_config_flag or (wants_recipe and "config" not in self._hints)
         path = self._recipe_among(words) if reads_recipe else ""
         recipe = self._read(path) if path else {}
+        self._refuse_misleading(recipe)
         _set_environment(recipe.pop("env", None) or {}, path)
         recipe, unknown_keys = self._sorted_out(recipe, self._names(), path)
 
@@ -169,6 +171,13 @@ class ArgumentParser(argparse.ArgumentParser):
         if self._owns_config_flag:
             vars(namespace).pop("config", None)
         return _Parsed(self._take_options(namespace, recipe), namespace, unknown_keys, unknown_words, path)
+
+    def _refuse_misleading(self, given: Iterable[str]) -> None:
+        """Before an older spelling gives way to the present name."""
+        spellings = set(given) - set(self._names())
+        for owner in self.dataclass_types:
+            if issubclass(owner, Options):
+                owner._refuse_misleading(spellings)
 
     def _take_options(self, namespace: argparse.Namespace, recipe: dict[str, Any]) -> dict[str, Any]:
         """Moves the dataclasses' options out of the namespace. Flags override the recipe, and that the defaults."""

@@ -7,7 +7,7 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from covey.config.algorithms import GRPOConfig, PPOConfig, RLOOConfig
+from covey.config.algorithms import DistillationConfig, GRPOConfig, PPOConfig, RLOOConfig
 from covey.config.common import COUNT, POSITIVE
 from covey.config.fields import Options, option
 from covey.errors import UsageError
@@ -48,7 +48,13 @@ _ADDED_TO_PPO = """
     top_k top_p use_vllm value_model_path vllm_enable_sleep_mode vllm_gpu_memory_utilization vllm_max_model_length
     vllm_mode vllm_model_impl router_aux_loss_coef vllm_group_port vllm_server_base_url vllm_server_host
     vllm_server_port vllm_server_timeout vllm_tensor_parallel_size"""
+_ADDED_TO_DISTILLATION = """
+    epsilon epsilon_high mask_truncated_completions num_generations num_generations_eval num_iterations
+    ref_model_mixup_alpha ref_model_sync_steps reward_coef reward_weights router_aux_loss_coef scale_rewards
+    sync_ref_model vllm_importance_sampling_clip_max vllm_importance_sampling_clip_min
+    vllm_importance_sampling_correction vllm_importance_sampling_mode"""
 _ADDED = {
+    DistillationConfig: (_ADDED_TO_ALL, _FROM_PPO, _ADDED_TO_DISTILLATION),
     GRPOConfig: (_ADDED_TO_ALL, _FROM_PPO),
     RLOOConfig: (_ADDED_TO_ALL, _FROM_PPO, _FROM_GRPO, "num_mini_batches"),
     PPOConfig: (_ADDED_TO_ALL, _FROM_GRPO, _ADDED_TO_PPO),

@@ -149,6 +149,15 @@ INLINE vec scaled_logits(vec x, int64_t left, float scale) {
   return logits;
 }
 
+INLINE float top_logit(const void *x, int64_t x_bf16, int64_t start, int64_t size, float scale) {
+  vec tops = each(-INFINITY);
+  EACH_VECTOR(size) {
+    const vec logits = scaled_logits(LOAD(x, start), left, scale);
+    tops = where(logits > tops, logits, tops);
+  }
+  return largest_of(tops);
+}
+
 // out = factor x softmax(scale x), for each row of x[rows, size]. out may be x, or null. factors: [rows], or null.
 // summary: [rows, 3], the largest of scale x, the log of the sum of exp(scale x - that), and the entropy.
 void softmax(const void *x, int64_t x_bf16, void *out, int64_t out_bf16, const float *factors, float *summary,
@@ -156,12 +165,8 @@ void softmax(const void *x, int64_t x_bf16, void *out, int64_t out_bf16, const f
 #pragma omp parallel for num_threads(threads) if (rows * size > FEW)
   for (int64_t row = 0; row < rows; row++) {
     const int64_t start = row * size;
-    vec tops = each(-INFINITY), totals = {0}, moments = {0};
-    EACH_VECTOR(size) {
-      const vec logits = scaled_logits(LOAD(x, start), left, scale);
-      tops = where(logits > tops, logits, tops);
-    }
-    const float top = largest_of(tops);
+    const float top = top_logit(x, x_bf16, start, size, scale);
+    vec totals = {0}, moments = {0};
     EACH_VECTOR(size) {
       const vec below = scaled_logits(LOAD(x, start), left, scale) - top, weights = exp_below_zero(below);
       totals += weights;
@@ -176,6 +181,66 @@ void softmax(const void *x, int64_t x_bf16, void *out, int64_t out_bf16, const f
     summary[3 * row] = top;
     summary[3 * row + 1] = logf(total);
     summary[3 * row + 2] = logf(total) - sum_of(moments) / total;
+  }
+}
+
+typedef struct {
+  const void *x;
+  int64_t x_bf16, start;
+  float scale, top, log_total;
+} distribution;
+
+INLINE vec logprobs(distribution of, int64_t i, int64_t left) {
+  return scaled_logits(load(of.x, of.x_bf16, of.start + i, left), left, of.scale) - of.top - of.log_total;
+}
+
+static distribution distribution_of(const void *x, int64_t x_bf16, int64_t start, int64_t size, float scale) {
+  distribution found = {x, x_bf16, start, scale, top_logit(x, x_bf16, start, size, scale), 0};
+  vec totals = {0};
+  EACH_VECTOR(size) totals += exp_below_zero(logprobs(found, i, left));
+  found.log_total = logf(sum_of(totals));
+  return found;
+}
+
+// s and t are the student's and the teacher's probabilities, and m is their mixture, or the other one in a plain KL.
+typedef struct {
+  vec s, t, s_log_s_over_m, t_log_t_over_m;
+} terms;
+
+INLINE terms terms_of(vec log_s, vec log_t, float beta) {
+  const vec s = exp_below_zero(log_s), t = exp_below_zero(log_t), gap = log_s - log_t;
+  vec s_over_m = gap, t_over_m = -gap;
+  if (beta > 0 && beta < 1) {
+    const vec ratio = exp_below_zero(where(gap > 0, -gap, gap));  // of the smaller to the larger
+    const vec larger_over_m = -log_of(where(gap > 0, (1 - beta) + beta * ratio, beta + (1 - beta) * ratio));
+    s_over_m = where(gap > 0, larger_over_m, larger_over_m + gap);
+    t_over_m = where(gap > 0, larger_over_m - gap, larger_over_m);
+  }
+  return (terms){s, t, where(s == 0, s, s * s_over_m), where(t == 0, t, t * t_over_m)};
+}
+
+// values[rows] = `generalised_jsd` of functional/_divergence.py, for the student's logits x and the teacher's y.
+// out = factor x its gradient with respect to x. out may be x, or null.
+void divergence(const void *x, int64_t x_bf16, const void *y, int64_t y_bf16, void *out, int64_t out_bf16,
+                const float *factors, float *values, int64_t rows, int64_t size, int64_t x_stride, int64_t y_stride,
+                int64_t out_stride, int64_t threads, float x_scale, float y_scale, float beta) {
+#pragma omp parallel for num_threads(threads) if (rows * size > FEW)
+  for (int64_t row = 0; row < rows; row++) {
+    const distribution student = distribution_of(x, x_bf16, row * x_stride, size, x_scale);
+    const distribution teacher = distribution_of(y, y_bf16, row * y_stride, size, y_scale);
+    vec of_student = {0}, of_teacher = {0};
+    EACH_VECTOR(size) {
+      const terms each_token = terms_of(logprobs(student, i, left), logprobs(teacher, i, left), beta);
+      of_student += each_token.s_log_s_over_m;
+      of_teacher += each_token.t_log_t_over_m;
+    }
+    const float from_student = sum_of(of_student), from_teacher = sum_of(of_teacher);
+    values[row] = beta == 0 ? from_teacher : beta == 1 ? from_student : beta * from_teacher + (1 - beta) * from_student;
+    const float factor = factors[row] * x_scale * (beta == 1 ? 1 : 1 - beta);
+    if (out) EACH_VECTOR(size) {
+      const terms at = terms_of(logprobs(student, i, left), logprobs(teacher, i, left), beta);
+      STORE(out, row * out_stride, factor * (beta == 0 ? at.s - at.t : at.s_log_s_over_m - at.s * from_student));
+    }
   }
 }
 

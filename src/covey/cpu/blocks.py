@@ -99,6 +99,16 @@ def softmax(x: Tensor, out: Tensor | None, scale: float = 1.0, factors: Tensor |
     return Distribution(*summary.T.contiguous())
 
 
+def divergence(
+    x: Tensor, y: Tensor, out: Tensor | None, factors: Tensor, x_scale: float, y_scale: float, beta: float
+) -> Tensor:
+    """A `TileDivergence` of functional/_divergence.py, for the student's logits x_scale x and the teacher's."""
+    values = x.new_empty(len(x), dtype=torch.float32)
+    sizes = *x.shape, x.stride(0), y.stride(0), 0 if out is None else out.stride(0), torch.get_num_threads()
+    _kernels().divergence(*_typed(x, y, out), factors.float().contiguous(), values, *sizes, x_scale, y_scale, beta)
+    return values
+
+
 def _try_softmax() -> None:
     numbers = 3 * torch.randn(3, 50, generator=torch.Generator().manual_seed(0), dtype=torch.float32, device="cpu")
     factors = numbers[:, 0]

@@ -57,6 +57,14 @@ INLINE void store_some(float *to, int64_t left, vec x) {
   else memcpy(to, &(vec[]){x}, 4 * left);
 }
 
+// The log of a normal number above 0, to fp32 rounding: it is 2^n f, with f near 1, and log f is a series.
+INLINE vec log_of(vec x) {
+  const integers n = ((integers)x - 0x3f3504f3) >> 23;  // the bits of the root of a half
+  const vec f = (vec)((integers)x - n * (1 << 23)), z = (f - 1) / (f + 1), square = z * z;
+  const vec series = 1 + square * (1.0f / 3 + square * (1.0f / 5 + square * (1.0f / 7 + square * (1.0f / 9))));
+  return __builtin_convertvector(n, vec) * 0.693147181f + 2 * z * series;
+}
+
 // e^x for x <= 0, to fp32 rounding: 2^n times the series of what is left.
 // Below e^-80 it is 0, as tiny numbers are slow.
 INLINE vec exp_below_zero(vec x) {

@@ -7,7 +7,7 @@ import tempfile
 import weakref
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
 from itertools import islice
 from pathlib import Path
@@ -30,6 +30,7 @@ class Rows:
     """A dataset that can be read again and again. Iterating and indexing both give (where, row)."""
 
     name: str
+    choices: Mapping[str, list[Any]] | None = field(default=None, kw_only=True)  # all that some columns may hold
     size: int | None  # None for a stream, which cannot be indexed
     prompt_column: str
     read: Callable[[], Iterator[Located]]
@@ -64,6 +65,9 @@ class Rows:
         )  # a stream may reuse its own
         if self.features is not None and isinstance(row.get("prompt"), list):
             row["prompt"] = with_fillers_marked(row["prompt"], self.features.get(self.prompt_column))
+        for column, allowed in (self.choices or {}).items():
+            if (found := row.get(column)) not in allowed:
+                raise UsageError(f"{where} has {found!r:.60} in its {column!r} column, which must be one of {allowed}.")
         return where, dict.fromkeys(self.columns) | row
 
 

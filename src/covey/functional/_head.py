@@ -4,7 +4,7 @@ import functools
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -20,6 +20,16 @@ _ALIGNMENT = 64  # of a row of logits on CUDA. cuBLAS has its fast kernels only 
 
 TileLoss = Callable[[slice, Tensor, Tensor], Tensor]
 """(which tokens, their log-probs, their entropy) to their share of the loss."""
+Compute = Callable[["Sweep"], tuple[Tensor, ...]]
+
+
+class AnyHead(Protocol):
+    """A `Head`, or what stands in for one where the model has made the logits."""
+
+    @property
+    def transform(self) -> LogitTransform: ...
+
+    def logprobs(self, hidden: Tensor, tokens: Tensor, entropy: bool = False) -> tuple[Tensor, Tensor]: ...
 
 
 @dataclass(frozen=True)
@@ -40,59 +50,112 @@ class Head:
 
         Each tile's gradient is taken while its logits are live, which saves the product that would recompute them.
         """
-        return _Loss.apply(hidden, self.weight, self.bias, self, tokens, entropy, of_tile)
+
+        def compute(sweep: Sweep) -> tuple[Tensor, Tensor]:
+            total = hidden.new_zeros((), dtype=sweep.exact)
+            logprobs = hidden.new_empty(len(tokens), dtype=sweep.exact)
+            for tile, raw in sweep.tiles():
+                loss, logprobs[tile], upstream = sweep.loss_of(tile, raw, of_tile, entropy)
+                sweep.backward(tile, raw, upstream, entropy)
+                total += loss
+            return total, logprobs
+
+        return with_gradient_at_once(compute, self, hidden, tokens)
 
 
-class _Sweep:
-    """One pass over the tiles, which collects the gradients of hidden, weight and bias where `wanted` says so."""
+class Sweep:
+    """One pass over the tiles, which collects the gradients of hidden, weight and bias where `wanted` says so.
+
+    With a head that is no `Head`, `hidden` holds the raw logits, and a tile is a copy of some.
+    """
 
     def __init__(
-        self, head: Head, hidden: Tensor, tokens: Tensor, dtype: torch.dtype, wanted: tuple[bool, ...] = ()
+        self,
+        head: AnyHead,
+        hidden: Tensor,
+        tokens: Tensor,
+        dtype: torch.dtype | None = None,
+        wanted: tuple[bool, ...] = (False, False, False),
     ) -> None:
-        self.head = head
+        weight, self.bias = _weights_of(head)
+        self.dtype = dtype or (hidden.dtype if weight is None else _compute_type(hidden, weight))
+        self.exact = torch.promote_types(self.dtype, torch.float32)
+        self.transform = head.transform
+        self.most_tokens = head.tile_tokens if isinstance(head, Head) else None
         self.tokens = tokens
-        self.hidden = hidden.to(dtype)
-        self.weight = head.weight.to(dtype)
-        self.maths = tile_maths(hidden.device, dtype)
-        self.exact = torch.promote_types(dtype, torch.float32)
-        shapes = (hidden.shape, self.weight.shape, self.weight.shape[:1])
+        self.hidden = hidden.to(self.dtype)
+        self.weight = None if weight is None else weight.to(self.dtype)
+        self.vocabulary = hidden.shape[1] if weight is None else len(weight)
+        self.learns = any(wanted)
+        shapes = (hidden.shape, (self.vocabulary, hidden.shape[1]), (self.vocabulary,))
         self.grads = [
             hidden.new_zeros(shape, dtype=self.exact) if want else None
             for shape, want in zip(shapes, wanted, strict=False)
         ]
 
-    def tiles(self) -> Iterator[tuple[slice, Tensor]]:
+    @property
+    def maths(self) -> Any:
+        return tile_maths(self.hidden.device, self.dtype)
+
+    def tile_tokens(self, logits_per_token: int) -> int:
+        """The tiles are of one size, or nearly."""
+        count = max(len(self.hidden), 1)
+        most = self.most_tokens or max(1, _TILE_ELEMENTS.get(self.hidden.device.type, 28 << 20) // logits_per_token)
+        return math.ceil(count / math.ceil(count / most))
+
+    def tiles(self, size: int | None = None) -> Iterator[tuple[slice, Tensor]]:
         count = len(self.hidden)
-        vocabulary = len(self.weight)
-        if not count:
-            return
-        most = self.head.tile_tokens or max(1, _TILE_ELEMENTS.get(self.hidden.device.type, 28 << 20) // vocabulary)
-        size = math.ceil(count / math.ceil(count / most))
-        padding = -vocabulary % _ALIGNMENT if self.hidden.is_cuda else 0
-        buffer = self.hidden.new_empty(size, vocabulary + padding)[:, :vocabulary]
+        size = size or self.tile_tokens(self.vocabulary)
+        padding = -self.vocabulary % _ALIGNMENT if self.hidden.is_cuda else 0
+        buffer = self.hidden.new_empty(size, self.vocabulary + padding)[:, : self.vocabulary]
         for start in range(0, count, size):
             tile = slice(start, min(start + size, count))
-            raw = multiply(self.hidden[tile], self.weight.T, buffer[: tile.stop - start])
-            yield tile, raw if self.head.bias is None else raw.add_(self.head.bias)
+            raw = buffer[: tile.stop - start]
+            if self.weight is None:
+                raw.copy_(self.hidden[tile])
+            else:
+                multiply(self.hidden[tile], self.weight.T, raw)
+            yield tile, raw if self.bias is None else raw.add_(self.bias)
 
     def forward(self, tile: slice, raw: Tensor, entropy: bool) -> Tensor:
-        return torch.stack(self.maths.forward(raw, self.tokens[tile], self.head.transform, entropy))
+        return torch.stack(self.maths.forward(raw, self.tokens[tile], self.transform, entropy))
+
+    def loss_of(self, tile: slice, raw: Tensor, of_tile: TileLoss, entropy: bool) -> tuple[Tensor, Tensor, Tensor]:
+        """The tile's loss, its log-probs, and the loss's gradient with respect to those and to the entropy."""
+        values = self.forward(tile, raw, entropy)
+        with torch.enable_grad():
+            loss = of_tile(tile, *values.requires_grad_().unbind())
+        return loss.detach(), values[0].detach(), torch.autograd.grad(loss, values)[0]
 
     def backward(self, tile: slice, raw: Tensor, upstream: Tensor, entropy: bool) -> None:
+        upstream, unit = self.at_unit_size(upstream)
+        self.maths.backward(raw, self.tokens[tile], self.transform, upstream[0], upstream[1] if entropy else None)
+        self.collect(tile, raw, unit)
+
+    def at_unit_size(self, upstream: Tensor) -> tuple[Tensor, Tensor | None]:
+        """And what it was divided by. fp16 would flush a small gradient to zero."""
+        if self.dtype != torch.float16:
+            return upstream, None
+        unit = upstream.abs().max().clamp(min=1e-30)
+        return upstream / unit, unit
+
+    def collect(self, tile: slice, d_raw: Tensor, unit: Tensor | None) -> None:
         d_hidden, d_weight, d_bias = self.grads
-        unit = None
-        if raw.dtype == torch.float16:  # it would flush a small gradient to zero, so that travels at unit size
-            unit = upstream.abs().max().clamp(min=1e-30)
-            upstream = upstream / unit
-        self.maths.backward(raw, self.tokens[tile], self.head.transform, upstream[0], upstream[1] if entropy else None)
-        if d_hidden is not None and raw.dtype == self.exact:
-            multiply(raw, self.weight, d_hidden[tile])
-        elif d_hidden is not None:
-            _add_product(d_hidden[tile], raw, self.weight, unit)
+        if d_hidden is not None:
+            if self.weight is None:
+                _add(d_hidden[tile], d_raw, unit)
+            elif self.dtype == self.exact:
+                multiply(d_raw, self.weight, d_hidden[tile])
+            else:
+                _add_product(d_hidden[tile], d_raw, self.weight, unit)
         if d_weight is not None:
-            _add_product(d_weight, raw.T, self.hidden[tile], unit)
+            _add_product(d_weight, d_raw.T, self.hidden[tile], unit)
         if d_bias is not None:
-            _add(d_bias, raw.sum(0, dtype=self.exact), unit)
+            _add(d_bias, d_raw.sum(0, dtype=self.exact), unit)
+
+
+def _weights_of(head: AnyHead) -> tuple[Tensor | None, Tensor | None]:
+    return (head.weight, head.bias) if isinstance(head, Head) else (None, None)
 
 
 def _add(total: Tensor, part: Tensor, unit: Tensor | None) -> Tensor:
@@ -143,7 +206,7 @@ class _Logprobs(torch.autograd.Function):
         ctx.entropy = entropy
         ctx.dtype = _compute_type(hidden, weight)
         ctx.save_for_backward(hidden, tokens, weight)
-        sweep = _Sweep(head, hidden, tokens, ctx.dtype)
+        sweep = Sweep(head, hidden, tokens, ctx.dtype)
         out = hidden.new_empty(2, len(tokens), dtype=sweep.exact)
         for tile, raw in sweep.tiles():
             out[:, tile] = sweep.forward(tile, raw, entropy)
@@ -153,38 +216,30 @@ class _Logprobs(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
         hidden, tokens, _ = ctx.saved_tensors
-        sweep = _Sweep(ctx.head, hidden, tokens, ctx.dtype, ctx.needs_input_grad)
+        sweep = Sweep(ctx.head, hidden, tokens, ctx.dtype, ctx.needs_input_grad)
         both = torch.stack(upstream)
         for tile, raw in sweep.tiles():
             sweep.backward(tile, raw, both[:, tile], ctx.entropy)
         return *sweep.grads, None, None, None
 
 
+def with_gradient_at_once(compute: Compute, head: AnyHead, hidden: Tensor, tokens: Tensor) -> Any:
+    """What `compute` makes of a sweep: a loss, whose gradient it collects as it goes, and then tensors with none."""
+    if not torch.is_grad_enabled():
+        return compute(Sweep(head, hidden, tokens))
+    return _Loss.apply(hidden, *_weights_of(head), head, tokens, compute)
+
+
 class _Loss(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any,
-        hidden: Tensor,
-        weight: Tensor,
-        bias: Tensor | None,
-        head: Head,
-        tokens: Tensor,
-        entropy: bool,
-        of_tile: TileLoss,
-    ) -> tuple[Tensor, Tensor]:
-        sweep = _Sweep(head, hidden, tokens, _compute_type(hidden, weight), ctx.needs_input_grad)
-        total = hidden.new_zeros((), dtype=sweep.exact)
-        logprobs = hidden.new_empty(len(tokens), dtype=sweep.exact)
-        for tile, raw in sweep.tiles():
-            with torch.enable_grad():
-                values = sweep.forward(tile, raw, entropy).requires_grad_()
-                loss = of_tile(tile, values[0], values[1])
-            sweep.backward(tile, raw, torch.autograd.grad(loss, values)[0], entropy)
-            total += loss.detach()
-            logprobs[tile] = values[0].detach()
+        ctx: Any, hidden: Tensor, weight: Any, bias: Any, head: AnyHead, tokens: Tensor, compute: Compute
+    ) -> tuple[Tensor, ...]:
+        sweep = Sweep(head, hidden, tokens, wanted=ctx.needs_input_grad[:3])
+        loss, *others = compute(sweep)
         ctx.grads = sweep.grads
-        ctx.mark_non_differentiable(logprobs)
-        return total, logprobs
+        ctx.mark_non_differentiable(*others)
+        return loss, *others
 
     @staticmethod
     @once_differentiable
@@ -193,7 +248,7 @@ class _Loss(torch.autograd.Function):
             raise RuntimeError("The chunked loss can be differentiated once; compute it again for another backward.")
         grads = ctx.grads  # handed over, so that autograd need not copy the head's gradient
         ctx.grads = None
-        return *(None if grad is None else grad.mul_(upstream) for grad in grads), None, None, None, None
+        return *(None if grad is None else grad.mul_(upstream) for grad in grads), None, None, None
 
 
 def masked_in(hidden: Tensor, weight: Tensor, tokens: Tensor, mask: Tensor | None) -> Tensor:

@@ -1,17 +1,12 @@
 """The chunked loss: an objective run over a tiled head. The trainers and `chunked_grpo_loss` share `head_loss`."""
 
-from typing import Protocol
-
 import torch
 from torch import Tensor
 
-from covey.functional._head import Head, TileLoss, masked_in
+from covey.functional._distillation import Distilled, Outputs, distil
+from covey.functional._head import AnyHead, Head, TileLoss, masked_in
 from covey.functional._objective import Objective, Targets
 from covey.functional._tile import LogitTransform
-
-
-class AnyHead(Protocol):
-    def logprobs(self, hidden: Tensor, tokens: Tensor, entropy: bool = False) -> tuple[Tensor, Tensor]: ...
 
 
 def head_loss(
@@ -22,6 +17,19 @@ def head_loss(
         return head.loss(hidden, tokens, _tile_loss(objective, targets), objective.needs_entropy)
     logprobs, entropies = head.logprobs(hidden, tokens, objective.needs_entropy)
     return objective.policy_loss(logprobs, entropies, targets), logprobs.detach()
+
+
+def taught_loss(
+    student: Outputs, teacher: Outputs, tokens: Tensor, targets: Targets, objective: Objective
+) -> Distilled:
+    """As `head_loss`, for an objective with a divergence."""
+    assert objective.divergence_beta is not None
+    shares_tiles = objective.policy_coef and objective.is_per_token and not objective.needs_entropy
+    of_tile = _tile_loss(objective, targets) if shares_tiles else None
+    found = distil(student, teacher, objective.divergence_beta, targets.weight, tokens, of_tile)
+    if objective.policy_coef and not shares_tiles:
+        return found._replace(loss=found.loss + head_loss(*student, tokens, targets, objective)[0])
+    return found
 
 
 def _tile_loss(objective: Objective, targets: Targets) -> TileLoss:

@@ -72,6 +72,8 @@ class Objective:
     vf_coef: float = 0.0
     cliprange_value: float = 0.2
     custom_term: Callable[..., Tensor] | None = None
+    divergence_beta: float | None = None  # which divergence from a teacher is added to each token's loss, if any is
+    policy_coef: float = 1.0  # the weight of `policy_loss` beside that
 
     def __post_init__(self) -> None:
         if self.loss_type not in LOSS_TYPES:
@@ -101,7 +103,7 @@ class Objective:
     @property
     def needs_only_advantage(self) -> bool:
         """Whether a row with no advantage has no gradient."""
-        return not (self.beta or self.needs_entropy or self.vf_coef)
+        return not (self.beta or self.needs_entropy or self.vf_coef) and self.divergence_beta is None
 
     @property
     def adds_up(self) -> bool:
@@ -155,7 +157,7 @@ class Objective:
         total = (loss * targets.weight).sum()
         if targets.entropy_weight is not None:
             total = total - self.entropy_coef * (entropy * targets.entropy_weight).sum()
-        return total
+        return self.policy_coef * total
 
     def value_loss(self, values: Tensor, targets: Targets) -> tuple[Tensor, Tensor]:
         """PPO's clipped value loss, before `vf_coef`, and how many tokens it clipped."""

@@ -34,24 +34,28 @@ class LogitTransform:
             return (logits * (self.scale / self.softcap)).tanh() * (self.softcap / self.temperature)
         return logits if self.slope == 1 else logits * self.slope
 
+    def through_cap(self, grad: Tensor, logits: Tensor) -> Tensor:
+        """Multiplies in place by the share of `slope` that the cap leaves, where it has given these logits."""
+        return grad if self.softcap is None else grad.mul_(1 - (logits * (self.temperature / self.softcap)).square())
+
 
 def entropy_of(logprobs: Tensor) -> Tensor:
     """[..., V] to [...]. A token that cannot occur adds nothing."""
     return -(logprobs.exp() * logprobs.clamp(min=-1e4)).sum(-1)
 
 
+def row_blocks(raw: Tensor) -> list[slice]:
+    rows = max(torch.get_num_threads(), (_CPU_BLOCK if raw.is_cpu else _GPU_BLOCK) // raw.shape[1])
+    return [slice(start, start + rows) for start in range(0, len(raw), rows)]
+
+
 class TorchTile:
     """The reference."""
-
-    @staticmethod
-    def _blocks(raw: Tensor) -> list[slice]:
-        rows = max(torch.get_num_threads(), (_CPU_BLOCK if raw.is_cpu else _GPU_BLOCK) // raw.shape[1])
-        return [slice(start, start + rows) for start in range(0, len(raw), rows)]
 
     def forward(self, raw: Tensor, tokens: Tensor, transform: LogitTransform, entropy: bool) -> tuple[Tensor, Tensor]:
         """Each token's log-prob, and the entropy (zeros unless asked for)."""
         out = raw.new_zeros(2, len(raw), dtype=torch.promote_types(raw.dtype, torch.float32))
-        for block in self._blocks(raw):
+        for block in row_blocks(raw):
             logprobs = transform(raw[block]).log_softmax(-1)
             out[0, block] = logprobs.gather(1, tokens[block, None])[:, 0]
             if entropy:
@@ -63,7 +67,7 @@ class TorchTile:
     ) -> None:
         """Overwrites `raw` with the gradient with respect to it."""
         slope = transform.slope
-        for block in self._blocks(raw):
+        for block in row_blocks(raw):
             logits = transform(raw[block])
             d_chosen = d_logprobs[block, None] * slope
             if d_entropy is None:
@@ -73,9 +77,7 @@ class TorchTile:
                 surprise = logprobs.clamp(min=-1e4) + entropy_of(logprobs)[:, None]
                 grad = -logprobs.exp() * (d_chosen + d_entropy[block, None] * slope * surprise)
             grad.scatter_add_(1, tokens[block, None], d_chosen.to(grad.dtype))
-            if transform.softcap is not None:
-                grad *= 1 - (logits * (transform.temperature / transform.softcap)).square()
-            raw[block] = grad
+            raw[block] = transform.through_cap(grad, logits)
 
 
 class CpuTile(TorchTile):

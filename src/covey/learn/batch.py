@@ -25,6 +25,7 @@ class Batch:
     mask: Tensor  # the tokens that enter the loss
     routed: Mapping[int, list[Reading]] | None = None  # by row, what a balance loss counts. It is then fed in full
     failed: frozenset[int] = frozenset()  # rows that only hold their place: they are in no mask, minibatch or count
+    teachers: Sequence[str] = ()  # the name of each row's, if the run has any
 
     @classmethod
     def of(cls, groups: Sequence[Group], mask_truncated: bool) -> "Batch":
@@ -42,6 +43,9 @@ class Batch:
     @property
     def survivors(self) -> list[int]:
         return [row for row in range(len(self.rows)) if row not in self.failed]
+
+    def teacher_of(self, row: int) -> str | None:
+        return self.teachers[row] if self.teachers else None
 
     @property
     def longest_prompt(self) -> int:

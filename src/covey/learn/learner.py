@@ -12,13 +12,15 @@ import torch
 from torch import Tensor
 
 from covey.functional._balance import balance_loss
-from covey.functional._loss import head_loss
+from covey.functional._distillation import Outputs
+from covey.functional._loss import head_loss, taught_loss
 from covey.functional._objective import Objective, Targets
 from covey.learn.balance import Balance, StepRouting
 from covey.learn.batch import Batch, Experience
 from covey.learn.measurer import GAP, Measurer
 from covey.learn.microbatches import Microbatch
 from covey.learn.passes import Passes
+from covey.learn.teachers import Teachers
 from covey.models.forest import Reading
 from covey.models.network import IDLE
 from covey.models.overrides import overridden
@@ -78,7 +80,12 @@ class Learner:
             sums = self._accumulate(minibatch, minibatch.rows)
         self.before_optimizer_step()
         norm = self.engine.step()
-        return _metrics(sums, step_tokens=int(batch.mask[minibatch.rows].sum())) | {"grad_norm": norm}
+        metrics = _metrics(sums, step_tokens=int(batch.mask[minibatch.rows].sum())) | {"grad_norm": norm}
+        return self.teachers.averaged(metrics) if self.teachers else metrics
+
+    @property
+    def teachers(self) -> Teachers | None:
+        return self.measurer.teachers
 
     @property
     def can_begin_early(self) -> bool:
@@ -122,18 +129,20 @@ class Learner:
         place_of_row[minibatch.rows] = torch.arange(len(minibatch.rows))
         routing = self._routing(batch, minibatch.rows)
 
-        def policy_loss(part: Microbatch | None, sums: dict[str, Tensor]) -> Tensor:
+        def policy_loss(part: Microbatch | None, taught: Outputs | None, sums: dict[str, Tensor]) -> Tensor:
             if part is None or not len(part.selection.ids):
                 return self._idle_loss(part.readings if part else IDLE, with_values=targets.returns is not None)
             rows, columns, _ = part.selection
             own_targets = targets.map(lambda x: x[place_of_row[rows], columns].to(self.engine.world.device))
-            return self._loss(part, own_targets, None if sampled is None else sampled[rows, columns], sums)
+            return self._loss(part, taught, own_targets, None if sampled is None else sampled[rows, columns], sums)
 
-        def loss_of(part: Microbatch | None, load: Tensor | None, sums: dict[str, Tensor]) -> Tensor:
+        def loss_of(
+            part: Microbatch | None, taught: Outputs | None, load: Tensor | None, sums: dict[str, Tensor]
+        ) -> Tensor:
             if part is None or routing is None:
-                loss = policy_loss(part, sums)
+                loss = policy_loss(part, taught, sums)
             else:
-                loss, usage = routing.during(part, lambda: policy_loss(part, sums))
+                loss, usage = routing.during(part, lambda: policy_loss(part, taught, sums))
                 aux_loss = balance_loss(usage.load if load is None else load.to(usage.load), usage.probability)
                 sums["aux_loss"] = aux_loss.detach()
                 loss = loss + self.balance.coefficient * aux_loss
@@ -143,7 +152,9 @@ class Learner:
 
         def accumulate(part: Microbatch | None, load: Tensor | None, is_last: bool) -> Sums:
             sums: dict[str, Tensor] = {}
-            self.engine.backward(self.engine.forward(functools.partial(loss_of, part, load, sums)), is_last)
+            # First, so that a teacher's working memory never lies beside the student's activations.
+            taught = self.teachers.outputs_for(part) if self.teachers else None
+            self.engine.backward(self.engine.forward(functools.partial(loss_of, part, taught, load, sums)), is_last)
             return {name: float(value) for name, value in sums.items()}
 
         def work(parts: list[Microbatch | None]) -> list[Sums]:
@@ -172,10 +183,11 @@ class Learner:
             work,
             in_lockstep=self.engine.in_lockstep,
             around=self.engine.accumulating,
+            beside=self.teachers.backbones if self.teachers else (),
         )
 
     def losses_at_rest(self, experience: Experience) -> dict[str, float]:
-        """Those of a whole rollout under the weights that sampled it. Only a balance loss takes a pass."""
+        """Those of a whole rollout under the weights that sampled it. Only a balance loss or a teacher takes a pass."""
         measured = experience.measured
         mask = experience.batch.mask
         assert measured.old is not None
@@ -189,10 +201,15 @@ class Learner:
         if targets.values is not None:
             loss = loss + self.objective.vf_coef * self.objective.value_loss(targets.values, targets)[0]
         losses = {"loss": float(loss.detach())}
+        if self.teachers:
+            assert self.objective.divergence_beta is not None
+            network = self.engine.network
+            losses |= self.teachers.measure(network, self.passes, experience.batch, self.objective.divergence_beta)
+            losses["loss"] += losses["divergence"]
         if routing := self._routing(experience.batch, rows):
             losses["aux_loss"] = float(balance_loss(*routing.whole()))
             losses["loss"] += self.balance.coefficient * losses["aux_loss"]
-            self.passes.take_token_counts()  # they belong to no step
+        self.passes.take_token_counts()  # they belong to no step
         return losses
 
     def _to_compute(self, experience: Experience, routing: StepRouting | None) -> tuple[Batch, list[bool]]:
@@ -233,13 +250,26 @@ class Learner:
             **{name: x[rows] for name, x in optional.items() if x is not None},
         )
 
-    def _loss(self, part: Microbatch, targets: Targets, sampled: Tensor | None, sums: dict[str, Tensor]) -> Tensor:
+    def _loss(
+        self,
+        part: Microbatch,
+        taught: Outputs | None,
+        targets: Targets,
+        sampled: Tensor | None,
+        sums: dict[str, Tensor],
+    ) -> Tensor:
         """One micro-batch's share of the step's objective. It adds what the metrics need to `sums`."""
         network = self.engine.network
         objective = self.objective
         features, values = network.read(part.readings, values=targets.returns is not None)
         ids = part.selection.ids.to(features.device)
-        loss, logprobs = head_loss(network.head(), features, ids, targets, objective)
+        if taught is None:
+            loss, logprobs = head_loss(network.head(), features, ids, targets, objective)
+        else:
+            loss, divergences, logprobs = taught_loss(
+                Outputs(network.head(), features), taught, ids, targets, objective
+            )
+            sums.update(Teachers.sums(part, divergences))
         sums.update(objective.sums(logprobs, targets), tokens=torch.tensor(len(ids)), policy_loss=loss.detach())
         if sampled is not None:
             gap = (logprobs - sampled.to(logprobs.device)).abs()

@@ -15,6 +15,7 @@ from covey.learn.batch import Batch, Measurements
 from covey.learn.correction import Correction
 from covey.learn.microbatches import Microbatch, Selection
 from covey.learn.passes import Passes
+from covey.learn.teachers import Teachers
 from covey.models.network import IDLE, Network
 from covey.models.overrides import overridden
 from covey.parallel.engine import Engine
@@ -58,6 +59,7 @@ class Measurer:
     reference: Network | None
     generator: GeneratorTrust
     mask_truncated: bool
+    teachers: Teachers | None = None  # it says whose each row is. The learner runs them
     said: set[str] = field(default_factory=set, compare=False)  # the warnings so far
 
     @property
@@ -71,7 +73,7 @@ class Measurer:
         is_stale: earlier weights sampled it. The old log-probs are then the generator's, so that the ratio in the
             objective corrects for those weights and for the generator's arithmetic at once.
         """
-        batch = Batch.of(groups, self.mask_truncated)
+        batch = self._batch_of(groups)
         traces = traces_of(groups)
         old = sampled = batch.per_token([trace.logprobs for trace in traces])
         entropy = batch.per_token([trace.entropy for trace in traces])
@@ -102,9 +104,15 @@ class Measurer:
         measured = Measurements(entropy, sampled, old if needs_old or is_stale else None, ref, values, correction)
         return Measured(batch, measured, metrics)
 
+    def _batch_of(self, groups: Sequence[Group]) -> Batch:
+        batch = Batch.of(groups, self.mask_truncated)
+        if self.teachers is None:
+            return batch
+        return replace(batch, teachers=[self.teachers.name_for(group.prompt) for group in groups for _ in group.traces])
+
     def joined(self, groups: Sequence[Group], parts: Sequence[tuple[list[int], Measured]]) -> Measured:
         """From measurements of some of the groups at a time, each with their places."""
-        batch = Batch.of(groups, self.mask_truncated)
+        batch = self._batch_of(groups)
         by_rows = [(batch.rows_of(places), part.measurements) for places, part in parts]
         metrics: dict[str, float] = {}
         for _, part in parts:

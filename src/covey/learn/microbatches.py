@@ -31,6 +31,7 @@ class Microbatch:
     selection: Selection
     tokens: int  # that go through the model
     routed: list[Reading]  # the same sequences, with the positions that a balance loss counts. Empty without one
+    teacher: str | None = None  # of all its rows
 
     @classmethod
     def of(cls, batch: Batch, rows: Sequence[int], shares_prefixes: bool) -> "Microbatch":
@@ -49,7 +50,8 @@ class Microbatch:
         sequences = [reading.ids for reading in readings]
         tokens = distinct_tokens(sequences) if shares_prefixes else len(sequences) * max(map(len, sequences))
         routed = [reading for row in rows for reading in batch.routed[row]] if batch.routed else []
-        return cls(readings, Selection(*torch.tensor(selected, dtype=torch.long).view(-1, 3).T), tokens, routed)
+        selection = Selection(*torch.tensor(selected, dtype=torch.long).view(-1, 3).T)
+        return cls(readings, selection, tokens, routed, batch.teacher_of(rows[0]))
 
 
 def distinct_tokens(sequences: Iterable[Ids]) -> int:
@@ -79,7 +81,17 @@ def siblings_in(batch: Batch, rows: Sequence[int]) -> list[list[int]]:
 def cut(
     batch: Batch, groups: Sequence[Sequence[int]], budget: int, most_rows: int | None, shares_prefixes: bool
 ) -> list[list[int]]:
-    """The rows of each pass. A single row always fits.
+    """The rows of each pass, which have one teacher at most. A single row always fits."""
+    by_teacher: dict[str | None, list[Sequence[int]]] = {}
+    for group in groups:
+        by_teacher.setdefault(batch.teacher_of(group[0]), []).append(group)
+    return [part for own in by_teacher.values() for part in _cut(batch, own, budget, most_rows, shares_prefixes)]
+
+
+def _cut(
+    batch: Batch, groups: Sequence[Sequence[int]], budget: int, most_rows: int | None, shares_prefixes: bool
+) -> list[list[int]]:
+    """Groups that may share a pass.
 
     Where prefixes are shared, rows are sorted so that those with a common start are neighbours. A group stays whole if
     it fits, and is otherwise split evenly. Padded rows are sorted by length, for the least padding.

@@ -11,7 +11,7 @@ from covey.learn.batch import Batch
 from covey.learn.microbatches import Microbatch, cut, distinct_tokens, sequences_of, siblings_in
 from covey.memory import Budget
 from covey.models.forest import shared_length
-from covey.models.network import Capability, Network
+from covey.models.network import Backbone, Capability, Network
 from covey.parallel.world import World
 
 Result = TypeVar("Result")
@@ -60,15 +60,18 @@ class Passes:
         in_lockstep: bool,
         most_rows: int | None = None,
         around: Callable[[], AbstractContextManager[None]] = nullcontext,
+        beside: Sequence[Backbone] = (),
     ) -> list[Result]:
         """All processes' results of `work(their micro-batches)`, which must start afresh if it is called again.
 
         needed: for each row of the batch, whether it must be computed at all.
         in_lockstep: every process must run as many passes as the others. None then stands for an idle one.
         around: spans all this process's calls of `work`.
+        beside: other models that will read the same micro-batches.
         """
-        shares_prefixes = all(backbone.has(Capability.SHARED_PREFIXES) for backbone in network.backbones)
-        if any(backbone.rows_alone for backbone in network.backbones):
+        backbones = [*network.backbones, *beside]
+        shares_prefixes = all(backbone.has(Capability.SHARED_PREFIXES) for backbone in backbones)
+        if any(backbone.rows_alone for backbone in backbones):
             most_rows = 1
         groups = siblings_in(batch, [row for row in rows if needed[row]])
         count_tokens = distinct_tokens if shares_prefixes else lambda sequences: sum(map(len, sequences))

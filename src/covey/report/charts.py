@@ -13,6 +13,11 @@ X_TITLES = {"step": "Step", "time": "Wall time (s)"}
 # Title, how to read it, and each metric's label. A pattern's label is what its star matched.
 LAYOUT: list[tuple[str, str, dict[str, str]]] = [
     ("Reward", "This, not the loss, shows learning.", {"reward": "training", "eval_reward": "held-out"}),
+    (
+        "Divergence",
+        "Nats per token from the teacher. It should fall.",
+        {"divergence": "training", "eval_divergence": "held-out", "teacher/*/jsd": "from {}"},
+    ),
     ("Reward per function", "Before weights.", {"rewards/*/mean": "{}", "eval_rewards/*/mean": "{} (held-out)"}),
     ("Held-out pass@k", "Prompts solved in k tries.", {"eval_pass@*": "pass@{}"}),
     ("Reward spread", "Standard deviation of the reward.", {"reward_std": "reward_std"}),
@@ -40,6 +45,10 @@ LAYOUT: list[tuple[str, str, dict[str, str]]] = [
     ("Throughput", "Tokens per second.", {"tokens_per_second": "tokens_per_second"}),
     ("Learning rate", "As scheduled.", {"learning_rate": "learning_rate"}),
 ]
+_WITH_A_TEACHER = {
+    "Reward": "It is trained on if reward_coef is above 0.",
+    "Loss": "The divergence, and any other term.",
+}
 
 
 @dataclass(frozen=True)
@@ -66,6 +75,8 @@ def run_charts(curves: Curves, x: Axis) -> list[Chart]:
             for name in curves.names:
                 if fnmatchcase(name, pattern) and (curve := _with_interval(curves, name, x)):
                     series.append(Series(label.format(name[len(prefix) :].removesuffix(suffix)), curve, len(series)))
+        if title in _WITH_A_TEACHER and "divergence" in curves.names:
+            note = _WITH_A_TEACHER[title]
         if series:
             charts.append(Chart(title, note, series))
     return charts

@@ -7,7 +7,7 @@ from covey.console import log
 from covey.errors import UsageError
 from covey.keeping import keep_unless_marked
 from covey.report.charts import Chart, Series
-from covey.report.curves import Axis, band
+from covey.report.curves import Axis, Curve, band
 from covey.report.document import MARK, write_page
 from covey.report.labels import bands, differing, settings
 from covey.report.page import RunPage
@@ -16,6 +16,8 @@ from covey.report.page import RunPage
 TITLES = {
     "reward": "Reward",
     "eval_reward": "Held-out reward",
+    "divergence": "Divergence from the teacher",
+    "eval_divergence": "Held-out divergence",
     "kl": "KL per token",
     "objective/kl": "KL per completion",
     "entropy": "Entropy per token",
@@ -48,7 +50,7 @@ def write_report(runs: list[Path], output: Path, *, x: Axis = "step", metrics: l
             raise UsageError(f"{page.run.folder} has no 'elapsed' in its metrics, so no wall time. Use --x step.")
     logged = list(dict.fromkeys(name for page in pages for name in page.curves.names))
     if not metrics and suffix != ".html":
-        metrics = ["reward"]
+        metrics = [name for name in ("reward", "divergence") if name in logged] or ["reward"]
     _check_metrics(metrics or [], logged)
     by_folder = {page.run.folder: page for page in pages}
     labelled = {label: [by_folder[r.folder] for r in group] for label, group in bands([p.run for p in pages]).items()}
@@ -92,9 +94,13 @@ def _chart(name: str, labelled: Bands, x: Axis) -> Chart:
     return Chart(TITLES.get(name, name), name if name in TITLES else "", series)
 
 
+def _main_curve(page: RunPage) -> Curve | None:
+    return page.curves.get("reward", "step") or page.curves.get("divergence", "step")
+
+
 def _warn_of_short_runs(labelled: Bands) -> None:
     for label, pages in labelled.items():
-        ends = {page.run.folder: curve.x[-1] for page in pages if (curve := page.curves.get("reward", "step"))}
+        ends = {page.run.folder: curve.x[-1] for page in pages if (curve := _main_curve(page))}
         if ends and min(ends.values()) < 0.9 * max(ends.values()):
             short = min(ends, key=ends.__getitem__)
             log.warning(f"The band '{label}' stops at step {ends[short]:.0f}, where {short} ends. Other runs go on.")

@@ -26,7 +26,7 @@ def diagnose(history: list[Line], config: dict[str, Any]) -> list[Finding]:
     """The findings that hold at the end of `history`, the lines of metrics.jsonl so far."""
     run = _Run(history, config)
     rules = (_failures, _ties, _constant_reward, _cut_off, _cut_off_wins, _entropy, _kl, _ratio, _sampler, _held_out)
-    return [finding for rule in rules if (finding := rule(run))] if run.last else []
+    return [finding for rule in (*rules, _divergence) if (finding := rule(run))] if run.last else []
 
 
 def essential(history: list[Line]) -> list[Line]:
@@ -59,6 +59,8 @@ class _Run:
         self.first = _training(history[: 2 * WINDOW])[:WINDOW]
         self.last = _training(history[-2 * WINDOW :])[-WINDOW:]
         self.step = self.last[-1]["step"] if self.last else 0
+        self.has_teacher = any("divergence" in line for line in self.last)  # so it learns whatever the rewards are
+        self.learns_from_rewards = not self.has_teacher or bool(config.get("reward_coef"))
         # Measured in steps, since one line may already be the mean of many.
         self.start = [line for line in self.first if line["step"] < self.first[0]["step"] + 3]
         self.now = [line for line in self.last if line["step"] > self.step - 5]
@@ -92,10 +94,11 @@ def _ties(run: _Run) -> Finding | None:
     share = _mean(run.last, "frac_reward_zero_std")
     if not (run.settled and share >= 0.8) or run.solving:
         return None
+    nothing = "only the teacher counts in them" if run.has_teacher else "they teach nothing"
     skip = "" if run.config.get("dynamic_sampling") else "set dynamic_sampling=True, "
     return Finding(
         "groups_tie",
-        f"Most groups tie: in {share:.0%} of them every completion got the same reward, so they teach nothing. "
+        f"Most groups tie: in {share:.0%} of them every completion got the same reward, so {nothing}. "
         f"Mean reward is {_mean(run.last, 'reward'):.3g}.",
         f"Raise num_generations or temperature, {skip}or use prompts that the model gets right only some of the time.",
     )
@@ -104,7 +107,7 @@ def _ties(run: _Run) -> Finding | None:
 def _constant_reward(run: _Run) -> Finding | None:
     lines = run.first + run.last
     constant = []
-    for key in run.last[-1] if run.settled else ():
+    for key in run.last[-1] if run.settled and run.learns_from_rewards else ():
         if key.startswith("rewards/") and key.endswith("/mean"):
             name = key.removeprefix("rewards/").removesuffix("/mean")
             means = _values(lines, key)
@@ -132,6 +135,8 @@ def _cut_off(run: _Run) -> Finding | None:
             return None
         harm = "and are penalised for it"
     # Continuing a text for a fixed length cuts everything off by design, so wait for a sign of harm.
+    elif run.has_teacher:  # which judges each token, however the text ends
+        return None
     elif not run.rose and (run.step >= 50 or before < 0.25 or _mean(run.last, "frac_reward_zero_std") >= 0.8):
         harm = "and the reward is not rising"
     else:
@@ -165,7 +170,7 @@ def cut_off_preferred(config: dict[str, Any]) -> Finding:
 def _entropy(run: _Run) -> Finding | None:
     now = run.typical("entropy")
     before = _mean(run.first[:1], "entropy")
-    if not (run.settled and now < 0.1 and now < before / 5) or run.solving:
+    if not (run.settled and now < 0.1 and now < before / 5) or run.solving or run.has_teacher:
         return None
     return Finding(
         "entropy_collapsed",
@@ -185,6 +190,20 @@ def _kl(run: _Run) -> Finding | None:
         "kl_runaway",
         f"KL is running away: the policy is {now:.3g} nats per token from the reference, up from {before:.3g}.",
         "Raise beta or lower learning_rate, and read the latest completions.",
+    )
+
+
+def _divergence(run: _Run) -> Finding | None:
+    now = run.typical("divergence")
+    before = _mean(run.start, "divergence")
+    # A reward draws the student away on purpose, and one that starts as its teacher can only move off.
+    if not (run.settled and now > 1.5 * before + 0.05) or (run.learns_from_rewards and run.rose):
+        return None
+    return Finding(
+        "divergence_rises",
+        f"The student is moving away from its teacher: the divergence has risen from {before:.3g} to {now:.3g} nats "
+        "per token.",
+        f"Lower learning_rate{' or reward_coef' if run.learns_from_rewards else ''}, and read the latest completions.",
     )
 
 
@@ -215,7 +234,7 @@ def _sampler(run: _Run) -> Finding | None:
 
 
 def _held_out(run: _Run) -> Finding | None:
-    if not run.rose:
+    if not (run.rose and run.learns_from_rewards):
         return None
     evals = [line for line in run.history[-REACH:] if "eval_reward" in line][-EVALS:]
     evals = [line for line in evals if _values([line], "eval_reward")]

@@ -78,7 +78,8 @@
 
   function completion({ prompt, text, turns, failure, reward, rewards, advantage, finished, extra }) {
     const failed = failure !== undefined;
-    const facts = [el("b", "", failed ? "failed" : `reward ${number(reward)}`)];
+    const isScored = failed || [reward, advantage].some((value) => typeof value === "number") || Object.keys(rewards ?? {}).length;
+    const facts = isScored ? [el("b", "", failed ? "failed" : `reward ${number(reward)}`)] : [];
     if (typeof advantage === "number") facts.push(el("b", "", `advantage ${advantage > 0 ? "+" : ""}${number(advantage)}`));
     for (const [name, value] of Object.entries(failed ? {} : rewards ?? {})) facts.push(el("span", "", `${name} ${number(value)}`));
     for (const [name, value] of Object.entries(extra)) facts.push(el("span", "", `${name}: ${value}`));

@@ -73,7 +73,8 @@ class RunPage:
 
     def _figures(self) -> list[tuple[str, str]]:
         figures = [("Step", f"{self._history[-1]['step'] if self._history else 0:,}")]
-        for title, name in (("Reward", "reward"), ("Held-out reward", "eval_reward")):
+        for name in ("reward", "eval_reward", "divergence", "eval_divergence"):
+            title = name.replace("eval_", "held-out ").capitalize()
             if curve := self.curves.get(name, "step"):
                 start = f"{curve.mean[0]:.3g} → " if len(curve.x) > 1 else ""
                 figures.append((title, f"{start}{curve.mean[-1]:.3g}"))

@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any
@@ -86,6 +86,7 @@ class FactoryAgent:
     tool_agent: ToolAgent | None  # None if there is no tool at all
     opener: Opener
     limit: Limit
+    withheld: Collection[str] = ()  # the columns that reset does not get
     _latest: dict[Key, dict[Key, Lease]] = field(default_factory=dict)  # of the rollout that began last
 
     @property
@@ -95,7 +96,7 @@ class FactoryAgent:
         return [lease.environment for lease in leases] or None
 
     async def __call__(self, episode: Episode) -> Trace:
-        row = dict(episode.prompt.columns)
+        row = {name: value for name, value in episode.prompt.columns.items() if name not in self.withheld}
         pool = self.pools[None if None in self.pools else row.pop(ROUTING_COLUMN)]
         rollout = episode.key[:-2]  # the last two are the prompt's place and the sibling
         if rollout not in self._latest or episode.key in self._latest[rollout]:

@@ -19,6 +19,7 @@ class RewardRule:
     weights: dict[str, float]  # by name; any other has weight 1
     unfinished_score: float | None = None
     unfinished_penalty: float = 0.0
+    is_only_logged: bool = False  # no update reads them, so there need be none
     said: set[str] = field(default_factory=set, compare=False)  # the run's warnings so far
 
 
@@ -104,6 +105,11 @@ class Rewards:
         """[P, G]."""
         return self.to_go[..., 0]
 
+    @property
+    def are_absent(self) -> bool:
+        """And that is no fault."""
+        return self.rule.is_only_logged and bool(self.totals.isnan().all())
+
     def ties(self) -> Tensor:
         """[P]: whether the group has no two rewards that differ, so that it teaches nothing."""
         return (spread(self.to_go) == 0).flatten(1).all(1)
@@ -119,8 +125,10 @@ class Rewards:
         return rewards
 
     def metrics(self) -> dict[str, float]:
+        if self.are_absent:
+            return {}
         metrics = {"reward": float(self.totals.nanmean()), "reward_std": float(spread(as_one_group(self.totals)))}
-        if (has_siblings := (~self.failed).sum(1) > 1).any():
+        if (has_siblings := (~self.failed).sum(1) > 1).any() and not self.rule.is_only_logged:
             metrics["frac_reward_zero_std"] = float(self.ties()[has_siblings].double().mean())
         for name, x in self.by_function.items():
             if not x.isnan().all():

@@ -19,6 +19,10 @@ def opening_lines(run: Run, steps: int) -> list[str]:
         f"Path: {_path(network.policy)}{generator}",
         f"Batch: {run.plan}; {steps} steps, into {run.output.output_dir}",
     ]
+    for name, teacher in run.measurer.teachers.by_name.items() if run.measurer.teachers else ():
+        backbone = teacher.network.policy
+        lacks = "".join(f"; no {lacking.value}, as {reason}" for lacking, reason in backbone.lacks.items())
+        lines.append(f"{f'Teacher {name}'.strip()}: {teacher.source or type(backbone.model).__name__}{lacks}")
     if network.critic and (reason := network.critic.lacks.get(Capability.SHARED_PREFIXES)):
         lines.append(f"The critic runs on padded rows, as {reason}")
     if (batching := network.policy.batching) is not Batching.PADDED and not generator:

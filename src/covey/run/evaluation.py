@@ -85,14 +85,15 @@ def evaluate(run: Run, prompts: PromptStream) -> Evaluation:
     logged = RunningMeans()
     losses: list[Metrics] = []  # for each prompt, those of its chunk
     # A user's estimator may keep a running baseline, which held-out rewards must not move.
-    has_loss = run.algorithm.estimator is None and (group_size > 1 or run.algorithm.has_critic)
+    algorithm = run.algorithm
+    has_loss = algorithm.estimator is None and (group_size > 1 or algorithm.has_critic or algorithm.has_teacher)
     remaining = prompts.each()
     bar = tqdm(total=prompts.size, desc="Evaluating", unit="prompt", leave=False, disable=not run.logbook.shows_bars)
     with bar:
         while chunk := list(itertools.islice(remaining, chunk_size)):
             scored, extra = sample_and_score(run, chunk, group_size, len(groups), output.per_device_eval_batch_size)
             if has_loss and not all(causes_of(scored)):
-                losses += [_losses_of(run, scored)] * len(chunk)
+                losses += [losses_of(run, scored)] * len(chunk)
             groups += map(_without_logprobs, scored)
             logged.add(extra)
             bar.update(len(chunk))
@@ -103,13 +104,14 @@ def evaluate(run: Run, prompts: PromptStream) -> Evaluation:
     metrics = logged.means() | describe(groups, rewards)
     for name in sorted({name for each in losses for name in each}):
         metrics[name] = float(prompt_means(np.array([[each.get(name, math.nan) for each in losses]]))[0])
-    metrics["reward_ci_low"], metrics["reward_ci_high"] = interval(prompt_means(totals))
-    for k in sorted({1 << power for power in range(group_size.bit_length())} | {group_size}):
-        metrics[f"pass@{k}"] = pass_at(k, totals >= output.pass_threshold, rewards.failed.numpy())
+    if not rewards.are_absent:
+        metrics["reward_ci_low"], metrics["reward_ci_high"] = interval(prompt_means(totals))
+        for k in sorted({1 << power for power in range(group_size.bit_length())} | {group_size}):
+            metrics[f"pass@{k}"] = pass_at(k, totals >= output.pass_threshold, rewards.failed.numpy())
     return Evaluation(metrics | {"prompts": len(totals)}, totals, group_records(groups, rewards))
 
 
-def _losses_of(run: Run, groups: list[ScoredGroup]) -> Metrics:
+def losses_of(run: Run, groups: list[ScoredGroup]) -> Metrics:
     """What a step on these groups would log as its losses. The run is left as it was."""
     with random_state_kept(run.world.device), run.signals.interruptible():
         try:
@@ -139,10 +141,15 @@ def evaluate_and_log(run: Run, streams: dict[str, PromptStream], prefix: str, ba
             found = found | compare(result, evaluate(baseline, baseline.open_held_out(stream.rows)[""]))
         metrics |= {f"{prefix}_{infix}{name}": value for name, value in found.items()}
         records += result.records
-        log.info(
-            f"Step {run.step}: held-out {infix}reward {found['reward']:.4g} "
-            f"(95% interval {found['reward_ci_low']:.4g} to {found['reward_ci_high']:.4g}, {found['prompts']} prompts)"
-        )
+        if "divergence" in found:
+            log.info(
+                f"Step {run.step}: held-out {infix}divergence {found['divergence']:.4g} ({found['prompts']} prompts)"
+            )
+        if "reward" in found:
+            spread = f"95% interval {found['reward_ci_low']:.4g} to {found['reward_ci_high']:.4g}"
+            log.info(
+                f"Step {run.step}: held-out {infix}reward {found['reward']:.4g} ({spread}, {found['prompts']} prompts)"
+            )
     run.logbook.record(metrics, "eval", records)
     run.callbacks.fire("on_evaluate", metrics)
     return metrics
@@ -152,7 +159,9 @@ def compare(ours: Evaluation, baseline: Evaluation) -> Metrics:
     """Paired by prompt, which is far sharper than two intervals side by side."""
     if ours.rewards.shape != baseline.rewards.shape:
         raise UsageError("The two models skip different prompts as too long. Cut them, or remove them.")
+    metrics = {f"baseline_{name}": value for name, value in baseline.metrics.items()}
+    if "reward" not in ours.metrics:
+        return metrics
     gains = prompt_means(ours.rewards) - prompt_means(baseline.rewards)
     low, high = interval(gains)
-    metrics = {f"baseline_{name}": value for name, value in baseline.metrics.items()}
     return metrics | {"gain": float(np.nanmean(gains)), "gain_ci_low": low, "gain_ci_high": high}

@@ -9,7 +9,7 @@ from covey.errors import UsageError
 from covey.models.processors import PROCESSOR_FILES
 from covey.run.folder import versions
 
-_PAPERS = {"grpo": "2402.03300", "rloo": "2402.14740", "ppo": "1909.08593"}
+_PAPERS = {"grpo": "2402.03300", "rloo": "2402.14740", "ppo": "1909.08593", "distillation": "2306.13649"}
 _SHOWN = ("learning_rate", "num_generations", "max_completion_length", "temperature", "beta", "loss_type", "seed")
 # Only the model is uploaded: the logs hold prompts, and the folder may hold anything.
 _UPLOADED = [
@@ -28,13 +28,17 @@ def model_card(
     adapter: bool,
     config: dict[str, Any],
     state: Any,
+    teachers: list[str],
 ) -> str:
     on_the_hub = bool(base) and not Path(base).exists()
     header = {"library_name": "peft" if adapter else "transformers", "tags": sorted({"covey", algorithm, *tags})}
     header |= {"base_model": base} if on_the_hub else {}
     header |= {"datasets": [dataset]} if dataset and not Path(dataset).exists() else {}
     figures = {name: config[name] for name in _SHOWN if name in config} | {"steps": state.global_step}
-    for metric in ("reward", "eval_reward"):
+    if teachers:
+        names = (teacher if teacher and not Path(teacher).exists() else "a local model" for teacher in teachers)
+        figures |= {"reward_coef": config["reward_coef"], "teacher": ", ".join(names)}
+    for metric in ("reward", "eval_reward", "divergence", "eval_divergence"):
         if values := [line[metric] for line in state.log_history if line.get(metric) is not None]:
             figures[f"{metric}, first and last logged"] = f"{values[0]:.4g}, {values[-1]:.4g}"
     lines = [

@@ -40,6 +40,7 @@ def identity_of(run: Run) -> dict[str, Any]:
         "prompts": run.prompts and run.prompts.fingerprint,
         "trained": {name: list(getattr(weight, "ds_shape", weight.shape)) for name, weight in engine.trained.items()},
         "adapters": _adapters(engine.network.policy.model),
+        "has_reference": run.reference is not None,
         "frozen": run.frozen_fingerprint,
         "layout": engine.layout,
         "processes": engine.world.size,
@@ -80,7 +81,7 @@ def check_continues(
     ]
     if then["prompts"] != now["prompts"] and not data_starts_afresh:
         changed.append("train_dataset gives other prompts (ignore_data_skip=True goes on from their start)")
-    has_reference = [bool(side["options"]["beta"]) for side in (then, now)]
+    has_reference = [side.get("has_reference", bool(side["options"]["beta"])) for side in (then, now)]
     if then["trained"] != now["trained"]:
         changed.append("other weights are trained (the model, peft_config or value_model)")
     elif has_reference[0] != has_reference[1]:

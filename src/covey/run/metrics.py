@@ -105,7 +105,7 @@ def group_records(
     group_size = len(groups[0].traces)
 
     def advantage(row: int) -> float | None:
-        if experience is None or rewards.causes[row] is not None:
+        if experience is None or rewards.causes[row] is not None or rewards.rule.is_only_logged:
             return None
         return float(experience.advantages[row].sum() / experience.batch.mask[row].sum().clamp(min=1))
 

@@ -64,6 +64,8 @@ def stored_experience(experience: Experience) -> dict[str, Any]:
         "advantages": experience.advantages,
         "returns": experience.returns,
     }
+    if batch.teachers:
+        entries["teachers"] = list(batch.teachers)
     return {_ROLLOUT + name: value for name, value in entries.items()}
 
 
@@ -75,7 +77,8 @@ def read_experience(tensors: Mapping[str, Any], version: int) -> Experience | No
     if version == 1:
         saved = _rollout_from_version_1(saved)
     rows = [tuple(Branch(tuple(branch["ids"]), branch["start"]) for branch in row) for row in saved["branches"]]
-    batch = Batch(rows, saved["group_size"], saved["mask"], failed=frozenset(saved.get("failed", ())))
+    failed = frozenset(saved.get("failed", ()))
+    batch = Batch(rows, saved["group_size"], saved["mask"], failed=failed, teachers=saved.get("teachers", ()))
     return Experience(batch, Measurements(**attributes(_MEASUREMENTS, saved)), saved["advantages"], saved["returns"])
 
 

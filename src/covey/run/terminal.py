@@ -1,5 +1,6 @@
 """The progress bar, and tables."""
 
+import math
 import sys
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -46,7 +47,12 @@ def show_completions(title: str, rows: list[dict[str, Any]]) -> None:
             return _abridged(prompt), f"{completion}\n[failed: {_abridged(row['failure'])}]".lstrip(), "failed"
         return _abridged(prompt), completion, row["score"]
 
-    show_table(title, ("prompt", "completion", "score"), map(cells, rows), lines=True)
+    shown = 2 if all(_is_missing(row["score"]) and "failure" not in row for row in rows) else 3
+    show_table(title, ("prompt", "completion", "score")[:shown], (cells(row)[:shown] for row in rows), lines=True)
+
+
+def _is_missing(score: float | None) -> bool:
+    return score is None or math.isnan(score)
 
 
 def _turn_line(turn: dict[str, Any]) -> str:
@@ -68,13 +74,14 @@ class ProgressBar:
         )
 
     def step(self, metrics: dict[str, float]) -> None:
-        if "reward" in metrics:
-            self.bar.set_postfix(reward=f"{metrics['reward']:.3g}", refresh=False)
+        if shown := {name: f"{metrics[name]:.3g}" for name in ("reward", "divergence") if name in metrics}:
+            self.bar.set_postfix(shown, refresh=False)
         self.bar.update()
 
     def logged(self, line: dict[str, float]) -> None:
         if not self.enabled:
-            shown = [f"{name} {line[name]:.4g}" for name in ("reward", "kl", "entropy", "loss") if name in line]
+            names = ("reward", "divergence", "kl", "entropy", "loss")
+            shown = [f"{name} {line[name]:.4g}" for name in names if name in line]
             log.info(f"Step {line['step']}: {', '.join(shown)}")
 
     def close(self) -> None:

@@ -41,7 +41,7 @@ def agent_of(args: TrainerConfig, given: Arguments, datasets: Datasets, stop_ids
         chat.check_reads_tool_calls()
         tools = {tool.__name__: given.kept(Callee, tool) for tool in given.tools or ()}
         tool_agent = ToolAgent(tools, chat, max_replies, Limit(args.tool_timeout, said), methods_limit=limit)
-    return tool_agent if tool_agent and not pools else FactoryAgent(pools, tool_agent, opener, limit)
+    return tool_agent if tool_agent and not pools else FactoryAgent(pools, tool_agent, opener, limit, given.choices)
 
 
 def own_reward_names(given: Arguments) -> tuple[str, ...]:

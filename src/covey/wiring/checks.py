@@ -1,13 +1,14 @@
 """A trainer's arguments, held against its config."""
 
 import dataclasses
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
 
+from covey.algorithms.base import Algorithm
 from covey.arguments import Arguments
-from covey.config.algorithms import GRPOConfig, PPOConfig, RLOOConfig
+from covey.config.algorithms import DistillationConfig, GRPOConfig, PPOConfig, RLOOConfig
 from covey.config.common import TrainerConfig
 from covey.config.fields import edited, refuse_stray_options, snapshot
 from covey.console import log
@@ -19,7 +20,8 @@ from covey.wiring.agents import own_reward_names
 from covey.wiring.vllm import tell_of_unused_options
 
 # A script may well keep a value of its own under a plain word, such as `target`.
-_ANY_ALGORITHMS = {f.name for c in (GRPOConfig, RLOOConfig, PPOConfig) for f in dataclasses.fields(c) if "_" in f.name}
+_CONFIGS = (GRPOConfig, RLOOConfig, PPOConfig, DistillationConfig)
+_ANY_ALGORITHMS = {field.name for config in _CONFIGS for field in dataclasses.fields(config) if "_" in field.name}
 
 
 def checked_config(config: TrainerConfig, before: TrainerConfig | None = None) -> TrainerConfig:
@@ -61,6 +63,11 @@ def tell_of_unused(args: TrainerConfig, given: Arguments) -> None:
         tell_of_unused_options(args)
     if given.ref_model is not None and not args.beta:
         log.warning("ref_model is not used, as beta (kl_coef) is 0. Raise that, or leave ref_model out.")
+    if given.teachers and given.rewards and not getattr(args, "reward_coef", 0):
+        say = log.warning if args.num_generations > 1 else log.info
+        say("The rewards are only logged, as reward_coef is 0.")
+    if getattr(args, "teacher_model_name_or_path", None) not in (None, given.teacher_model):
+        log.warning("teacher_model_name_or_path is not used, as the trainer was given another teacher_model.")
     if given.optimizer is not None:
         first = given.optimizer.param_groups[0]
         default = type(args).__dataclass_fields__["learning_rate"].default
@@ -82,12 +89,18 @@ def completed(args: TrainerConfig, given: Arguments) -> Arguments:
     if len(tokenizers) == 1:  # one serves every reward model
         tokenizers = tokenizers * len(rewards)
     value_model = getattr(args, "value_model_path", None) if given.value_model is None else given.value_model
+    teacher = getattr(args, "teacher_model_name_or_path", None) if given.teacher_model is None else given.teacher_model
     return dataclasses.replace(
-        given, model=model, rewards=rewards, reward_tokenizers=tokenizers, value_model=value_model
+        given,
+        model=model,
+        rewards=rewards,
+        reward_tokenizers=tokenizers,
+        value_model=value_model,
+        teacher_model=teacher,
     )
 
 
-def check(args: TrainerConfig, given: Arguments, is_built: bool = False) -> None:
+def check(args: TrainerConfig, algorithm: type[Algorithm[Any]], given: Arguments, is_built: bool = False) -> None:
     rewards = len(given.rewards)
     only_in_generate = ", ".join(sampling.only_in_generate(args))
     rules = {
@@ -129,12 +142,35 @@ def check(args: TrainerConfig, given: Arguments, is_built: bool = False) -> None
             given.scheduler is not None and given.optimizer is None and not is_built
         ),
     }
+    if algorithm.has_teacher:
+        rules |= _rules_for_teachers(args, given)
     if broken := [rule for rule, is_broken in rules.items() if is_broken]:
         raise UsageError(" ".join(broken))
     has_prompts = given.train_dataset is not None or None in given.factories
-    if not own_reward_names(given) and not rewards and has_prompts:  # last, as it calls the factories
+    needs_a_reward = has_prompts and getattr(args, "reward_coef", None) != 0
+    if not own_reward_names(given) and not rewards and needs_a_reward:  # last, as it calls the factories
         or_a_method = ", or give the environment a get_reward()" if given.factories else ""
         raise UsageError(f"There is no reward. Pass reward_funcs or reward_model{or_a_method}.")
+
+
+def _rules_for_teachers(args: Any, given: Arguments) -> dict[str, Any]:
+    teachers = given.teachers
+    are_models = all(is_name(each) or isinstance(each, torch.nn.Module) for each in teachers.values())
+    names = {"" if key is None else str(key) for key in teachers}
+    return {
+        "Pass teacher_model, or set teacher_model_name_or_path.": not teachers,
+        "teacher_model must be a model, a model's name, or a dict of those by teacher_id.": not are_models,
+        "Each teacher in a dict needs an id of its own, which is not None or empty.": (
+            isinstance(given.teacher_model, Mapping) and (len(names) < len(teachers) or "" in names)
+        ),
+        "A dict of teachers needs a dataset, whose teacher_id column picks among them.": (
+            given.choices and given.train_dataset is None and None in given.factories
+        ),
+        "Distillation has no reference, so it takes no ref_model.": given.ref_model is not None,
+        "advantage_estimator and objective make the rewards' term of the loss, so set reward_coef above 0.": (
+            (given.advantage_estimator or given.objective) and not args.reward_coef
+        ),
+    }
 
 
 def _is_one_factory_or_a_dict(factories: dict[Any, Any]) -> bool:

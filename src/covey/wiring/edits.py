@@ -33,6 +33,7 @@ USED_IN_LOADING = {
     *("seed", "sft_model_path", "reward_model_path", "value_model_path", "model_init_kwargs", "trust_remote_code"),
     "processor_kwargs",
     *("use_cpu", "bf16", "fp16", "tf32", "full_determinism", "ddp_backend", "ddp_timeout", "fsdp", "deepspeed"),
+    *("teacher_model_name_or_path", "teacher_model_revision", "teacher_model_init_kwargs"),
     *("use_vllm", "vllm_mode", "vllm_max_model_length", *vllm.OF_THE_ENGINE, *vllm.OF_THE_SERVER),
 }
 _USED_IN_OPENING = {"output_dir", "report_to", "logging_dir"}
@@ -51,7 +52,7 @@ def refuse_what_cannot_change(run: Run, args: TrainerConfig, given: Arguments, c
     anew = "Set it before the trainer is built."
     rules = [
         (USED_IN_LOADING, True, f"the models were loaded with it. {anew}"),
-        ({"beta"}, args.beta and not run.reference, "at 0 there is no reference. Start above 0, however little."),
+        ({"beta"}, args._kl_weight and not run.reference, "at 0 there is no reference. Start above 0, however little."),
         (_USED_IN_OPENING, run.open_folder, "the run is open. Set it before train()."),
         (OF_A_NEW_OPTIMIZER | {"scheduler"}, run.step, "a step has been taken. Build a new trainer on its model."),
         (OF_A_NEW_OPTIMIZER, engine.in_lockstep, f"{engine.name} has sharded the weights. {anew}"),

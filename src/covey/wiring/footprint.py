@@ -1,6 +1,7 @@
 """From a config and its models to the counts that `covey.footprint` takes."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 import psutil
@@ -23,6 +24,7 @@ from covey.parallel.engine import Engine
 from covey.wiring import learning
 from covey.wiring.models import compute_type, named_type, reward_type
 from covey.wiring.prompts import Datasets
+from covey.wiring.teachers import Source
 
 _MERGED = ("q_proj", "k_proj", "v_proj", "gate_proj", "up_proj")
 _FEW_ROWS = 4
@@ -132,7 +134,7 @@ def setup_of(args: TrainerConfig, engine: Engine, datasets: Datasets, policy: Si
         autocast=str(autocast).removeprefix("torch.") if autocast else None,
         optimizer=args.optim,
         checkpointing=device.type == "cuda" if args.gradient_checkpointing is None else args.gradient_checkpointing,
-        copies_reference=bool(args.beta),
+        copies_reference=bool(args._kl_weight),
         syncs_reference=args.sync_ref_model,
         narrows_rewards=reward_type(args, device) is not None,
         cache_tokens=args.max_cache_tokens,
@@ -151,21 +153,27 @@ def room_to_sample(args: TrainerConfig, engine: Engine, datasets: Datasets) -> i
 
 
 def planned_setup(
-    args: TrainerConfig, given: Arguments, engine: Engine, loader: Loader, datasets: Datasets, plan: Plan
+    args: TrainerConfig,
+    given: Arguments,
+    engine: Engine,
+    loader: Loader,
+    datasets: Datasets,
+    plan: Plan,
+    teachers: Sequence[Source] = (),
 ) -> Setup:
     """Of a run whose models are all named, from their configs."""
 
-    def size(model: Any) -> Size:
+    def size(model: Any, loader: Loader = loader) -> Size:
         dtype = _weight_type(loader, stated=unwrapped(model).config.dtype)
         return dataclasses.replace(size_of(model.float()), weight_bytes=dtype.itemsize)
 
-    def causal(name: str, peft_config: Any = None) -> Size:
+    def causal(name: str, peft_config: Any = None, loader: Loader = loader) -> Size:
         model = loader.skeleton(name, peft_config)
         stored = getattr(unwrapped(model).config, "quantization_config", None)
         if not (bits := _bits(loader.options.get("quantization_config") or stored)):
-            return size(model)
+            return size(model, loader)
         is_cast = compute_type(args, engine.world.device) and not named_type(args)
-        found = dataclasses.replace(size(model), bits=bits)
+        found = dataclasses.replace(size(model, loader), bits=bits)
         return dataclasses.replace(found, weight_bytes=2) if is_cast else found
 
     def classifier(name: str) -> Size:
@@ -174,7 +182,8 @@ def planned_setup(
     prompts = -(-plan.prompts // engine.world.size)
     return dataclasses.replace(
         setup_of(args, engine, datasets, causal(given.model, given.peft_config), prompts, prompts * plan.group_size),
-        reference=causal(given.ref_model) if args.beta and given.ref_model else None,
+        reference=causal(given.ref_model) if args._kl_weight and given.ref_model else None,
+        teachers=tuple(causal(each.model, loader=each.loader) for each in teachers),
         critic=classifier(given.value_model) if given.value_model else None,
         reward_models=tuple(classifier(source) for source in given.rewards if is_name(source)),
     )

@@ -20,6 +20,7 @@ from covey.learn.measurer import GeneratorTrust, Measurer
 from covey.learn.optimizers import adopt_optimizer, make_optimizer
 from covey.learn.passes import Limits, Passes
 from covey.learn.reference import Reference, Sync
+from covey.learn.teachers import Teachers
 from covey.models.network import Network, layers_of
 from covey.models.routers import NO_ROUTER, find_routers
 from covey.parallel.choosing import launcher_flag
@@ -77,7 +78,12 @@ def passes_of(args: TrainerConfig, engine: Engine, running: Passes | None) -> Pa
 
 
 def measurer_of(
-    args: TrainerConfig, engine: Engine, passes: Passes, reference: Network | None, generator: Generator
+    args: TrainerConfig,
+    engine: Engine,
+    passes: Passes,
+    reference: Network | None,
+    teachers: Teachers | None,
+    generator: Generator,
 ) -> Measurer:
     network = engine.network
     is_fp32 = network.is_fp32 and not args.tf32
@@ -94,7 +100,7 @@ def measurer_of(
         correction=correction if (args.use_vllm if corrects is None else corrects) else None,
         largest_gap=(args.vllm_max_logprob_gap or usual_gap) if args.use_vllm else None,
     )
-    return Measurer(engine, passes, reference, trust, args.mask_truncated_completions)
+    return Measurer(engine, passes, reference, trust, args.mask_truncated_completions, teachers)
 
 
 def learner_of(

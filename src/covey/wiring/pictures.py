@@ -10,18 +10,18 @@ from covey.console import log
 from covey.data.images import UnexpectedPicture, need_pillow
 from covey.data.picture_ids import PictureEncoder
 from covey.errors import UsageError
-from covey.models.loading import Loader, context_of, name_of
+from covey.models.loading import Loader, name_of
 from covey.models.processors import placeholders_of, reads_pictures, tokenizer_of
 from covey.wiring.prompts import Datasets
 
 
 def first_datasets(
-    args: TrainerConfig, given: Arguments, loader: Loader, shows_bars: bool, expects_pictures: bool
+    args: TrainerConfig, given: Arguments, loader: Loader, context: int | None, shows_bars: bool, expects_pictures: bool
 ) -> Datasets:
     """They are read as text until a picture turns up, so that a run on text pays nothing for the question."""
     config = loader.config(given.model)
     placeholders = placeholders_of(config)
-    read = (context_of(config), shows_bars, bool(placeholders))
+    read = (context, shows_bars, bool(placeholders))
     where = "A prompt"
     if not expects_pictures:
         tokenizer = given.tokenizer or loader.tokenizer(given.model, "processing_class")

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from covey.arguments import Arguments
@@ -19,7 +20,8 @@ from covey.wiring.tools import tools_of
 def training_rows(args: TrainerConfig, given: Arguments) -> Rows | None:
     if given.train_dataset is None:
         return None
-    return open_rows(given.train_dataset, prompt_column=args.prompt_column, needs_prompts=_needs_prompts(given))
+    rows = open_rows(given.train_dataset, prompt_column=args.prompt_column, needs_prompts=_needs_prompts(given))
+    return replace(rows, choices=given.choices)
 
 
 def _needs_prompts(given: Arguments) -> bool:
@@ -57,6 +59,7 @@ class Datasets:
         self.max_prompt_length = args.max_prompt_length
         self.context = context
         self.shows_bars = shows_bars
+        self.choices = given.choices
         self.rows_give_the_prompts = not (
             given.environment or given.environment_factory or given.agent or given.rollout_func
         )
@@ -102,6 +105,7 @@ class Datasets:
                     name="eval_dataset",
                     needs_prompts=not self.encoder.may_be_blank,
                 )
+                rows = replace(rows, choices=self.choices)
                 streams[infix] = PromptStream(rows, self.encoder, shuffle=False, seed=0, progress=self.shows_bars)
         return streams
 

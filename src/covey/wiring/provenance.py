@@ -6,6 +6,7 @@ from typing import Any
 
 from covey.arguments import Arguments
 from covey.digests import code_digest, digest, spelt
+from covey.learn.teachers import Teachers
 from covey.models.network import Network, unwrapped
 from covey.parallel.shards import full
 from covey.rollout.reward_model import RewardModel
@@ -20,7 +21,8 @@ _INCIDENTAL = ("_name_or_path", "transformers_version", "architectures", "use_ca
 class Provenance:
     """Describes each function when it first meets it, since a function's state moves as a run goes."""
 
-    def __init__(self) -> None:
+    def __init__(self, teachers: Teachers | None = None) -> None:
+        self._teachers = teachers.by_name if teachers else {}
         self._met: dict[int, tuple[Any, str]] = {}
 
     def of(self, given: Arguments, datasets: Datasets, rewards: dict[str, Any]) -> dict[str, str]:
@@ -41,6 +43,7 @@ class Provenance:
             found[f"reward {name}"] = self._once(source, _reward_model if isinstance(source, RewardModel) else _code)
         if len(rewards) > 1:
             found["order of the rewards"] = ", ".join(rewards)
+        found |= {f"teacher {name}".strip(): teacher.digest for name, teacher in self._teachers.items()}
         for place, tool in enumerate(given.tools or (), 1):
             found[f"tool {place}"] = self._once(tool, _tool)
         for name, factory in given.factories.items():

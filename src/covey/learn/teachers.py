@@ -1,0 +1,141 @@
+"""The frozen models that a student learns from, and which of them teaches a row."""
+
+import functools
+import math
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from covey.errors import UsageError
+from covey.functional._distillation import Outputs, distil
+from covey.functional._head import Head
+from covey.learn.batch import Batch
+from covey.learn.microbatches import Microbatch
+from covey.learn.passes import Passes
+from covey.models.forest import Reading
+from covey.models.network import IDLE, Backbone, Network
+from covey.pictures import PictureToken
+from covey.trace import TEACHER_COLUMN, Prompt
+
+LONE = ""  # the name of a teacher that is in no dict
+_SUM = "divergence from "
+_COUNT = "tokens of "
+
+
+@dataclass(frozen=True)
+class Teacher:
+    """One of them. No run changes it, so no checkpoint holds it."""
+
+    network: Network
+    key: Any  # the value of TEACHER_COLUMN that picks it. A lone one has None
+    source: str  # its name on the Hub or its folder, if it has one
+    digest: str  # of its weights as they were loaded
+    embedded: int  # the ids that it can read
+
+
+@dataclass(frozen=True)
+class Teachers:
+    """The learner asks them about each micro-batch just before the student's pass, so nothing of theirs is stored."""
+
+    by_name: Mapping[str, Teacher]  # each one's key as text, or LONE
+    are_sharded: bool
+
+    @property
+    def backbones(self) -> list[Backbone]:
+        return [teacher.network.policy for teacher in self.by_name.values()]
+
+    def name_for(self, prompt: Prompt) -> str:
+        key = prompt.columns.get(TEACHER_COLUMN)
+        for name, teacher in self.by_name.items():
+            if teacher.key is None or teacher.key == key:
+                return name
+        raise self._unknown(key)
+
+    def _unknown(self, key: Any) -> UsageError:
+        known = [teacher.key for teacher in self.by_name.values()]
+        return UsageError(f"A row of the rollout has the {TEACHER_COLUMN} {key!r:.60}, but the teachers are {known}.")
+
+    @torch.no_grad()
+    def outputs_for(self, part: Microbatch | None) -> Outputs | None:
+        """Those of its teacher, if it has tokens to learn. Sharded teachers each need every process for every pass."""
+        wanted = part.teacher if part and len(part.selection.ids) else None
+        if wanted is not None and wanted not in self.by_name:  # a resume inside a rollout has renamed them
+            raise self._unknown(wanted or None)
+        found = None
+        for name, teacher in self.by_name.items():
+            if part and name == wanted:
+                found = self._run(teacher.network, _readable(part.readings, teacher.embedded))
+            elif self.are_sharded:
+                self._run(teacher.network, IDLE)
+        return found
+
+    def _run(self, network: Network, readings: Sequence[Reading]) -> Outputs:
+        def read() -> Outputs:
+            features, _ = network.read(readings)
+            head = network.head()
+            if self.are_sharded and isinstance(head, Head):  # it is whole only for the length of this call
+                weight = head.weight.to(network.autocast or head.weight.dtype, copy=True)
+                head = replace(head, weight=weight, bias=None if head.bias is None else head.bias.clone())
+            return Outputs(head, features)
+
+        with network.running():
+            return network(read)
+
+    @staticmethod
+    def sums(part: Microbatch, divergences: Tensor) -> dict[str, Tensor]:
+        return {f"{_SUM}{part.teacher}": divergences.sum(), f"{_COUNT}{part.teacher}": torch.tensor(len(divergences))}
+
+    def averaged(self, totals: Mapping[str, float]) -> dict[str, float]:
+        """With means in place of the totals of `sums`. A teacher that had no token has a divergence of NaN."""
+        metrics = {name: value for name, value in totals.items() if not name.startswith((_SUM, _COUNT))}
+        sums = {name: totals.get(_SUM + name, 0) for name in self.by_name}
+        tokens = {name: totals.get(_COUNT + name, 0) for name in self.by_name}
+        all_tokens = sum(tokens.values())
+        metrics["divergence"] = sum(sums.values()) / (all_tokens or math.nan)
+        for name in () if LONE in self.by_name else self.by_name:
+            metrics[f"teacher/{name}/jsd"] = sums[name] / (tokens[name] or math.nan)
+            metrics[f"teacher/{name}/token_frac"] = tokens[name] / max(all_tokens, 1)
+        return metrics
+
+    @torch.no_grad()
+    def measure(self, student: Network, passes: Passes, batch: Batch, beta: float) -> dict[str, float]:
+        """The metrics of a whole rollout, with no gradient. Every process must call it."""
+
+        def compare(part: Microbatch | None, taught: Outputs | None) -> dict[str, float]:
+            features, _ = student.read(part.readings if part else IDLE)
+            if part is None or taught is None:
+                return {}
+            ids = part.selection.ids.to(features.device)
+            found = distil(Outputs(student.head(), features), taught, beta, features.new_zeros(len(ids)), ids)
+            return {name: float(total) for name, total in self.sums(part, found.divergences).items()}
+
+        def work(parts: list[Microbatch | None]) -> list[dict[str, float]]:
+            with student.running():
+                return [student(functools.partial(compare, part, self.outputs_for(part))) for part in parts]
+
+        totals: Counter[str] = Counter()
+        for sums in passes.run(
+            student,
+            batch,
+            batch.survivors,
+            needed=batch.mask.any(1).tolist(),
+            work=work,
+            in_lockstep=self.are_sharded,
+            most_rows=passes.limits.measured_rows,
+            beside=self.backbones,
+        ):
+            totals.update(sums)
+        return self.averaged(totals)
+
+
+def _readable(readings: Sequence[Reading], embedded: int) -> list[Reading]:
+    """A student whose head has more padding can draw an id that the teacher lacks. That reads its last id instead."""
+
+    def readable(token: int) -> int:
+        return token if token < embedded or isinstance(token, PictureToken) else embedded - 1
+
+    return [Reading(tuple(map(readable, reading.ids)), reading.positions) for reading in readings]

@@ -1,0 +1,62 @@
+"""Two real processes give the distillation update of one, under each real engine. They run this file."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from peft import LoraConfig
+from safetensors.torch import load_file, save_file
+
+from covey.parallel.shards import local
+from tests import plain, tiny
+from tests.engines import worker
+from tests.engines.test_engines import ENVIRONMENT, ROOT, finish, free_port
+from tests.run.test_resume import logs
+from tests.trainers.test_distillation import MIXED, ROUTED, two_teachers
+
+pytestmark = pytest.mark.slow
+CASES = {
+    "named": lambda: {"teacher_model": worker.named(tiny.teacher("phi")), "beta": 0.5},
+    "several, with idle passes": lambda: {"teacher_model": two_teachers(), "max_tokens_per_microbatch": 14},
+    "a reward and LoRA": lambda: (
+        MIXED | {"peft_config": LoraConfig(init_lora_weights=False), "teacher_model": two_teachers()}
+    ),
+    "bf16": lambda: {"teacher_model": worker.named(tiny.teacher()), "bf16": True, "top_k": 1},
+}
+
+
+def run_case(case, folder):
+    options = {"prompts_per_step": 5, "shuffle_dataset": False, "max_steps": 1 if case == "bf16" else 2} | CASES[case]()
+    trainer = tiny.distiller(folder, train_dataset=ROUTED, eval_dataset=ROUTED[:1], **options)
+    for teacher in trainer.teacher_models.values():
+        weight = teacher.model.layers[0].self_attn.q_proj.weight
+        assert local(weight).numel() == weight.numel() // (2 if trainer._run.engine.shards_weights else 1)
+        assert weight.element_size() == (2 if case == "bf16" else 4)
+    before = worker.whole_weights(trainer)
+    trainer.train()
+    trainer.evaluate()
+    return before, worker.whole_weights(trainer)
+
+
+@pytest.mark.parametrize("engine", ["ddp", "fsdp2", "zero2", "zero3"])
+def test_two_processes_give_the_update_of_one(engine, tmp_path):
+    launcher = f"accelerate.commands.launch --config_file launchers/{engine}.yaml --main_process_port {free_port()}"
+    command = [sys.executable, "-m", *launcher.split(), "-m", "tests.engines.test_distillation_engines", str(tmp_path)]
+    output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    said = finish(process := subprocess.Popen(command, cwd=ROOT, env=ENVIRONMENT, **output))
+    assert process.returncode == 0, said[-6000:]
+    for case in CASES:
+        tolerance = 0.1 if case == "bf16" else 1e-4
+        before, after = run_case(case, tmp_path / "alone" / case)
+        plain.assert_same_update(before, load_file(tmp_path / case / "trained.safetensors"), after, tolerance)
+        for line, expected in zip(logs(tmp_path / case)[0], logs(tmp_path / "alone" / case)[0], strict=True):
+            for name in ("divergence", "loss", "eval_divergence", "teacher/b/jsd", "teacher/b/token_frac"):
+                assert (line.get(name) or 0) == pytest.approx(expected.get(name) or 0, rel=tolerance), (case, name)
+
+
+if __name__ == "__main__":
+    for case in CASES:
+        _, weights = run_case(case, Path(sys.argv[1], case))
+        if worker.RANK == 0:
+            save_file(weights, Path(sys.argv[1], case, "trained.safetensors"))
