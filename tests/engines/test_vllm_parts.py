@@ -18,6 +18,7 @@ from covey.concurrency import in_thread, run_all
 from covey.generate.draws import Filters
 from covey.generate.protocol import Request
 from covey.generate.vllm import VLLMGenerator
+from covey.generate.vllm_sampling import Sampling
 from covey.generate.vllm_weights import merged_blocks, merged_weights, ties_embeddings
 from covey.models.network import Network
 from covey.trace import Segment
@@ -123,7 +124,7 @@ def team(monkeypatch):
         arguments = types.SimpleNamespace(enable_extensible_kv_cache=None)
         library = types.SimpleNamespace(LLM=engine, SamplingParams=dict, EngineArgs=arguments)
         monkeypatch.setitem(sys.modules, "vllm", library)
-        generators.append(VLLMGenerator(network, Filters(), [0], {}, member))
+        generators.append(VLLMGenerator(network, Sampling(Filters(), [0], 1.0), {}, member))
 
     async def episode(generator, first, turns):
         last = Segment((first,))

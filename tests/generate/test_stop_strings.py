@@ -14,6 +14,7 @@ from covey.generate.graphs import Graphs
 from covey.generate.protocol import Request
 from covey.generate.text import StopStrings, decoded
 from covey.generate.vllm import VLLMGenerator
+from covey.generate.vllm_sampling import Sampling
 from covey.models.network import Network
 from covey.trace import Segment
 from tests import plain, tiny
@@ -115,13 +116,13 @@ def test_what_vllm_returns_is_cut(vllm):
 
 def test_a_running_vllm_engine_takes_new_options(vllm):
     network = Network(tiny.model())
-    generator = VLLMGenerator(network, Filters(top_k=2), [0], {})
-    generator.sample_with(Filters(top_p=0.5), [3], 0.7)
+    generator = VLLMGenerator(network, Sampling(Filters(top_k=2), [0], 1.0), {})
+    generator.sample_with(Sampling(Filters(top_p=0.5), [3], 0.7))
     run_all([generator.generate(Request(Segment((4,)), 5, (0,)))])
     assert [vllm[0][name] for name in ("top_k", "top_p", "stop_token_ids", "temperature")] == [0, 0.5, [3], 0.7]
     assert generator.logprob_temperature == 1
     with pytest.raises(UsageError, match="started with no filter"):
-        VLLMGenerator(network, Filters(), [0], {}).sample_with(Filters(top_k=2), [0], 1.0)
+        VLLMGenerator(network, Sampling(Filters(), [0], 1.0), {}).sample_with(Sampling(Filters(top_k=2), [0], 1.0))
 
 
 def test_ids_that_the_tokenizer_lacks_are_told_once_and_have_no_text(said):

@@ -43,9 +43,9 @@ class Client:
     def post(self, route: str, body: dict[str, Any] | None = None) -> Any:
         return self._json(self._call("POST", route, body, self.timeout))
 
-    def complete(self, body: dict[str, Any]) -> Any:
+    def complete(self, route: str, body: dict[str, Any]) -> Any:
         """A long completion is silent for long, so this has no limit. The caller watches `tokens_so_far`."""
-        return self._json(self._call("POST", "/v1/completions", body, None))
+        return self._json(self._call("POST", route, body, None))
 
     def tokens_so_far(self) -> float:
         """All that the server has read and written, for anyone. It stays 0 under --disable-log-stats."""

@@ -12,11 +12,15 @@ from covey.generate.protocol import Job, Request
 
 @dataclass(frozen=True)
 class Sampling:
-    """The settings that all requests share."""
+    """The settings that all requests share.
+
+    banned: a token that is never drawn. vLLM would take a drawn slot for that of a later turn's picture.
+    """
 
     filters: Filters
     stop_ids: list[int]
     temperature: float
+    banned: int | None = None
 
     @property
     def needs_raw_logprobs(self) -> bool:
@@ -38,6 +42,7 @@ class Sampling:
             "ignore_eos": True,  # the stop ids alone end a turn
             "seed": seed_of(request),
             "logprobs": 0,
+            "logit_bias": None if self.banned is None else {self.banned: -100.0},
         }
 
 

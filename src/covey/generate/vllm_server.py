@@ -13,20 +13,23 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from covey.concurrency import in_thread
-from covey.errors import TrainingError
+from covey.errors import TrainingError, UsageError
 from covey.generate.protocol import LINGER, Job, Key, Request, RequestQueue
-from covey.generate.vllm_client import Client
+from covey.generate.vllm_client import Client, ServerError
+from covey.generate.vllm_pictures import Slots, as_url, check_widened, images_in
 from covey.generate.vllm_sampling import Sampling, Written, seed_of
 from covey.generate.vllm_settings import ServerSettings
 from covey.generate.vllm_transfer import choose_transfer
 from covey.generate.vllm_weights import Block, Gather, check_model, merged_blocks
 from covey.models.network import Network
-from covey.trace import Segment
+from covey.pictures import has_pictures
+from covey.trace import Ids, Segment
 
 if TYPE_CHECKING:
     from covey.parallel.world import World
 
 _MOST_STOP_STRINGS = 4  # that a server takes by default
+_WITH_PICTURES = "/inference/v1/generate"  # the one route that takes both ids and pictures
 
 
 class ServerGenerator:
@@ -36,14 +39,27 @@ class ServerGenerator:
     """
 
     def __init__(
-        self, client: Client, network: Network, world: "World", gather: Gather, group_port: int, folder: Path
+        self,
+        client: Client,
+        network: Network,
+        world: "World",
+        gather: Gather,
+        group_port: int,
+        folder: Path,
+        slots: Slots | None = None,
     ) -> None:
-        """Waits for the server. `sample_with` must follow. folder: where weights may be left for the server."""
+        """Waits for the server. `sample_with` must follow.
+
+        folder: where weights may be left for the server.
+        slots: if the run may see pictures.
+        """
         check_model(network.policy.model)
         client.wait_until_up()
         self.client = client
         self.world = world
         self.gather = gather
+        self.slots = slots
+        self._takes_pictures = False  # as far as has been checked
         self.settings = ServerSettings.of(client)
         self.served = self.settings.served_model(network)
         self.transfer = choose_transfer(client, self.settings, world.device, group_port, folder)
@@ -60,6 +76,22 @@ class ServerGenerator:
         self.settings.check_sampling(sampling, longest)
         self.sampling = sampling
         self.logprob_temperature = 1.0 if self.settings.gives_raw_logprobs else sampling.temperature
+
+    def check_takes_pictures(self) -> None:
+        """At the start if the prompts have some. Otherwise not before a reply has one, as none may ever come."""
+        if self._takes_pictures:
+            return
+        server = f"The vLLM server at {self.client.url}"
+        if self.served.config.get_text_config() is self.served.config:
+            raise UsageError(f"{server} runs the language model alone, but this run has pictures. Serve the whole.")
+        try:
+            self.client.post(_WITH_PICTURES, {})  # an open route finds fault with the body instead
+        except ServerError as error:
+            if error.status in (403, 404):
+                raise UsageError(f"{server} takes no pictures with ids. Restart it with --enable-scale-out.") from error
+            if error.status not in (400, 422):
+                raise
+        self._takes_pictures = True
 
     @contextmanager
     def serving(self, network: Network, rows: int) -> Iterator[None]:
@@ -106,6 +138,8 @@ class ServerGenerator:
         self.transfer.finish()
         if not self.client.post("/reset_prefix_cache")["success"]:
             raise TrainingError(f"The vLLM server at {self.client.url} has kept its cache. Is another client using it?")
+        if self.slots:
+            self.client.post("/reset_encoder_cache")
         self.client.post("/resume")
 
     # Sampling
@@ -156,25 +190,21 @@ class ServerGenerator:
         """That many samples, from the request's seed on; and the tokens that went through the model."""
         strings = request.stop_strings.strings if request.stop_strings else []
         can_stop = tells_stop_strings and not self.settings.model["skip_tokenizer_init"]
-        context = list(request.context.path())
-        body: dict[str, Any] = self.sampling.parameters(request) | {
-            "model": self.settings.name,
-            "prompt": context,
+        context = request.context.path()
+        parameters: dict[str, Any] = self.sampling.parameters(request) | {
             "n": siblings,
             "stop": strings[:_MOST_STOP_STRINGS] if can_stop else [],
             "skip_special_tokens": False,
             "spaces_between_special_tokens": False,
             "watermarking": False,
-            "return_token_ids": True,
-            "return_tokens_as_token_ids": True,
         }
-        reply = self.client.complete(body)
+        reply = (self._with_pictures if has_pictures(context) else self._with_text)(context, parameters)
         choices = sorted(reply["choices"], key=lambda choice: choice["index"])
-        answers = [Written(choice["token_ids"], choice["logprobs"]["token_logprobs"]) for choice in choices]
+        answers = [Written(choice["token_ids"], _logprobs(choice["logprobs"])) for choice in choices]
         for choice, written in zip(choices, answers, strict=True):
             if self._is_a_whole_turn(request, written):
                 continue
-            if choice["stop_reason"] in body["stop"]:  # in text that the trainer's tokenizer spells another way
+            if choice["stop_reason"] in parameters["stop"]:  # in text that the trainer's tokenizer spells another way
                 return self._complete(request, siblings, tells_stop_strings=False)
             raise TrainingError(
                 f"The vLLM server at {self.client.url} ended a completion at {len(written.ids)} tokens of "
@@ -182,6 +212,26 @@ class ServerGenerator:
                 "Give the run a server of its own, started with --generation-config vllm."
             )
         return answers, len(context) - _cached(reply) + sum(len(written.ids) - 1 for written in answers)
+
+    def _with_text(self, context: Ids, parameters: dict[str, Any]) -> Any:
+        body = {"model": self.settings.name, "prompt": list(context), **parameters}
+        return self.client.complete(
+            "/v1/completions", body | {"return_token_ids": True, "return_tokens_as_token_ids": True}
+        )
+
+    def _with_pictures(self, context: Ids, parameters: dict[str, Any]) -> Any:
+        assert self.slots is not None
+        self.check_takes_pictures()
+        body = {
+            "model": self.settings.name,
+            "token_ids": self.slots.narrowed(context),
+            "content_parts": [{"type": "image_url", "url": as_url(image)} for image in images_in(context)],
+            "sampling_params": parameters,
+            "return_token_ids": True,
+        }
+        reply = self.client.complete(_WITH_PICTURES, body)
+        check_widened(context, reply["prompt_token_ids"], "Serve a folder that the trainer's processor was saved to.")
+        return reply
 
     def _is_a_whole_turn(self, request: Request, written: Written) -> bool:
         ids = written.ids
@@ -204,6 +254,11 @@ def _follows(request: Request, last: Request) -> bool:
         and seed_of(request) == seed_of(last) + 1
         and request.context.path() == last.context.path()
     )
+
+
+def _logprobs(given: dict[str, Any]) -> list[float]:
+    """The two routes spell them differently."""
+    return given["token_logprobs"] if "token_logprobs" in given else [token["logprob"] for token in given["content"]]
 
 
 def _cached(reply: dict[str, Any]) -> int:

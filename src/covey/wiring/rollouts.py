@@ -119,7 +119,7 @@ def _generator(
             can_retry=not from_shards,
         )
     if args.use_vllm:
-        return vllm_generator(args, engine, filters, stop_ids, longest, running)
+        return vllm_generator(args, engine, datasets, filters, stop_ids, given.has_turns, running)
     if from_shards or (
         engine.shards_weights and running is None and not engine.can_gather(_state_to_come(args, engine))
     ):

@@ -10,11 +10,13 @@ from covey.generate.draws import Filters
 from covey.generate.protocol import Generator
 from covey.generate.vllm import VLLMGenerator
 from covey.generate.vllm_client import Client
+from covey.generate.vllm_pictures import Slots
 from covey.generate.vllm_sampling import Sampling
 from covey.generate.vllm_server import ServerGenerator
 from covey.parallel.engine import Engine
 from covey.parallel.shards import full
 from covey.parallel.teams import Team
+from covey.wiring.prompts import Datasets
 
 _OF_THE_ADDRESS = ("vllm_server_host", "vllm_server_port")
 OF_THE_SERVER = ("vllm_server_base_url", *_OF_THE_ADDRESS, "vllm_server_timeout", "vllm_group_port")
@@ -27,31 +29,38 @@ OF_THE_ENGINE = (
 def vllm_generator(
     args: TrainerConfig,
     engine: Engine,
+    datasets: Datasets,
     filters: Filters,
     stop_ids: list[int],
-    longest: int | None,
+    has_turns: bool,
     running: Generator | None,
 ) -> Generator:
     """running: the generator so far, when a run's options have changed. vLLM is started or joined only once."""
+    longest = datasets.longest_row(args.max_completion_length)
+    slots = Slots(datasets.processor) if datasets.processor else None
+    sampling = Sampling(filters, stop_ids, args.temperature, banned=slots.token if slots and has_turns else None)
     if args.vllm_mode == "server":
-        server = running if isinstance(running, ServerGenerator) else _join_server(args, engine)
+        server = running if isinstance(running, ServerGenerator) else _join_server(args, engine, slots)
         longest = min(filter(None, (longest, args.vllm_max_model_length)), default=None)
-        server.sample_with(Sampling(filters, stop_ids, args.temperature), longest)
+        server.sample_with(sampling, longest)
+        if datasets.has_pictures:
+            server.check_takes_pictures()
         return server
     if isinstance(running, VLLMGenerator):
-        running.sample_with(filters, stop_ids, args.temperature)
+        running.sample_with(sampling)
         return running
     team = Team(engine.world, args.vllm_tensor_parallel_size, args.ddp_timeout)
-    return VLLMGenerator(engine.network, filters, stop_ids, _vllm_options(args, longest), team, full)
+    return VLLMGenerator(engine.network, sampling, _vllm_options(args, longest), team, full, slots)
 
 
-def _join_server(args: TrainerConfig, engine: Engine) -> ServerGenerator:
+def _join_server(args: TrainerConfig, engine: Engine, slots: Slots | None) -> ServerGenerator:
     world = engine.world
     joined = []
 
     def join() -> None:
         client = Client(_server_url(args), args.vllm_server_timeout)
-        joined.append(ServerGenerator(client, engine.network, world, full, args.vllm_group_port, Path(args.output_dir)))
+        folder = Path(args.output_dir)
+        joined.append(ServerGenerator(client, engine.network, world, full, args.vllm_group_port, folder, slots))
 
     world.together(join)  # it may be out of reach from one machine only
     return joined[0]
