@@ -14,7 +14,7 @@ class Size:
     """One model. The counts are of weights, and all but `adapter` are of its base."""
 
     weights: int
-    towers: int  # which text does not reach
+    towers: int  # unless the run sees pictures: what text does not reach
     trained: int  # besides the adapter
     adapter: int
     matrices: int  # that autocast casts and nothing else reads
@@ -68,6 +68,7 @@ class Setup:
     gathers: bool = True  # sharded weights, for sampling
     vllm_share: float | None = None  # of the card, if vLLM samples
     vllm_sleeps: bool = False
+    sees: bool = False  # pictures. A tower's weights then count as any others, but its activations do not
 
     @property
     def weight_shards(self) -> int:

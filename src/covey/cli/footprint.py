@@ -29,6 +29,7 @@ def table(run: Setup, device: str) -> list[str]:
         ),
         f"The cache is for {run.rows} rows of {run.prompt_tokens} + {run.completion_tokens} tokens, at {per_token:,} "
         f"bytes a token{limit}. A micro-batch has {run.microbatch_tokens:,} tokens.",
+        *["The vision tower's activations and the pictures' tensors come on top."] * run.sees,
     ]
 
 

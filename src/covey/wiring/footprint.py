@@ -39,8 +39,8 @@ def _is_of_experts(weight: Any) -> bool:
     return len(shape) == 3 and shape[1] > 1  # a depthwise convolution has three axes too
 
 
-def size_of(model: Any) -> Size:
-    """Of an unquantised model, which may be sharded or on the meta device."""
+def size_of(model: Any, sees: bool = False) -> Size:
+    """Of an unquantised model, which may be sharded or on the meta device. sees: pictures, so its towers are in use."""
     core = unwrapped(model)
     config = core.config.get_text_config()
     head = core.get_output_embeddings()
@@ -50,23 +50,25 @@ def size_of(model: Any) -> Size:
     base = set(named.values()) - adapter
     decoder = core.get_decoder() if is_wrapped(core.config) else core
     text = {weight for part in (decoder, head or decoder) for weight in part.parameters()}
+    used = set(named.values()) if sees else text
     linears = {
         name: part.weight
         for name, part in model.named_modules()
         if type(part) in (nn.Linear, Conv1D) and part.weight in base & text
     }
     layers = layers_of(decoder)
+    in_layers = {weight for layer in layers_of(core) for weight in layer.parameters()}
     return Size(
         weights=_count(base),
-        towers=_count(base - text),
-        trained=_count(weight for weight in base & text if weight.requires_grad),
-        adapter=_count(adapter & text),
+        towers=_count(base - used),
+        trained=_count(weight for weight in base & used if weight.requires_grad),
+        adapter=_count(adapter & used),
         matrices=_count({named[name] for name in matrices(model, torch.bfloat16)} & base),
         linears=_count(linears.values()),
         adapted_or_merged=_count(w for name, w in linears.items() if name.endswith((*_MERGED, "base_layer"))),
         experts=_count(weight for weight in base & text if _is_of_experts(weight)),
         layer=max((_count(layer.parameters()) for layer in layers), default=0),
-        outside_layers=_count(text - {weight for layer in layers for weight in layer.parameters()}),
+        outside_layers=_count(used - in_layers),
         layers=len(layers),
         trains_head=head is not None and any(weight.requires_grad for weight in head.parameters()),
         weight_bytes=core.get_input_embeddings().weight.element_size(),
@@ -141,12 +143,14 @@ def setup_of(args: TrainerConfig, engine: Engine, datasets: Datasets, policy: Si
         gathers=args.ds3_gather_for_generation and not args.use_vllm,
         vllm_share=args.vllm_gpu_memory_utilization * is_colocated if args.use_vllm else None,
         vllm_sleeps=args.vllm_enable_sleep_mode,
+        sees=datasets.processor is not None,
     )
 
 
 def room_to_sample(args: TrainerConfig, engine: Engine, datasets: Datasets) -> int:
     """The bytes that sampling needs beside gathered weights. With a cache of a few rows it still beats the shards."""
-    run = setup_of(args, engine, datasets, size_of(engine.network.policy.model), prompts=1, rows=_FEW_ROWS)
+    policy = size_of(engine.network.policy.model, sees=datasets.processor is not None)
+    run = setup_of(args, engine, datasets, policy, prompts=1, rows=_FEW_ROWS)
     if args.max_cache_tokens:
         run = dataclasses.replace(run, prompts=0, rows=1, completion_tokens=args.max_cache_tokens)
     return sampling_copy(run) + int(kv_cache(run) / CACHE_SHARE)
@@ -165,7 +169,7 @@ def planned_setup(
 
     def size(model: Any, loader: Loader = loader) -> Size:
         dtype = _weight_type(loader, stated=unwrapped(model).config.dtype)
-        return dataclasses.replace(size_of(model.float()), weight_bytes=dtype.itemsize)
+        return dataclasses.replace(size_of(model.float(), datasets.processor is not None), weight_bytes=dtype.itemsize)
 
     def causal(name: str, peft_config: Any = None, loader: Loader = loader) -> Size:
         model = loader.skeleton(name, peft_config)
