@@ -12,6 +12,7 @@ import torch
 from covey.footprint import CACHE_SHARE
 from covey.generate.pages import NO_PAGE, PAGE, Content, Match, PagePool, contents_of, pages_for
 from covey.generate.states import Snapshot, StateStore
+from covey.pictures import PictureToken
 
 WindowSize = int | None  # a layer's sliding window, if it has one
 Tables = dict[WindowSize, "array[int]"]  # a sequence's pages in each pool, in order
@@ -23,6 +24,10 @@ def default_budget(device: torch.device) -> int:
         reusable = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return int(CACHE_SHARE * (torch.cuda.mem_get_info(device)[0] + reusable))
     return psutil.virtual_memory().total // 4 // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+
+
+def _splits_picture(ids: Sequence[int], length: int) -> bool:
+    return 0 < length < len(ids) and all(isinstance(token, PictureToken) for token in ids[length - 1 : length + 1])
 
 
 @dataclass(frozen=True)
@@ -49,7 +54,8 @@ class PagedCache:
     """Gives each sequence a table of pages. The scheduler owns it, and the decoder reads and writes the pages.
 
     Sequences share the whole pages of a common prefix, and copy the page in which they part. So any prefix that is
-    here is found, to the token. A page that a sliding window has left behind is given back.
+    here is found, to the token, but none that ends inside a picture, whose tokens may attend to each other both ways.
+    A page that a sliding window has left behind is given back.
 
     max_tokens or max_bytes: the budget. It always has room for the one longest sequence that `expect` was told of.
     states: if the model has mixers. A prefix then counts as cached only as far as they have a snapshot.
@@ -89,9 +95,14 @@ class PagedCache:
         contents = contents_of(ids)
         matches = {window: [pool.find(content) for content in contents] for window, pool in self.pools.items()}
         cached = self._cached_length(matches, reusable)
+        while _splits_picture(ids, cached):
+            picture_start = next(at for at in reversed(range(cached)) if not _splits_picture(ids, at))
+            cached = self._cached_length(matches, picture_start)  # less, if a window has left those pages behind
         start = fork = None
         if self.states is not None:
             seen = cached // PAGE * PAGE  # rounded, so that contexts which part at nearly the same place agree
+            while _splits_picture(ids, seen):
+                seen += 1
             starts = self.states.starts_of(ids, cached)
             start = next(
                 (each for each in starts if self._cached_length(matches, len(each.ids)) == len(each.ids)), None

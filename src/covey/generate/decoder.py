@@ -36,6 +36,7 @@ class Row:
     entropy: list[float] = field(default_factory=list)
     tables: Tables = field(default_factory=dict)
     next_logits: Tensor | None = None  # if a sibling has computed them already
+    shift: int = 0  # from a new token's place to its rotary position, where a picture takes fewer positions than tokens
 
     @property
     def drawn(self) -> int:
@@ -65,7 +66,8 @@ class DecodeState:
     """All that some decode steps read and write, on the device."""
 
     ids: Tensor  # [rows]: the token to feed
-    positions: Tensor  # [rows]
+    positions: Tensor  # [rows]: its place in the sequence
+    shifts: Tensor | None  # [rows]: as in `Row`, if the model has any
     room: Tensor  # [rows]: the tokens still to draw; 0 once it is finished, and in a spare row
     step: Tensor  # [1]
     uniforms: Tensor  # [rows, steps]
@@ -76,7 +78,7 @@ class DecodeState:
     def tensors(self) -> list[Tensor]:
         inputs = [self.ids, self.positions, self.room, self.step, self.uniforms]
         inputs += [x for table in self.tables.values() for x in table.tensors()]
-        return inputs if self.seen is None else [*inputs, self.seen]
+        return inputs + [x for x in (self.shifts, self.seen) if x is not None]
 
 
 @dataclass(frozen=True)
@@ -103,8 +105,12 @@ class Decoder:
         if rest := [(row, placement) for row, placement in placed if row not in logits]:
             prefill = Prefill(cache, [(tuple(row.ids), placement) for row, placement in rest], self.device)
             reads, which = np.unique([places[-1] for places in prefill.places], return_inverse=True)
-            self.network.kept.before_pass(prefill.length, [row.ids for row, _ in rest], prefill.places)
-            distinct = self.network.raw_logits(prefill.inputs(reads))
+            contexts = [row.ids for row, _ in rest]
+            self.network.kept.before_pass(prefill.length, contexts, prefill.places)
+            distinct = self.network.raw_logits(prefill.inputs(reads).showing(contexts, prefill.places))
+            if sight := self.network.policy.sight:
+                for row, _ in rest:
+                    row.shift = sight.shift(row.ids)
             logits |= {row: distinct[index] for (row, _), index in zip(rest, which.tolist(), strict=True)}
             computed = prefill.length
             snapshots = prefill.snapshots
@@ -120,11 +126,11 @@ class Decoder:
 
     def state(self, rows: Sequence[Row], steps: int, count: int, width: int) -> DecodeState:
         """For `count` rows, of which those past the given ones are spare, and tables of `width` pages."""
-        numbers = np.zeros((3, count), dtype=np.int64)
+        numbers = np.zeros((4, count), dtype=np.int64)
         uniforms = np.zeros((count, steps), dtype=np.float32)
         tables = {window: np.zeros((count, width), dtype=np.int64) for window in rows[0].tables}
         for place, row in enumerate(rows):
-            numbers[:, place] = row.ids[-1], len(row.ids) - 1, row.room
+            numbers[:, place] = row.ids[-1], len(row.ids) - 1, row.shift, row.room
             uniforms[place, : row.room] = row.uniforms[row.drawn : row.drawn + steps]
             for window, table in row.tables.items():
                 tables[window][place, : len(table)] = table
@@ -132,11 +138,13 @@ class Decoder:
         def tensor(values: np.ndarray) -> Tensor:
             return torch.tensor(values, device=self.device)
 
-        ids, positions, room = tensor(numbers)
+        ids, positions, shifts, room = tensor(numbers)
+        sight = self.network.policy.sight
         held = [row.ids for row in rows] + [[]] * (count - len(rows))
         return DecodeState(
             ids,
             positions,
+            shifts if sight and sight.has_axes else None,
             room,
             step=ids.new_zeros(1),
             uniforms=tensor(uniforms),
@@ -148,10 +156,11 @@ class Decoder:
     def step(self, cache: PagedCache, state: DecodeState) -> Tensor:
         """Draws one more token for each row, and returns its raw logits. A finished row stays where it is."""
         layout = Decode(cache, state.tables, state.positions, self.find_kernel)
+        rotary = state.positions if state.shifts is None else state.positions + state.shifts
         if self.tapes:
-            raw = self.tapes.raw_logits(self.network, state.ids, layout, steps_left=int(state.room.max()))
+            raw = self.tapes.raw_logits(self.network, state.ids, rotary, layout, steps_left=int(state.room.max()))
         else:
-            raw = self.network.raw_logits(Inputs.all_read(state.ids, state.positions, layout))
+            raw = self.network.raw_logits(Inputs.all_read(state.ids, rotary, layout))
         draws = self._draw(raw, state.seen, state.uniforms.index_select(1, state.step)[:, 0])
         for kept, new in zip(state.draws, draws, strict=True):
             kept.index_copy_(1, state.step, new[:, None])

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from covey import trials
 from covey.cpu import blocks
+from covey.pictures import plain_ids
 
 _BLOCK = 128  # tokens of the vocabulary
 
@@ -49,7 +50,7 @@ class Filters:
             return None
         seen = np.zeros((len(rows), vocabulary), dtype=bool)
         for own, ids in zip(seen, rows, strict=True):
-            own[list(ids)] = True
+            own[plain_ids(ids)] = True
         return torch.as_tensor(seen, device=device)
 
 

@@ -43,8 +43,8 @@ class DecodingLinears:
             return _swapped(_on_cpu(network, by_kernel=self.use_cpu_kernel and device == "cpu"))
 
     def _on_gpu(self, network: Network) -> dict[nn.Module, Forward]:
-        model = network.policy.model
-        linears = list(_linears_of(model, is_plain, is_plain_lora, *[is_4bit] if network.autocast else []))
+        policy = network.policy
+        linears = _linears_of(policy, is_plain, is_plain_lora, *[is_4bit] if network.autocast else [])
         if self._flow is None:
             self._flow = flow_of(network, linears)
 
@@ -61,7 +61,7 @@ class DecodingLinears:
         if (needed := sum(_bytes_of_copy(base_of(module), network) for module in copied)) > room:
             reason = f"its copies of the weights would take {needed / 1e9:.1f} GB, over a quarter of the card"
             trials.do_without(_MERGING, reason)
-            linears = list(_linears_of(model, is_plain))
+            linears = _linears_of(policy, is_plain)
             siblings = []
 
         merged = set().union(*siblings)
@@ -90,14 +90,20 @@ def _on_cpu(network: Network, by_kernel: bool) -> dict[nn.Module, Forward]:
         copies_for = partial(network.kept.copies_for, module, len(weight)) if module in kept else None
         return few_rows_linear(weight.contiguous(), bias, copies_for)
 
-    return {module: fast(module) for module in _linears_of(network.policy.model, is_plain, is_plain_lora)}
+    return {module: fast(module) for module in _linears_of(network.policy, is_plain, is_plain_lora)}
 
 
-def _linears_of(module: nn.Module, *kinds: Callable[[nn.Module], bool]) -> Iterator[nn.Module]:
-    """The outermost of those kinds. A LoRA layer that is not one counts as its three parts."""
+def _linears_of(policy: Backbone, *kinds: Callable[[nn.Module], bool]) -> list[nn.Module]:
+    """A tower is left as it is. It runs once on a picture, and the update may take its output."""
+    towers = policy.towers
+    return [module for module in _outermost(policy.model, *kinds) if module not in towers]
+
+
+def _outermost(module: nn.Module, *kinds: Callable[[nn.Module], bool]) -> Iterator[nn.Module]:
+    """Of those kinds. A LoRA layer that is not one counts as its three parts."""
     if not any(is_of_kind(module) for is_of_kind in kinds):
         for child in module.children():
-            yield from _linears_of(child, *kinds)
+            yield from _outermost(child, *kinds)
     elif is_4bit(module) or module.weight.dtype in (torch.float32, torch.bfloat16, torch.float16):
         yield module
 

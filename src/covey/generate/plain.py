@@ -1,7 +1,7 @@
 """The plain generator: transformers' `generate` on padded rows, with Covey's own draws."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -15,6 +15,7 @@ from covey.memory import Budget
 from covey.models.loading import context_of
 from covey.models.network import Batching, Network, dropout_mode, unwrapped
 from covey.models.overrides import overridden
+from covey.pictures import has_pictures, plain_ids
 from covey.trace import Segment
 
 # `generate` would apply these after a token is already chosen, so they are applied here.
@@ -46,7 +47,7 @@ class PlainGenerator:
     @contextmanager
     def serving(self, network: Network, rows: int) -> Iterator[None]:
         self.network = network
-        self.rows = 1 if network.policy.rows_alone or network.policy.batching is Batching.NONE else rows
+        self.rows = 1 if network.policy.switches_rope or network.policy.batching is Batching.NONE else rows
         self.tokens_computed = 0
         # The checkpoint's own generation config would change what is sampled, but not what is trained on.
         blank = overridden("generation_config", [(unwrapped(network.policy.model), transformers.GenerationConfig())])
@@ -61,18 +62,28 @@ class PlainGenerator:
 
     @torch.no_grad()
     def _step(self, arrived: list[Job]) -> bool:
-        jobs = waiting = self._waiting = [job for job in (*self._waiting, *arrived) if not job.withdrawn]
-        policy = self.network.policy
-        if policy.batching is Batching.EQUAL or policy.counters:  # those would count padding as positions
-            lengths = [len(job.request.context.path()) for job in waiting]
-            jobs = [job for job, length in zip(waiting, lengths, strict=True) if length == lengths[0]]
-        if jobs:
+        waiting = self._waiting = [job for job in (*self._waiting, *arrived) if not job.withdrawn]
+        if waiting:
+            kinds = [self._kind_of(job) for job in waiting]
+            jobs = [job for job, kind in zip(waiting, kinds, strict=True) if kind == kinds[0]]
             self._row_budget.run(lambda rows: self._write(jobs[:rows]), min(self.rows, len(jobs)))
         return any(not job.withdrawn for job in waiting)
 
+    def _kind_of(self, job: Job) -> object:
+        """Jobs of one kind may share a batch. With pictures those are siblings, as `generate` repeats one row."""
+        policy = self.network.policy
+        context = job.request.context.path()
+        if policy.sight and has_pictures(context):
+            return context if policy.sight.viewer.placeholders.isdisjoint(context) else job
+        if policy.batching is Batching.EQUAL or policy.counters:  # those would count padding as positions
+            return len(context)
+        return None
+
     def _write(self, jobs: list[Job]) -> None:
         network = self.network
-        contexts = [torch.tensor(job.request.context.path()) for job in jobs]
+        first = jobs[0].request.context.path()
+        sight = network.policy.sight if has_pictures(first) else None
+        contexts = [torch.tensor(plain_ids(job.request.context.path())) for job in jobs]
         limits = [job.request.max_tokens for job in jobs]
         # A row that is over still advances in `generate`, and must not run past the context.
         context = context_of(network.policy.config)
@@ -93,6 +104,7 @@ class PlainGenerator:
         steps: list[Draws] = []
 
         def choose(so_far: Tensor, scores: Tensor) -> Tensor:
+            so_far = torch.cat([ids, so_far[:, ids.shape[1] :]], 1)  # in which a drawn placeholder has its own id
             real = torch.nn.functional.pad(mask, (0, len(steps)), value=1)
             seen = torch.zeros_like(scores, dtype=torch.long).scatter_add_(1, so_far, real) > 0
             filtered = self.filters(scores / network.temperature, seen)
@@ -113,10 +125,18 @@ class PlainGenerator:
             **self.options, max_new_tokens=max(limits), eos_token_id=self.stop_ids or None, pad_token_id=0
         )
         config.disable_compile = True
+        if sight:
+            config.update(do_sample=True, num_return_sequences=len(jobs))  # though `choose` leaves it no choice
         model: Any = network.policy.model
         hooks = {"logits_processor": [choose], "stopping_criteria": [is_over], "generation_config": config}
+
+        def run() -> None:
+            text = nullcontext({"input_ids": ids, "attention_mask": mask})
+            with sight.own_arguments(first) if sight else text as arguments:
+                model.generate(**arguments, **hooks)
+
         with unwrapped(model).register_forward_hook(lambda _, __, out: raw_logits.append(out.logits[:, -1].clone())):
-            network(lambda: model.generate(input_ids=ids, attention_mask=mask, **hooks))
+            network(run)
 
         self.tokens_computed += ids.numel() + len(ids) * (len(steps) - 1)
         columns = [torch.stack(column, 1).tolist() for column in zip(*steps, strict=True)]

@@ -19,6 +19,7 @@ from covey.models.probe import fault_in_trial, logprobs_of, mismatch, probe, sam
 from covey.trace import Segment
 
 _TOKENS = 3
+_TEXTS = 3  # contexts, before any with a picture
 
 
 def probe_decoding(network: Network) -> None:
@@ -67,6 +68,8 @@ def _serving(generator: Generator, network: Network) -> Iterator[None]:
 def _sample(generator: Generator, network: Network) -> list[Segment]:
     ids = sample_ids(network.policy, 9)
     contexts = [ids[:5], ids[:3] + ids[5:7], ids[7:]]
+    if sight := network.policy.sight:
+        contexts += [sight.trial_ids] * 2
     requests = [Request(Segment(context), _TOKENS, key=(place,)) for place, context in enumerate(contexts)]
     return run_all(map(generator.generate, requests))
 
@@ -75,5 +78,7 @@ def _mismatch(network: Network, segments: list[Segment]) -> str | None:
     fed = [segment.path()[:-1] for segment in segments]
     readings = [Reading(ids, range(len(ids) - _TOKENS, len(ids))) for ids in fed]
     tokens = torch.tensor([segment.ids for segment in segments]).view(-1, 1)
-    plain = logprobs_of(network, Inputs.padded(readings, network.policy.device)).cpu().gather(1, tokens)
+    passes = [readings[:_TEXTS], *([reading] for reading in readings[_TEXTS:])]  # a row with pictures runs alone
+    logprobs = [logprobs_of(network, Inputs.padded(each, network.policy.device)).cpu() for each in passes]
+    plain = torch.cat(logprobs).gather(1, tokens)
     return mismatch(network.policy, torch.tensor([segment.logprobs for segment in segments]).view(-1, 1), plain)

@@ -130,6 +130,7 @@ class Scheduler:
         last_logits = logits[-1].clone()
         for sibling in itertools.takewhile(lambda other: other.ids == rows[-1].ids, self.waiting):
             sibling.next_logits = last_logits
+            sibling.shift = rows[-1].shift
         self._append(rows, self.decoder.draw_first(rows, logits))
 
     def _decode(self) -> None:

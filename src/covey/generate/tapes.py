@@ -20,8 +20,9 @@ _LEAST_STEPS = 16  # that make up for recording
 
 
 def can_tape(policy: Backbone) -> bool:
-    """Ask before Covey changes the modules. A user's hook must see every pass."""
-    return policy.device.type == "cpu" and not any(map(is_hooked, policy.modules())) and blocks.are_built()
+    """Ask before Covey changes the modules. A user's hook must see every pass. No decode pass reaches a tower."""
+    modules = set(policy.modules()) - policy.towers
+    return policy.device.type == "cpu" and not any(map(is_hooked, modules)) and blocks.are_built()
 
 
 class Tape:
@@ -31,25 +32,25 @@ class Tape:
     address in the cache. Rows past the live ones keep old numbers, and the linear layers skip them.
     """
 
-    def __init__(self, network: Network, ids: Tensor, layout: Decode, room: int) -> None:
+    def __init__(self, network: Network, ids: Tensor, positions: Tensor, layout: Decode, room: int) -> None:
         self.network = network
         self.room = room
         self.ids = ids.new_zeros(room)
         self.positions = ids.new_zeros(room)
-        self._load(ids, layout)
+        self._load(ids, positions, layout)
         self.recording = Recording(room)
         inputs = Inputs.all_read(self.ids, self.positions, self)
         with self.recording.taking():
             self.logits = network.raw_logits(inputs)
 
-    def _load(self, ids: Tensor, layout: Decode) -> None:
+    def _load(self, ids: Tensor, positions: Tensor, layout: Decode) -> None:
         self.rows = len(ids)
         self.layout = layout
         self.ids[: self.rows] = ids
-        self.positions[: self.rows] = layout.positions
+        self.positions[: self.rows] = positions
 
-    def play(self, ids: Tensor, layout: Decode) -> Tensor:
-        self._load(ids, layout)
+    def play(self, ids: Tensor, positions: Tensor, layout: Decode) -> Tensor:
+        self._load(ids, positions, layout)
         self.recording.play(self.rows)
         return self.logits[: self.rows]
 
@@ -95,37 +96,40 @@ class Tapes:
             self._tape.erase()
         self._tape = None
 
-    def raw_logits(self, network: Network, ids: Tensor, layout: Decode, steps_left: int) -> Tensor:
-        """[rows, V], which the next call may overwrite."""
+    def raw_logits(self, network: Network, ids: Tensor, positions: Tensor, layout: Decode, steps_left: int) -> Tensor:
+        """[rows, V], which the next call may overwrite. positions: the rotary ones."""
         rows = len(ids)
         room = self._tape.room if self._tape else 0
         is_misfit = rows > room or room >= 4 * max(rows, 8)
         if is_misfit and self.usable and rows <= MOST_ROWS and steps_left >= _LEAST_STEPS:
-            return self._record(network, ids, layout, room=min(max(rows, 2 * room), MOST_ROWS) if rows > room else rows)
+            room = min(max(rows, 2 * room), MOST_ROWS) if rows > room else rows
+            return self._record(network, ids, positions, layout, room)
         use = "full" if rows == room else "with spare rows"
         if self._tape and rows <= room and use in self._unchecked:
             self._unchecked.remove(use)
-            self._check(self._tape, ids, layout)
+            self._check(self._tape, ids, positions, layout)
         if self._tape and rows <= room:
-            return self._tape.play(ids, layout)
-        return network.raw_logits(Inputs.all_read(ids, layout.positions, layout))
+            return self._tape.play(ids, positions, layout)
+        return network.raw_logits(Inputs.all_read(ids, positions, layout))
 
-    def _record(self, network: Network, ids: Tensor, layout: Decode, room: int) -> Tensor:
+    def _record(self, network: Network, ids: Tensor, positions: Tensor, layout: Decode, room: int) -> Tensor:
         self.clear()
-        self._tape = tape = Tape(network, ids, layout, room)
+        self._tape = tape = Tape(network, ids, positions, layout, room)
         if not tape.recording.is_repeatable:
             self.usable = False
             self.clear()
         return tape.logits[: len(ids)]
 
-    def _check(self, tape: Tape, ids: Tensor, layout: Decode) -> None:
+    def _check(self, tape: Tape, ids: Tensor, positions: Tensor, layout: Decode) -> None:
         with layout.cache.on_trial():
-            plain = tape.network.raw_logits(Inputs.all_read(ids, layout.positions, layout))
+            plain = tape.network.raw_logits(Inputs.all_read(ids, positions, layout))
         tolerance = 1e-3 if tape.network.is_fp32 else 0.3
 
         def compare() -> None:
             with layout.cache.on_trial():
-                torch.testing.assert_close(tape.play(ids, layout), plain, rtol=0, atol=tolerance, equal_nan=True)
+                torch.testing.assert_close(
+                    tape.play(ids, positions, layout), plain, rtol=0, atol=tolerance, equal_nan=True
+                )
 
         if not trials.passes("Decoding from a recorded pass", compare):
             self.usable = False
