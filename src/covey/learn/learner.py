@@ -26,6 +26,7 @@ from covey.models.network import IDLE
 from covey.models.overrides import overridden
 from covey.parallel.ddp import DDP
 from covey.parallel.engine import Engine
+from covey.pictures import has_pictures
 
 Sums = dict[str, float]  # over the tokens of one micro-batch
 
@@ -79,7 +80,8 @@ class Learner:
         if sums is None:
             sums = self._accumulate(minibatch, minibatch.rows)
         self.before_optimizer_step()
-        norm = self.engine.step()
+        fed = (branch.ids for row in minibatch.rows for branch in batch.rows[row])
+        norm = self.engine.step(had_pictures=self.engine.network.policy.sight is None or any(map(has_pictures, fed)))
         metrics = _metrics(sums, step_tokens=int(batch.mask[minibatch.rows].sum())) | {"grad_norm": norm}
         return self.teachers.averaged(metrics) if self.teachers else metrics
 

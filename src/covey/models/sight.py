@@ -176,18 +176,24 @@ class Sight:
 
     @contextmanager
     def _as_words(self, ids: Sequence[int], row: Tensor) -> Iterator[None]:
-        """The model would count a placeholder that is a plain token. So only its embeddings are told of that."""
-        places = [place for place, token in enumerate(ids) if token in self.viewer.placeholders]
-        own = row[:, places]
-        row[:, places] = min(set(range(len(self.viewer.placeholders) + 1)) - self.viewer.placeholders)
+        """The model would count a placeholder that is a plain token. So the wrapper gets another id there, and the
+        language model gets what the wrapper makes of the true one in a row with no pictures.
+        """
+        placeholders = self.viewer.placeholders
+        if not (places := [place for place, token in enumerate(ids) if token in placeholders]):
+            yield
+            return
+        of_text = arguments_of(self.decoder, lambda: self.model(input_ids=row.clone(), use_cache=False))
+        row[:, places] = min(set(range(len(placeholders) + 1)) - placeholders)
 
-        def restore(_: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor, ...] | None:
-            if not args or args[0].shape != row.shape:
-                return None
-            return (args[0].index_copy(1, row.new_tensor(places), own), *args[1:])
+        def restore(_: nn.Module, args: tuple[Any, ...], keywords: Arguments) -> tuple[tuple[()], Arguments]:
+            given = by_name(self.decoder, args, keywords)
+            for name in given.keys() & of_text.keys() - {"attention_mask", "position_ids"}:
+                if all(isinstance(x, Tensor) and is_by_token(x, len(ids)) for x in (given[name], of_text[name])):
+                    given[name] = given[name].index_copy(1, row.new_tensor(places), of_text[name][:, places])
+            return (), given
 
-        can_embed = places and int(own.max()) < self.decoder.config.get_text_config().vocab_size
-        with self.embeddings.register_forward_pre_hook(restore) if can_embed else nullcontext():
+        with self.decoder.register_forward_pre_hook(restore, with_kwargs=True):
             yield
 
     # The model's parts
