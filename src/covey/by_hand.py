@@ -10,7 +10,6 @@ from typing import Any
 from covey import trace
 from covey.editable import Rollouts, taken_back
 from covey.errors import UsageError
-from covey.rollout.rewards import RewardRule
 from covey.rollout.scorer import checked_scores
 from covey.rollout.scoring import tell_of_failures
 from covey.run import snapshots
@@ -97,21 +96,22 @@ def is_scored(rollouts: Rollouts) -> bool:
     return all(row.rewards or row.failure for row in rollouts.completions)
 
 
-def rollout_of(rollouts: Rollouts, rule: RewardRule) -> Rollout:
+def rollout_of(rollouts: Rollouts, run: Run) -> Rollout:
+    rule = run.reward_rule
     if any(not row.ids or len(row.written) != len(row.ids) for row in rollouts.completions):
         raise UsageError("Each completion needs ids, and one entry of `written` for each of them.")
     if rollouts._penalty_is_in:
         rule = replace(rule, unfinished_penalty=0.0)
-    groups = taken_back(rollouts)
+    groups = taken_back(rollouts, run.sampler.placeholders)
     tell_of_failures(groups, rule.said)
     return Rollout.of(groups, rule, rollouts._logged)
 
 
 def write_rewards(rollouts: Rollouts, rewards: Sequence[Any], run: Run) -> None:
     """After `score()` they are taken to come from its result, which has `missing_eos_penalty` in it."""
-    given = checked_scores("passed to update()", rewards, traces_of(taken_back(rollouts)))
+    given = checked_scores("passed to update()", rewards, traces_of(taken_back(rollouts, run.sampler.placeholders)))
     if is_scored(rollouts) and not any(_GIVEN in row.rewards for row in rollouts.completions):
-        if all(map(_is_same, given, rollout_of(rollouts, run.reward_rule).rewards.totals.flatten().tolist())):
+        if all(map(_is_same, given, rollout_of(rollouts, run).rewards.totals.flatten().tolist())):
             return  # each function's own scores stay, for the metrics and per token
         rollouts._penalty_is_in = True
         if run.reward_rule.unfinished_penalty:

@@ -6,7 +6,7 @@ The loop's own records do not change, so these are copies, and `score()` and `up
 import copy
 import itertools
 import weakref
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -14,6 +14,7 @@ from covey import trace
 from covey.errors import UsageError
 from covey.rollout.desk import Desk
 from covey.rollout.sampler import Sampler
+from covey.shown_ids import restored, shown
 from covey.trace import Lease, Message, Score, ScoredGroup, Scores, Segment, Trace, Turn, prompts_of
 
 
@@ -121,11 +122,13 @@ def _prompt_of(shared: Prompt, row: Completion) -> Prompt:
 
 
 def handed_out(groups: Sequence[trace.Group], sampler: Sampler) -> Rollouts:
+    placeholders = sampler.placeholders
+
     def completion(episode: Trace, prompt: trace.Prompt) -> Completion:
         is_chat = not isinstance(episode.content or prompt.content, str)
         content = None if episode.content == prompt.content else copy.deepcopy(episode.content)
         return Completion(
-            episode.ids,
+            shown(episode.ids, placeholders),
             episode.by_policy,
             episode.logprobs or [],
             episode.entropy or [],
@@ -141,10 +144,11 @@ def handed_out(groups: Sequence[trace.Group], sampler: Sampler) -> Rollouts:
         )
 
     def copied(group: trace.Group) -> Group:
-        prompt = Prompt(list(group.prompt.ids), copy.deepcopy(group.prompt.content), dict(group.prompt.columns))
+        ids = shown(group.prompt.ids, placeholders)
+        prompt = Prompt(ids, copy.deepcopy(group.prompt.content), dict(group.prompt.columns))
         rows = [completion(episode, group.prompt) for episode in group.traces]
         for row, own in zip(rows, prompts_of([group]), strict=True):
-            row._prompt_ids = None if own.ids == prompt.ids else list(own.ids)
+            row._prompt_ids = None if own.ids == group.prompt.ids else shown(own.ids, placeholders)
         return Group(prompt, rows, group.player if sampler.has_turns else None)
 
     return Rollouts([copied(group) for group in groups])
@@ -163,12 +167,17 @@ def release(rollouts: Rollouts, sampler: Sampler) -> None:
     sampler.desk.wait_for_closing()
 
 
-def taken_back(rollouts: Rollouts) -> list[ScoredGroup]:
-    """With whatever scores the completions hold."""
+def taken_back(rollouts: Rollouts, placeholders: Container[int]) -> list[ScoredGroup]:
+    """With whatever scores the completions hold. placeholders: the ids of pictures, in a run that takes those."""
 
-    def episode(prompt: Prompt, row: Completion) -> Trace:
+    def prompt_ids(prompt: Prompt, place: int) -> list[int]:
+        return restored(prompt.ids, itertools.repeat(False), placeholders, f"The prompt of group {place}")
+
+    def episode(prompt: Prompt, row: Completion, place: int) -> Trace:
+        written = itertools.chain(row.written, itertools.repeat(True))
+        ids = restored(row.ids, written, placeholders, f"A completion of group {place}")
         return Trace(
-            _segments_of(_prompt_of(prompt, row), row),
+            _segments_of(prompt_ids(_prompt_of(prompt, row), place), replace(row, ids=ids)),
             row.text,
             row.finished,
             _turns_of(row),
@@ -184,19 +193,19 @@ def taken_back(rollouts: Rollouts) -> list[ScoredGroup]:
         raise UsageError("The rollouts need at least one group, and the same number of completions in each.")
     return [
         ScoredGroup(
-            trace.Prompt(group.prompt.ids, group.prompt.content, group.prompt.columns),
-            tuple(episode(group.prompt, row) for row in group.completions),
+            trace.Prompt(prompt_ids(group.prompt, place), group.prompt.content, group.prompt.columns),
+            tuple(episode(group.prompt, row, place) for row in group.completions),
             tuple(Scores(row.rewards, row.extra, row._judges_failure) for row in group.completions),
             player=group._player,
         )
-        for group in rollouts.groups
+        for place, group in enumerate(rollouts.groups)
     ]
 
 
-def _segments_of(prompt: Prompt, row: Completion) -> tuple[Segment, ...]:
+def _segments_of(prompt_ids: list[int], row: Completion) -> tuple[Segment, ...]:
     written = row.written + [True] * (len(row.ids) - len(row.written))  # scoring does not read it
     logprobs, entropy = (values if len(values) == len(row.ids) else [] for values in (row.logprobs, row.entropy))
-    contexts = {0: tuple(prompt.ids)} | {start: ids for start, ids in row._played.forks.items() if start < len(row.ids)}
+    contexts = {0: tuple(prompt_ids)} | {start: ids for start, ids in row._played.forks.items() if start < len(row.ids)}
     branches = itertools.starmap(slice, itertools.pairwise([*contexts, None]))
     return tuple(
         segment

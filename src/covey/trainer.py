@@ -272,7 +272,7 @@ class Trainer(TrainerSurface):
         has_rewards = self._run.scorer.sources or own_reward_names(self._builder.given)
         if not has_rewards and self._run.algorithm.learns_from_rewards:
             raise UsageError("The trainer has no reward functions. Pass your own rewards to update().")
-        scored, logged = self._run.score(editable.taken_back(rollouts))
+        scored, logged = self._run.score(editable.taken_back(rollouts, self._run.sampler.placeholders))
         by_hand.write_scores(rollouts, scored, logged)
         return Rewards(scored, self._run.reward_rule).totals.flatten().tolist()
 
@@ -289,7 +289,7 @@ class Trainer(TrainerSurface):
             by_hand.write_rewards(rollouts, rewards, run)
         elif not by_hand.is_scored(rollouts):
             self.score(rollouts)
-        rollout = by_hand.rollout_of(rollouts, run.reward_rule)
+        rollout = by_hand.rollout_of(rollouts, run)
         if not run.schedule.started:
             start_schedule(run, run.length.max_steps if run.length.max_steps > 0 else None)
             self._show()
@@ -341,9 +341,9 @@ class Trainer(TrainerSurface):
         if stream is None:
             raise UsageError("generate_completions() needs an eval_dataset or a train_dataset.")
         prompts = list(itertools.islice(stream.each(), min(8, run.output.num_completions_to_print or 5)))
-        groups, _ = evaluation.sample_and_score(run, prompts, group_size=1)
-        tell_of_failures(groups, run.scorer.said)
-        rows = completion_rows(group_records(groups, Rewards(groups, run.reward_rule)))
+        trial = evaluation.sample_and_score(run, prompts, group_size=1)
+        tell_of_failures(trial.groups, run.scorer.said, trial.first_error)
+        rows = completion_rows(group_records(trial.groups, Rewards(trial.groups, run.reward_rule)))
         show_completions(f"Step {run.step}", rows)
         return rows
 

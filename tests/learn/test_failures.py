@@ -14,6 +14,7 @@ from covey.rollout.rewards import RewardRule, Rewards
 from covey.run import schema
 from covey.run.evaluation import _losses_of, pass_at
 from covey.run.metrics import describe
+from covey.run.stored_pictures import PictureReader, PictureWriter
 from covey.trace import Scores
 from tests import plain, tiny
 from tests.learn import episodes
@@ -188,10 +189,11 @@ def test_a_reward_of_none_is_no_failure():
 def test_a_checkpoint_knows_which_rows_failed():
     run = tiny.trainer()._run
     batch, measured, _ = run.measurer.measure(GROUPS, needs_old=False)
-    stored = schema.stored_experience(run.algorithm.estimate(batch, measured, Rewards(GROUPS, run.reward_rule))[0])
-    assert schema.read_experience(stored, version=2).batch.survivors == SURVIVORS
+    experience, _ = run.algorithm.estimate(batch, measured, Rewards(GROUPS, run.reward_rule))
+    stored = schema.stored_experience(experience, PictureWriter())
+    assert schema.read_experience(stored, 2, PictureReader(stored)).batch.survivors == SURVIVORS
     del stored["rollout/failed"]
-    assert not schema.read_experience(stored, version=2).batch.failed
+    assert not schema.read_experience(stored, 2, PictureReader(stored)).batch.failed
 
 
 def test_pass_at_k_is_over_the_survivors():

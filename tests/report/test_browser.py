@@ -6,6 +6,8 @@ from playwright.sync_api import expect, sync_playwright
 from covey.report.compare import write_report
 from covey.report.page import LiveReport
 from tests.report.runs import group, healthy, with_evaluations, write_run
+from tests.report.test_thumbnails import run_with, tampered, with_pictures
+from tests.vision import picture
 
 pytestmark = pytest.mark.slow
 
@@ -88,6 +90,25 @@ def test_turns_failures_and_own_prompts_are_shown_as_text(visit, tmp_path):
     assert played.locator(".turn p").all_text_contents() == ["assistant · reward 2", MARKUP]
     assert failed.locator(".dim").text_content() == "failed" and failed.locator(".failure").text_content() == MARKUP
     assert page.locator("img").count() == 0
+
+
+def sizes_of(images):
+    return images.evaluate_all("all => all.map(image => [image.naturalWidth, image.naturalHeight])")
+
+
+def test_pictures_are_small_and_the_same_one_is_shown_early_and_late(visit, tmp_path):
+    wide, tall, reply = picture(0, 800, 400), picture(1, 400, 800), picture(2)
+    groups = [with_pictures(step, image, reply) for step, image in ((1, wide), (9, tall), (9, wide))]
+    page = visit(report(run_with(tmp_path / "run", *groups)), width=360)
+    for column in page.locator("#groups .card").all():
+        assert sizes_of(column.locator("img")) == [[192, 96], [32, 24], [192, 96]]
+        assert sizes_of(column.locator(".reply img")) == [[32, 24], [192, 96]]
+    assert page.evaluate("document.documentElement.scrollWidth") <= 360
+
+
+def test_a_tampered_folder_loads_nothing(visit, tmp_path):
+    page = visit(report(tampered(tmp_path / "run")))
+    assert sizes_of(page.locator("#groups .card").last.locator("img")) == [[32, 24]]
 
 
 def test_a_comparison_draws_bands_that_the_legend_hides(visit, tmp_path):

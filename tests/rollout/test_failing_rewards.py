@@ -5,6 +5,7 @@ import math
 
 import pytest
 
+from covey import RewardError
 from covey.rewards import per_completion
 from tests import tiny
 from tests.test_concurrency import in_a_notebook
@@ -108,3 +109,13 @@ def test_whatever_the_model_raises_in_sampling_goes_on():
     trainer.model.get_input_embeddings().register_forward_hook(abort)
     with pytest.raises(Abort):
         trainer.sample()
+
+
+@pytest.mark.parametrize("method", ["evaluate", "generate_completions"])
+def test_a_judge_that_is_down_in_an_evaluation_is_its_errors_cause(method):
+    async def judge(completions):
+        raise ConnectionError("down")
+
+    with pytest.raises(RewardError, match="episodes failed") as caught:
+        getattr(tiny.trainer(reward_funcs=judge, eval_dataset=tiny.rows()), method)()
+    assert isinstance(caught.value.__cause__, ConnectionError)

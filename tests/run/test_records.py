@@ -43,7 +43,7 @@ def test_a_record_has_its_turns_its_cause_and_a_prompt_that_is_its_own():
             "So\nf({})\ng()",
         ),
         ({"reasoning_content": "hm", "content": "4"}, "<think>hm</think>\n4"),
-        ({"content": [{"type": "text", "text": "a"}, {"type": "image"}]}, 'a\n{"type": "image"}'),
+        ({"content": [{"type": "text", "text": "a"}, {"type": "image"}]}, "a\n[picture]"),
         ({"content": 0, "tool_calls": ["odd"]}, "0\nodd"),
     ],
 )

@@ -86,7 +86,7 @@ def _show_one_group(run: Run) -> None:
         "The first prompt, as the model will see it:",
         _as_text(run, prompts[0].ids),
     )
-    groups, _ = sample_and_score(run, prompts, plan.group_size)
+    groups = sample_and_score(run, prompts, plan.group_size).groups
     if (played := prompts_of(groups)[0].ids) != prompts[0].ids:
         _show("As its first episode began:", _as_text(run, played))
     rewards = Rewards(groups, run.reward_rule)

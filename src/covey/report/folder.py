@@ -142,10 +142,16 @@ def _abridge_turns(turns: list[dict[str, Any]]) -> list[dict[str, Any]]:
     return [turn | {"role": _text(turn.get("role"), 200), "text": _text(turn.get("text"), limit)} for turn in turns]
 
 
+def _joined(content: Any) -> Any:
+    if not (isinstance(content, list) and all(isinstance(part, dict) for part in content)):
+        return content
+    return "\n".join("[picture]" if part.get("type") == "image" else _text(part.get("text", part)) for part in content)
+
+
 def _text(value: Any, limit: int = MAX_TEXT) -> str:
     """Any logged value as text. A long one loses its middle, since the answer is usually at the end."""
     if isinstance(value, list) and value and all(isinstance(m, dict) and "role" in m for m in value):
-        value = "\n".join(f"{m['role']}: {_text(m.get('content'))}" for m in value)
+        value = "\n".join(f"{m['role']}: {_text(_joined(m.get('content')))}" for m in value)
     text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
     if len(text) <= limit:
         return text

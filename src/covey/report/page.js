@@ -71,12 +71,20 @@
     return { draw, card: el("div", "card", el("h3", "", title), el("p", "dim", note || "\u00a0"), plot, legend) };
   }
 
-  function turn({ role, text, reward }) {
-    const title = typeof reward === "number" ? `${role} · reward ${number(reward)}` : role;
-    return el("div", role === "assistant" ? "turn" : "turn reply", el("p", "dim", title), el("pre", "", text));
+  // Each is a place among the thumbnails, so no address comes from the data.
+  function gallery(pictures) {
+    const image = (place) => Object.assign(el("img"), { alt: "picture", src: `data:image/jpeg;base64,${data.thumbnails[place]}` });
+    return pictures?.length ? [el("div", "pictures", ...pictures.map(image))] : [];
   }
 
-  function completion({ prompt, text, turns, failure, reward, rewards, advantage, finished, extra }) {
+  const asked = (prompt, pictures) => [...gallery(pictures), el("pre", "prompt", prompt)];
+
+  function turn({ role, text, pictures, reward }) {
+    const title = typeof reward === "number" ? `${role} · reward ${number(reward)}` : role;
+    return el("div", role === "assistant" ? "turn" : "turn reply", el("p", "dim", title), ...gallery(pictures), el("pre", "", text));
+  }
+
+  function completion({ prompt, pictures, text, turns, failure, reward, rewards, advantage, finished, extra }) {
     const failed = failure !== undefined;
     const isScored = failed || [reward, advantage].some((value) => typeof value === "number") || Object.keys(rewards ?? {}).length;
     const facts = isScored ? [el("b", "", failed ? "failed" : `reward ${number(reward)}`)] : [];
@@ -86,7 +94,7 @@
     if (finished === false && !failed) facts.push(el("span", "", "cut off"));
     const sign = advantage > 0 ? "up" : advantage < 0 ? "down" : "";
     const body = turns?.length ? turns.map(turn) : [el("pre", "", text)];
-    if (prompt !== undefined) body.unshift(el("pre", "prompt", prompt));
+    if (prompt !== undefined) body.unshift(...asked(prompt, pictures));
     if (failed) body.push(el("pre", "failure", failure));
     return el("div", `completion ${sign}`, el("div", "dim", ...facts), ...body);
   }
@@ -98,8 +106,8 @@
     select.ariaLabel = `${title} group`;
     select.selectedIndex = data.groups.indexOf(chosen);
     select.onchange = () => {
-      const { prompt, completions, total } = data.groups[select.selectedIndex];
-      body.replaceChildren(el("pre", "prompt", prompt), ...completions.map(completion));
+      const { prompt, pictures, completions, total } = data.groups[select.selectedIndex];
+      body.replaceChildren(...asked(prompt, pictures), ...completions.map(completion));
       if (total > completions.length) body.append(el("p", "dim", `The best and worst ${completions.length} of ${total}.`));
     };
     select.onchange();
@@ -109,8 +117,9 @@
   // The same prompt at both ends shows most clearly what changed.
   function earlyAndLate(groups) {
     const [first, last] = [groups[0], groups.at(-1)];
+    const isSame = (a, b) => a.prompt === b.prompt && String(a.pictures) === String(b.pictures);
     for (const early of groups.filter((group) => group.step === first.step)) {
-      const late = groups.find((group) => group !== early && group.step === last.step && group.prompt === early.prompt);
+      const late = groups.find((group) => group !== early && group.step === last.step && isSame(group, early));
       if (late) return [early, late];
     }
     return [first, last];

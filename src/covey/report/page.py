@@ -12,6 +12,7 @@ from covey.report.curves import Axis, Curves
 from covey.report.document import write_page
 from covey.report.findings import diagnose, essential
 from covey.report.folder import MetricsTail, read_run, sample_groups
+from covey.report.thumbnails import embed
 
 TIME_SHARE = 0.0025  # of wall time; well under 1%, since each refresh may cost more than the last
 
@@ -54,6 +55,7 @@ class RunPage:
     def write(self, path: Path, x: Axis = "step", charts: list[Chart] | None = None) -> None:
         run = self.run
         settings = {name: json.dumps(value, ensure_ascii=False) for name, value in sorted(run.config.items())}
+        groups = sample_groups(run.folder)
         write_page(
             path,
             charts or run_charts(self.curves, x),
@@ -62,7 +64,8 @@ class RunPage:
             subtitle=f"{run.algorithm.upper()} · {run.model}",
             figures=self._figures(),
             findings=self.findings,
-            groups=sample_groups(run.folder),
+            groups=groups,
+            thumbnails=embed(groups, run.folder),
             tables={
                 "Settings": list(settings.items()),
                 "Made from": list(run.given.items()),

@@ -25,6 +25,8 @@ from covey.rollout.desk import Desk
 from covey.rollout.external import OutputReader
 from covey.trace import Group, Prompt, Trace, traces_of
 
+OnGroup = Callable[[int, Group], None]  # hears of each of this process's groups as it ends, with its place
+
 
 @dataclass(frozen=True)
 class Fallback:
@@ -93,6 +95,12 @@ class Sampler:
         )
 
     @property
+    def placeholders(self) -> frozenset[int]:
+        """The ids that pictures take the place of. A run on text has none."""
+        sight = self.engine.network.policy.sight
+        return sight.viewer.placeholders if sight else frozenset()
+
+    @property
     def has_turns(self) -> bool:
         """Whether episodes wait for something between their turns, and so depend on the clock."""
         return self.agent is not single_turn
@@ -109,10 +117,16 @@ class Sampler:
         return nullcontext()
 
     def sample(
-        self, prompts: list[Prompt], group_size: int, key: Key, first_place: int = 0, rows: int | None = None
+        self,
+        prompts: list[Prompt],
+        group_size: int,
+        key: Key,
+        first_place: int = 0,
+        rows: int | None = None,
+        on_group: OnGroup = lambda place, group: None,
     ) -> list[Group]:
         self.desk.wait_for_closing()
-        play = self.begin(prompts, group_size, key, first_place)
+        play = self.begin(prompts, group_size, key, first_place, on_group)
         self.serve(play.ended, rows)
         return self.collect(play)
 
@@ -122,12 +136,11 @@ class Sampler:
         group_size: int,
         key: Key,
         first_place: int = 0,
-        on_group: Callable[[int, Group], None] = lambda place, group: None,
+        on_group: OnGroup = lambda place, group: None,
     ) -> Play:
         """The episodes go on whenever the sampler serves. The key and a prompt's place seed its group.
 
         The groups share nothing with the prompts, so they may be handed to a user to edit.
-        on_group: hears of each of this process's groups as it ends, with its place.
         """
         places = self.engine.world.mine([len(prompt.ids) + group_size * self.max_tokens for prompt in prompts])
         play = Play(own_prompts(prompts), group_size, places, [], self.desk, self.desk.clearings)

@@ -12,12 +12,13 @@ from tqdm import tqdm
 from covey.console import log
 from covey.data.stream import PromptStream
 from covey.errors import UsageError
+from covey.pictures import plain_ids
 from covey.rollout.rewards import Rewards
 from covey.rollout.scoring import Scoring, causes_of, tell_of_failures
-from covey.run.metrics import Metrics, RunningMeans, describe, group_records
+from covey.run.metrics import Metrics, RunningMeans, describe, group_records, logged_groups
 from covey.run.randomness import EVALUATING, random_state_kept
 from covey.run.run import Run
-from covey.trace import Prompt, ScoredGroup, Segment, Trace
+from covey.trace import Prompt, ScoredGroup, Segment, Trace, Turn
 
 _ROWS_PER_PROCESS = 256  # sampled and scored in one go
 
@@ -29,6 +30,15 @@ class Evaluation:
     metrics: Metrics
     rewards: np.ndarray  # [P, G]
     records: list[dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class Trial:
+    """Groups that are scored, and not learnt from."""
+
+    groups: list[ScoredGroup]
+    logged: Metrics  # by the reward functions
+    first_error: BaseException | None  # of a judge, that cost a group
 
 
 def prompt_means(rewards: np.ndarray) -> np.ndarray:
@@ -58,23 +68,20 @@ def pass_at(k: int, passes: np.ndarray, failed: np.ndarray) -> float:
 
 def sample_and_score(
     run: Run, prompts: list[Prompt], group_size: int, first_place: int = 0, rows: int | None = None
-) -> tuple[list[ScoredGroup], Metrics]:
-    """With the same random numbers every time."""
+) -> Trial:
+    """With the same random numbers every time. A judge starts on a group as soon as that has ended."""
     sampler = run.sampler
+    scoring = Scoring(run.scorer, run.state)
     with random_state_kept(run.world.device), run.signals.interruptible():
-        sampler.desk.wait_for_closing()
-        scoring = Scoring(run.scorer, run.state)
-        play = sampler.begin(prompts, group_size, (run.seed, EVALUATING, 0), first_place, on_group=scoring.add)
         try:
-            sampler.serve(play.ended, rows)
-            groups = sampler.collect(play)
+            groups = sampler.sample(prompts, group_size, (run.seed, EVALUATING, 0), first_place, rows, scoring.add)
             scoring.ask_all(groups)
-            found = scoring.finish(groups)
+            scored, logged = scoring.finish(groups)
         finally:
             scoring.cancel()
             sampler.release(list(scoring.groups.values()))
         sampler.desk.wait_for_closing()
-        return found
+    return Trial(scored, logged, scoring.first_error)
 
 
 def evaluate(run: Run, prompts: PromptStream) -> Evaluation:
@@ -83,6 +90,7 @@ def evaluate(run: Run, prompts: PromptStream) -> Evaluation:
     chunk_size = max(1, _ROWS_PER_PROCESS // group_size) * run.world.size
     groups: list[ScoredGroup] = []
     logged = RunningMeans()
+    first_error = None
     losses: list[Metrics] = []  # for each prompt, those of its chunk
     # A user's estimator may keep a running baseline, which held-out rewards must not move.
     algorithm = run.algorithm
@@ -91,14 +99,16 @@ def evaluate(run: Run, prompts: PromptStream) -> Evaluation:
     bar = tqdm(total=prompts.size, desc="Evaluating", unit="prompt", leave=False, disable=not run.logbook.shows_bars)
     with bar:
         while chunk := list(itertools.islice(remaining, chunk_size)):
-            scored, extra = sample_and_score(run, chunk, group_size, len(groups), output.per_device_eval_batch_size)
-            if has_loss and not all(causes_of(scored)):
-                losses += [losses_of(run, scored)] * len(chunk)
-            groups += map(_without_logprobs, scored)
-            logged.add(extra)
+            trial = sample_and_score(run, chunk, group_size, len(groups), output.per_device_eval_batch_size)
+            if has_loss and not all(causes_of(trial.groups)):
+                losses += [losses_of(run, trial.groups)] * len(chunk)
+            for group in trial.groups:
+                groups.append(_bare(group, is_logged=len(groups) < logged_groups(group_size)))
+            logged.add(trial.logged)
+            first_error = first_error or trial.first_error
             bar.update(len(chunk))
 
-    tell_of_failures(groups, run.scorer.said)
+    tell_of_failures(groups, run.scorer.said, first_error)
     rewards = Rewards(groups, run.reward_rule)
     totals = rewards.totals.numpy()
     metrics = logged.means() | describe(groups, rewards)
@@ -122,13 +132,18 @@ def losses_of(run: Run, groups: list[ScoredGroup]) -> Metrics:
         return run.learner.losses_at_rest(experience)
 
 
-def _without_logprobs(group: ScoredGroup) -> ScoredGroup:
-    """They are most of a trace's memory, and every trace is kept to the end."""
+def _bare(group: ScoredGroup, is_logged: bool) -> ScoredGroup:
+    """What the metrics and the log need. Every group is kept to the end, and log-probs and pictures are large."""
 
     def bare(trace: Trace) -> Trace:
-        return replace(trace, segments=tuple(Segment(each.ids, by_policy=each.by_policy) for each in trace.segments))
+        segments = tuple(Segment(tuple(plain_ids(each.ids)), by_policy=each.by_policy) for each in trace.segments)
+        if is_logged:
+            return replace(trace, segments=segments)
+        turns = tuple(Turn({}, turn.reward, turn.end) for turn in trace.turns)
+        return replace(trace, segments=segments, turns=turns, content=None, columns={})
 
-    return replace(group, traces=tuple(map(bare, group.traces)))
+    prompt = Prompt(plain_ids(group.prompt.ids), group.prompt.content if is_logged else "")
+    return replace(group, prompt=prompt, traces=tuple(map(bare, group.traces)))
 
 
 def evaluate_and_log(run: Run, streams: dict[str, PromptStream], prefix: str, baseline: Run | None) -> Metrics:

@@ -7,7 +7,10 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from covey.data.images import is_pillow_image
+
 MAX_DEPTH = 64
+PICTURE = "[picture]"  # what text says in place of one
 
 
 def _plain(value: Any, strict: bool, around: tuple[int, ...] = ()) -> Any:
@@ -16,6 +19,8 @@ def _plain(value: Any, strict: bool, around: tuple[int, ...] = ()) -> Any:
         return None if strict and not math.isfinite(value) else value
     if isinstance(value, str | None) or (isinstance(value, int) and value.bit_length() < 1024):
         return value
+    if is_pillow_image(value):
+        return PICTURE
     if id(value) in around or len(around) >= MAX_DEPTH:
         return "..."
     around = (*around, id(value))

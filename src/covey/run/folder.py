@@ -17,11 +17,12 @@ from covey.console import log
 from covey.errors import UsageError
 from covey.parallel.world import World
 from covey.report.folder import FORMAT_VERSION
-from covey.run import files
+from covey.report.thumbnails import FILE as THUMBNAILS
+from covey.run import files, thumbnails
 from covey.run.checkpoints import checkpoints_in, digest_of, digests_in, is_final, named_as_checkpoints, step_of
 from covey.run.model_files import model_files, weight_files
 
-_LOGS = ("run.json", "metrics.jsonl", "completions.jsonl", "report.html")
+_LOGS = ("run.json", "metrics.jsonl", "completions.jsonl", THUMBNAILS, "report.html")
 _RESULTS = ("README.md", "trainer_state.json", "*_results.json")  # which a script may have asked for
 _LOCK = ".lock"
 
@@ -141,7 +142,7 @@ class RunFolder:
         if later or sum(1 for _ in _whole_lines(metrics)) > len(history):
             previous = keeping.new_previous(self.path)
             keeping.move_into(previous, later)
-            for path in filter(Path.exists, (metrics, self.path / "run.json")):
+            for path in filter(Path.exists, (metrics, self.path / "run.json", self.path / THUMBNAILS)):
                 shutil.copy(path, previous)
             files.replace(previous / completions.name, (line for line, at in _whole_lines(completions) if at > step))
             log.info(f"What the run did after step {step} is kept in {previous}.")
@@ -163,7 +164,8 @@ class RunFolder:
         self.take_over()
 
     def write_completions(self, step: int, split: str, groups: list[dict[str, Any]]) -> None:
-        files.append(self.path / "completions.jsonl", ({"step": step, "split": split} | group for group in groups))
+        named = thumbnails.filed(groups, self.path)
+        files.append(self.path / "completions.jsonl", ({"step": step, "split": split} | group for group in named))
 
     def write_metrics(self, line: dict[str, Any]) -> None:
         files.append(self.path / "metrics.jsonl", [line])

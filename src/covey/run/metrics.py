@@ -13,7 +13,7 @@ import torch
 from covey.algorithms.base import Metrics
 from covey.learn.batch import Experience
 from covey.rollout.rewards import Rewards, is_multi_turn
-from covey.run.transcripts import text_of
+from covey.run.transcripts import pictures_of, text_of
 from covey.trace import ScoredGroup, Turn, traces_of
 
 LOGGED_GROUPS = 4
@@ -101,7 +101,7 @@ def describe(groups: Sequence[ScoredGroup], rewards: Rewards) -> Metrics:
 def group_records(
     groups: Sequence[ScoredGroup], rewards: Rewards, experience: Experience | None = None, every: bool = False
 ) -> list[dict[str, Any]]:
-    """The first few groups, or every one, as completions.jsonl holds them."""
+    """The first few groups, or every one, as completions.jsonl holds them, but with their `pictures` whole."""
     group_size = len(groups[0].traces)
 
     def advantage(row: int) -> float | None:
@@ -121,7 +121,7 @@ def group_records(
             "extra": dict(groups[place].scores[sibling].extra),
         }
         if trace.content not in (None, groups[place].prompt.content):
-            record["prompt"] = trace.content
+            record |= _prompt_record(trace.content)
         if trace.turns and is_multi_turn(trace):
             record["turns"] = [_turn_record(turn) for turn in trace.turns]
         if rewards.causes[row] is not None:
@@ -130,10 +130,19 @@ def group_records(
 
     siblings = range(group_size if every else min(group_size, LOGGED_COMPLETIONS))
     return [
-        {"prompt": group.prompt.content, "completions": [completion(place, sibling) for sibling in siblings]}
-        for place, group in enumerate(groups if every else groups[: max(LOGGED_GROUPS, 8 // group_size)])
+        _prompt_record(group.prompt.content) | {"completions": [completion(place, sibling) for sibling in siblings]}
+        for place, group in enumerate(groups if every else groups[: logged_groups(group_size)])
     ]
 
 
+def logged_groups(group_size: int) -> int:
+    return max(LOGGED_GROUPS, 8 // group_size)
+
+
+def _prompt_record(content: Any) -> dict[str, Any]:
+    return {"prompt": content} | pictures_of(content)
+
+
 def _turn_record(turn: Turn) -> dict[str, Any]:
-    return {"role": str(turn.message.get("role")), "text": text_of(turn.message), "reward": turn.reward}
+    record = {"role": str(turn.message.get("role")), "text": text_of(turn.message), "reward": turn.reward}
+    return record | pictures_of([turn.message])

@@ -11,6 +11,7 @@ from covey.config.plan import Plan
 from covey.learn.batch import Batch, Experience, Measurements
 from covey.rollout.scoring import Verdict
 from covey.run.draw import Draw
+from covey.run.stored_pictures import PictureReader, PictureWriter
 from covey.trace import Branch, Group, Prompt, Segment, Trace
 
 # Each of these is {the name in a checkpoint: the attribute that it comes from}.
@@ -54,10 +55,13 @@ def read_plan(saved: Mapping[str, Any]) -> Plan:
     return Plan(**attributes(PLAN, saved))
 
 
-def stored_experience(experience: Experience) -> dict[str, Any]:
+def stored_experience(experience: Experience, pictures: PictureWriter) -> dict[str, Any]:
+    def branch(found: Branch) -> dict[str, Any]:
+        return pictures.stored("ids", found.ids) | {"start": found.start}
+
     batch = experience.batch
     entries = stored(_MEASUREMENTS, experience.measured) | {
-        "branches": [[{"ids": branch.ids, "start": branch.start} for branch in row] for row in batch.rows],
+        "branches": [list(map(branch, row)) for row in batch.rows],
         "group_size": batch.group_size,
         "mask": batch.mask,
         "failed": sorted(batch.failed),
@@ -69,27 +73,29 @@ def stored_experience(experience: Experience) -> dict[str, Any]:
     return {_ROLLOUT + name: value for name, value in entries.items()}
 
 
-def read_experience(tensors: Mapping[str, Any], version: int) -> Experience | None:
+def read_experience(tensors: Mapping[str, Any], version: int, pictures: PictureReader) -> Experience | None:
     """None if no rollout was in hand."""
     saved = {name.removeprefix(_ROLLOUT): tensors[name] for name in tensors if name.startswith(_ROLLOUT)}
     if not saved:
         return None
     if version == 1:
         saved = _rollout_from_version_1(saved)
-    rows = [tuple(Branch(tuple(branch["ids"]), branch["start"]) for branch in row) for row in saved["branches"]]
+    rows = [tuple(Branch(tuple(pictures.ids("ids", each)), each["start"]) for each in row) for row in saved["branches"]]
     failed = frozenset(saved.get("failed", ()))
     batch = Batch(rows, saved["group_size"], saved["mask"], failed=failed, teachers=saved.get("teachers", ()))
     return Experience(batch, Measurements(**attributes(_MEASUREMENTS, saved)), saved["advantages"], saved["returns"])
 
 
-def stored_draw(draw: Draw, groups: list[Group] | None, verdicts: Mapping[tuple[str, int], Verdict]) -> dict[str, Any]:
+def stored_draw(
+    draw: Draw, groups: list[Group] | None, verdicts: Mapping[tuple[str, int], Verdict], pictures: PictureWriter
+) -> dict[str, Any]:
     """A rollout that is ahead. Its rows are not stored, as they may hold anything: a resume reads them again."""
 
     def completion(trace: Trace) -> dict[str, Any]:
         return {name: getattr(trace, name) for name in ("ids", "logprobs", "entropy", "text", "finished")}
 
     def group(found: Group) -> dict[str, Any]:
-        return {"prompt_ids": found.prompt.ids, "completions": list(map(completion, found.traces))}
+        return pictures.stored("prompt_ids", found.prompt.ids) | {"completions": list(map(completion, found.traces))}
 
     return stored(_DRAW, draw) | {
         "prompts": len(draw.prompts),
@@ -98,15 +104,15 @@ def stored_draw(draw: Draw, groups: list[Group] | None, verdicts: Mapping[tuple[
     }
 
 
-def read_draw(saved: Mapping[str, Any], prompts: list[Prompt]) -> Draw:
+def read_draw(saved: Mapping[str, Any], prompts: list[Prompt], pictures: PictureReader) -> Draw:
     def group(prompt: Prompt, found: Mapping[str, Any]) -> Group:
-        root = Segment(tuple(found["prompt_ids"]))
+        root = Segment(tuple(pictures.ids("prompt_ids", found)))
         traces = []
         for row in found["completions"]:
             entropy = row["entropy"] and tuple(row["entropy"])
             turn = Segment(tuple(row["ids"]), root, by_policy=True, logprobs=tuple(row["logprobs"]), entropy=entropy)
             traces.append(Trace((turn,), row["text"], row["finished"]))
-        return Group(replace(prompt, ids=found["prompt_ids"]), tuple(traces))
+        return Group(replace(prompt, ids=list(root.ids)), tuple(traces))
 
     groups = saved["groups"] and list(map(group, prompts, saved["groups"]))
     verdicts = {(x["reward"], x["group"]): Verdict(**attributes(_VERDICT, x)) for x in saved["verdicts"]}

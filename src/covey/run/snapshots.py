@@ -16,6 +16,8 @@ from covey.run.metrics import RunningMeans
 from covey.run.randomness import random_state, set_random_state
 from covey.run.run import Counters, Run
 from covey.run.saving import write_model
+from covey.run.stored_pictures import PictureReader, PictureWriter
+from covey.run.thumbnails import with_thumbnails
 
 
 def path_of(run: Run) -> Path:
@@ -35,12 +37,14 @@ def write(run: Run, only_model: bool = False) -> Path:
     path = path_of(run)
     if world.on_main(lambda: _is_saved(path, only_model)):
         return path
+    pictures = PictureWriter()
+    in_hand = schema.stored(schema.IN_HAND, run) | {"records": with_thumbnails(run.shown_groups)}
     state = {
         "identity": identity_of(run),
         "trainer_state": schema.stored(schema.TRAINER_STATE, run.state),
-        "progress": schema.stored(schema.COUNTERS, run.counters) | schema.stored(schema.IN_HAND, run),
+        "progress": schema.stored(schema.COUNTERS, run.counters) | in_hand,
         "stream": run.prompts and run.prompts.state_dict(),
-        "ahead": [_stored_draw(run, draw) for draw in run.ahead],
+        "ahead": [_stored_draw(run, draw, pictures) for draw in run.ahead],
         "beta": run.algorithm.kl_coefficient,
         "random": world.gather(random_state(world.device)),
         "callbacks": world.gather(run.callbacks.exported()),
@@ -57,16 +61,16 @@ def write(run: Run, only_model: bool = False) -> Path:
         write_model(run, folder)
         world.on_main(lambda: (folder / "trainer_state.json").write_text(trainer_state_json(run), encoding="utf-8"))
 
-    checkpoints.save(world, path, write_for_others, state, _own_tensors(run, only_model))
+    checkpoints.save(world, path, write_for_others, state, _own_tensors(run, only_model, pictures))
     run.unannounced = True
     return path
 
 
-def _stored_draw(run: Run, draw: Draw) -> dict[str, Any]:
+def _stored_draw(run: Run, draw: Draw, pictures: PictureWriter) -> dict[str, Any]:
     """It waits for no judge. A resume asks again for the verdicts that had not come."""
     groups, own = draw.lasting()
     verdicts = {key: verdict for share in run.world.gather(own) for key, verdict in share.items()}
-    return schema.stored_draw(draw, groups, verdicts)
+    return schema.stored_draw(draw, groups, verdicts, pictures)
 
 
 def _is_saved(path: Path, only_model: bool) -> bool:
@@ -92,13 +96,14 @@ def trainer_state_json(run: Run) -> str:
     return files.to_json(vars(run.state) | {"stateful_callbacks": exported}, indent=2) + "\n"
 
 
-def _own_tensors(run: Run, only_model: bool) -> dict[str, Any] | None:
+def _own_tensors(run: Run, only_model: bool, pictures: PictureWriter) -> dict[str, Any] | None:
     """This process's part, if it has one."""
     if only_model and not run.output.load_best_model_at_end:
         return None
     tensors = run.engine.state() | (run.reference.state() if run.reference else {})
-    if run.world.is_main and run.experience is not None:
-        tensors |= schema.stored_experience(run.experience)
+    if run.world.is_main:
+        tensors |= {} if run.experience is None else schema.stored_experience(run.experience, pictures)
+        tensors |= pictures.tensors()
     if only_model:
         tensors = {name: value for name, value in tensors.items() if name.startswith("weights/")}
     return tensors if run.world.is_main or run.engine.layout != "whole" else None
@@ -135,12 +140,14 @@ def restore(run: Run, path: Path, follow_edits: Callable[[], None]) -> int:
 
     run.counters = Counters(**schema.attributes(schema.COUNTERS, saved["progress"]))
     run.halt()
-    run.ahead = [] if afresh else _read_ahead(run, saved.get("ahead", []))
+    of_the_rollouts = SavedTensors(path, rank=0)
+    pictures = PictureReader(of_the_rollouts)
+    run.ahead = [] if afresh else _read_ahead(run, saved.get("ahead", []), pictures)
     for draw in run.ahead:
         same = {name for name, digest in now["given"].items() if then["given"].get(name) == digest}
         draw.verdicts = {key: verdict for key, verdict in draw.verdicts.items() if f"reward {key[0]}" in same}
     vars(run).update(schema.attributes(schema.IN_HAND, saved["progress"]))
-    run.experience = schema.read_experience(SavedTensors(path, rank=0), checkpoints.version_of(path))
+    run.experience = schema.read_experience(of_the_rollouts, checkpoints.version_of(path), pictures)
     run.due = saved.get("due", [])
     run.step_has_begun = saved.get("step_has_begun", False)
     vars(run.callbacks.config).update(edits_to_repeat(then, now, "waiting"))  # for the rollout after the one in hand
@@ -158,14 +165,14 @@ def restore(run: Run, path: Path, follow_edits: Callable[[], None]) -> int:
     return int(run.state.max_steps)
 
 
-def _read_ahead(run: Run, saved: list[dict[str, Any]]) -> list[Draw]:
+def _read_ahead(run: Run, saved: list[dict[str, Any]], pictures: PictureReader) -> list[Draw]:
     if not (saved and run.prompts):
         return []
     position = run.prompts.state_dict()
     draws = []
     for draw in saved:
         run.prompts.load_state_dict(draw["position"])
-        draws.append(schema.read_draw(draw, own_prompts(run.prompts.take(draw["prompts"]))))
+        draws.append(schema.read_draw(draw, own_prompts(run.prompts.take(draw["prompts"])), pictures))
     run.prompts.load_state_dict(position)
     return draws
 

@@ -3,7 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
-from covey.run.files import to_json
+from covey.data.images import is_pillow_image
+from covey.data.messages import is_slot
+from covey.run.files import PICTURE, to_json
 
 
 def text_of(message: Mapping[str, Any]) -> str:
@@ -16,7 +18,18 @@ def text_of(message: Mapping[str, Any]) -> str:
     return "\n".join(filter(None, parts))
 
 
+def pictures_of(chat: Any) -> dict[str, list[Any]]:
+    """A record's entry for the pictures in these messages, if they have any. A loop by hand may put anything there."""
+    messages = chat if isinstance(chat, list) else []
+    contents = [message.get("content") for message in messages if isinstance(message, Mapping)]
+    blocks = [block for content in contents if isinstance(content, list) for block in content]
+    found = [block["image"] for block in blocks if is_slot(block) and is_pillow_image(block.get("image"))]
+    return {"pictures": found} if found else {}
+
+
 def _block(block: Any) -> str:
+    if is_slot(block):
+        return PICTURE
     return _as_text(block.get("text", block) if isinstance(block, Mapping) else block)
 
 
