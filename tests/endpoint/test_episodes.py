@@ -115,7 +115,7 @@ def test_what_counts_as_a_reward():
         (trace,) = traces_of(trainer, 1)
         assert trace.failure is None and trace.rewards == {"agent": reward}
     causes = [traces_of(trainer, 1)[0].failure for _ in others]
-    assert all("neither a finite number nor None" in cause for cause in causes[:-1]) and causes[-1] == "no judge"
+    assert all("Give a finite number or None" in cause for cause in causes[:-1]) and causes[-1] == "no judge"
 
 
 @pytest.mark.parametrize("agent", [answering, answering_async])
@@ -193,6 +193,16 @@ def test_only_a_limit_on_the_episode_leaves_it_unfinished(options, finished):
     )
 
 
+@pytest.mark.parametrize(("asked", "finished"), [((4, 6), True), ((4, 7), False)])
+def test_an_agents_own_limits_may_add_up_to_the_episodes(asked, finished):
+    def solve(endpoint, prompt):
+        for most in asked:
+            ask(endpoint, prompt, max_tokens=most)
+
+    _, trace = play(solve, **scripted(ENDLESS), max_completion_length=10)
+    assert (trace.policy_length, trace.finished) == (10, finished)
+
+
 def test_an_agent_that_falls_over_a_limit_is_unfinished_and_has_not_failed(said):
     def solve(endpoint, prompt):
         while True:
@@ -241,7 +251,7 @@ def test_an_async_agent_that_blocks_for_good_does_not_hang_the_run():
 
 
 def test_an_answer_that_comes_after_a_refusal_does_not_lift_the_limit():
-    session = Session(lambda call: None, max_tokens=9, max_calls=1)
+    session = Session(lambda call: None, max_tokens=9, max_calls=1, most_bytes=0)
     allowed, refused = session.begin(None, b"a"), session.begin(None, b"b")
     session.settle(refused, refused.future.exception(0))
     session.settle(allowed, server.Answer([], None, []))
@@ -287,7 +297,7 @@ def test_an_agent_that_never_returns_has_failed():
 
 
 def test_with_no_limit_set_a_slow_agent_is_only_warned_of(monkeypatch, said):
-    monkeypatch.setattr("covey.rollout.endpoint.agent.SLOW", 0.01)
+    monkeypatch.setattr("covey.rollout.calls.SLOW", 0.01)
     assert trace_of(answering(lambda: time.sleep(0.02))).failure is None
     assert said.text.count("It has 3600 s, unless tool_timeout is set") == 1
 
@@ -377,7 +387,7 @@ def test_a_retry_counts_once():
 
 
 def test_the_retry_of_an_abandoned_call_is_not_given_its_twins_answer():
-    session = Session(lambda call: None, max_tokens=9, max_calls=None)
+    session = Session(lambda call: None, max_tokens=9, max_calls=None, most_bytes=0)
     twin, abandoned = session.begin(None, b"same"), session.begin(None, b"same")
     session.settle(twin, answer := server.Answer([], (), []))
     session.settle(abandoned, None)

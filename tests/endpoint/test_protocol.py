@@ -154,7 +154,7 @@ def test_what_cannot_be_honoured_is_refused_and_harms_nothing():
         "messages is": {"messages": []},
         "messages.0.role": {"messages": [{"content": "a"}]},
         "messages.0 is refused: it has no content": {"messages": [{"role": "user"}]},
-        "only text parts": {"messages": [user([image])]},
+        "takes text only": {"messages": [user([image])]},
         "function.arguments": {"messages": [user("a"), {"role": "assistant", "tool_calls": [call]}]},
         "no system here": {"messages": [{"role": "system", "content": "a"}]},
         "n is": {"n": 129},

@@ -10,7 +10,7 @@ from typing import Any
 from covey.console import log
 from covey.data.copies import own_copy
 from covey.digests import code_text
-from covey.rollout.calls import Call, Limit, WrongThread
+from covey.rollout.calls import Call, Limit, Read, WrongThread
 from covey.rollout.threads import Worker
 
 _SETS_AN_ALARM = re.compile(r"('signal' LOAD_\w+|LOAD_GLOBAL)'(alarm|setitimer)'")
@@ -40,14 +40,15 @@ class Callee:
             again = " What had begun is done again there." if isinstance(why, WrongThread) else ""
             log.warning(f"{why}\nSo it runs on the calling thread, one call at a time, while sampling waits.{again}")
 
-    async def call(self, arguments: dict[str, Any], limit: Limit) -> Any:
+    async def call(self, arguments: dict[str, Any], limit: Limit, read: Read | None = None) -> Any:
         work = functools.partial(self.function, **own_copy(arguments))
         worker = None if inspect.iscoroutinefunction(work) else self.worker()
         try:
-            return await Call(self.name, work, limit, worker).result()
+            return await Call(self.name, work, limit, worker, read).result()
         except WrongThread as why:
             self.move(why)
-        return await self.call(arguments, limit)  # outside the `except`, or its errors would seem to come of that one
+        # Outside the `except`, or its errors would seem to come of that one.
+        return await self.call(arguments, limit, read)
 
 
 def _sets_the_scripts_alarm(function: Callable[..., Any]) -> bool:

@@ -16,7 +16,7 @@ from typing import Any
 from covey.calling import cause_of
 from covey.concurrency import in_thread, needs_calling_thread, on_calling_thread, result_of
 from covey.console import warn_once
-from covey.errors import EpisodeError
+from covey.errors import EpisodeError, UsageError
 from covey.rollout.threads import Lane, Worker, interruptible, noticing_the_wrong_thread
 from covey.users_loop import on_users_loop, replace_if_blocked
 
@@ -27,6 +27,8 @@ _TICK = 0.05
 
 _users_loop = Lane()
 
+Read = Callable[[Any], Any]
+
 
 @dataclass(frozen=True)
 class Limit:
@@ -34,6 +36,15 @@ class Limit:
 
     seconds: float | None  # None if the user has set none
     said: set[str]  # the run's warnings so far
+
+    @property
+    def allowed(self) -> float:
+        return self.seconds or PATIENCE
+
+    def warn_if_slow(self, what: str, seconds: float) -> None:
+        """what: the words before the time, such as "look has taken over"."""
+        if self.seconds is None and seconds > SLOW:
+            warn_once(self.said, what, f"{what} {SLOW:g} s. It has {PATIENCE:g} s, unless tool_timeout is set.")
 
 
 class CallError(EpisodeError):
@@ -57,16 +68,20 @@ class Call:
     """One call. Its `future` always comes to an end, with the result or a CallError, even while our loop stands still.
 
     A plain function runs on `worker`, or with none on the thread that starts it. What is async goes to the users' loop.
+    read: gets the result there, before a later call can change it. Its EpisodeError or UsageError ends the future too.
     """
 
-    def __init__(self, name: str, work: Callable[[], Any], limit: Limit, worker: Worker | None) -> None:
+    def __init__(
+        self, name: str, work: Callable[[], Any], limit: Limit, worker: Worker | None, read: Read | None = None
+    ) -> None:
+        self._read = read
         self.future: Future[Any] = Future()
         self.name = name
         self.limit = limit
         self._work = work
         self._worker = worker
         self._lane = _users_loop if inspect.iscoroutinefunction(work) else worker
-        self._seconds = limit.seconds or PATIENCE
+        self._seconds = limit.allowed
         self._made = time.monotonic()
         self._began: float | None = None
         self._is_in_plain_code = False
@@ -154,6 +169,10 @@ class Call:
 
     def _end(self, result: Any) -> None:
         self.check()
+        try:
+            result = self._read(result) if self._read else result
+        except (EpisodeError, UsageError) as error:
+            return self._settle(error)
         with suppress(InvalidStateError):
             self.future.set_result(result)
 
@@ -164,7 +183,7 @@ class Call:
         failure.__cause__ = error
         self._settle(failure)
 
-    def _settle(self, failure: CallError) -> None:
+    def _settle(self, failure: Exception) -> None:
         with suppress(InvalidStateError):
             self.future.set_exception(failure)
 
@@ -182,12 +201,8 @@ class Call:
             if self._lane is _users_loop and not self.future.done():
                 replace_if_blocked(self._seconds)
             self._give_up()
-        elif self.limit.seconds is None and now > (self._began or now) + SLOW:
-            warn_once(
-                self.limit.said,
-                f"{self.name} is slow",
-                f"{self.name} has taken over {SLOW:g} s. It has {PATIENCE:g} s, unless tool_timeout is set.",
-            )
+        else:
+            self.limit.warn_if_slow(f"{self.name} has taken over", now - (self._began or now))
 
     def _abandon(self) -> None:
         if self._is_in_plain_code and self._began is not None:

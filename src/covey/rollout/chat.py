@@ -1,5 +1,6 @@
 """Between a chat's messages and the policy's tokens, in both directions, by the tokenizer's own chat template."""
 
+import functools
 import re
 from collections import defaultdict, deque
 from collections.abc import Sequence
@@ -9,9 +10,12 @@ from weakref import WeakKeyDictionary
 from transformers.utils import get_json_schema
 
 from covey.console import warn_once
+from covey.data.messages import images_in, text_in
+from covey.data.picture_ids import PictureEncoder
 from covey.errors import EpisodeError, UsageError
 from covey.rollout.contexts import Contexts, last_ids
 from covey.rollout.dialect import MARK, QUESTION, Dialect
+from covey.rollout.gallery import Gallery
 from covey.rollout.turns import (
     MALFORMED,
     MAX_TURN_CHARACTERS,
@@ -31,13 +35,21 @@ _PREFIX_TOKENS = 1024  # of a turn's context, in which a response_template finds
 class ChatFormat:
     """Reads the policy's turns as messages, and writes chats as contexts. All the episodes of a run share one."""
 
-    def __init__(self, tokenizer: Any, stop_ids: Sequence[int], template_options: dict[str, Any]) -> None:
+    def __init__(
+        self,
+        tokenizer: Any,
+        stop_ids: Sequence[int],
+        template_options: dict[str, Any],
+        pictures: PictureEncoder | None = None,
+    ) -> None:
+        self.can_see = pictures is not None
+        self._gallery = None if pictures is None else Gallery(pictures)
         self.tokenizer = tokenizer
         self.template_options = template_options
         self.stop_ids = frozenset(stop_ids)
         added = tokenizer.added_tokens_decoder
         special = {*tokenizer.all_special_ids, *(token for token in added if added[token].special)}
-        self.contexts = Contexts(tokenizer, end_markers=self.stop_ids & special)
+        self.contexts = Contexts(tokenizer, end_markers=self.stop_ids & special, gallery=self._gallery)
         self.special_texts = {token: self.contexts.decode([token]) for token in special}
         self.dialect = Dialect(tokenizer, template_options, [self.special_texts[i] for i in self.stop_ids & special])
         self._parsed: WeakKeyDictionary[Segment, tuple[str, str]] = WeakKeyDictionary()  # gist, and content as written
@@ -169,10 +181,17 @@ class ChatFormat:
 
     def _joined(self, begun: Message, turn: Message) -> Message:
         """A prompt's last message, and the turn that went on with it. A response_template has read both already."""
-        is_whole = self._own_fields and turn["content"].startswith(begun["content"].strip())
-        return begun | turn | {"content": turn["content"] if is_whole else begun["content"] + turn["content"]}
+        if images_in([begun]):
+            return begun | turn | {"content": [*begun["content"], {"type": "text", "text": turn["content"]}]}
+        start = text_in(begun["content"])
+        is_whole = self._own_fields and turn["content"].startswith(start.strip())
+        return begun | turn | {"content": turn["content"] if is_whole else start + turn["content"]}
 
     def _render(self, chat: Sequence[Message], tools: Tools, goes_on: bool = False) -> str:
+        render = functools.partial(self._templated, goes_on=goes_on)
+        return self._gallery.rendered(chat, tools, render) if self._gallery else render(chat, tools)
+
+    def _templated(self, chat: Sequence[Message], tools: Tools, goes_on: bool) -> str:
         try:
             text = self.dialect.render(chat, tools, add_generation_prompt=not goes_on, continue_final_message=goes_on)
         except Exception as error:  # a template is a program, and may raise anything

@@ -7,10 +7,13 @@ from weakref import WeakKeyDictionary
 
 from covey.generate.text import decoded
 from covey.models.forest import shared_length
+from covey.pictures import has_pictures
+from covey.rollout.gallery import Gallery
 from covey.trace import Ids, Segment
 
 _KEPT_APART = 3  # of the messages that a branch repeats, the last few, which the template may yet write another way
 _LONGEST_GENERATION_PROMPT = 64  # tokens
+_IN_NO_TEXT = "\ud800"  # half a character
 
 
 @dataclass(frozen=True)
@@ -24,7 +27,8 @@ class _Spelling:
 class Contexts:
     """Remembers what text each segment stands for, so that of a growing chat only the new end is tokenised."""
 
-    def __init__(self, tokenizer: Any, end_markers: Collection[int]) -> None:
+    def __init__(self, tokenizer: Any, end_markers: Collection[int], gallery: Gallery | None = None) -> None:
+        self.gallery = gallery
         self.tokenizer = tokenizer
         self.end_markers = end_markers
         self._spellings: WeakKeyDictionary[Segment, _Spelling] = WeakKeyDictionary()
@@ -32,6 +36,9 @@ class Contexts:
         self._bos = tuple(marked["input_ids"][: [*marked["special_tokens_mask"], 0].index(0)])
 
     def encode(self, text: str) -> Ids:
+        return self.gallery.encode(text, self._encode_words) if self.gallery else self._encode_words(text)
+
+    def _encode_words(self, text: str) -> Ids:
         return tuple(self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
 
     def decode(self, ids: Sequence[int]) -> str:
@@ -95,7 +102,8 @@ class Contexts:
         text = self._text_after(last_ids(segment.parent, 1), segment.ids)
         if segment.parent is None and not chat.startswith(bos := self.decode(self._bos)):
             text = self.decode(segment.ids[len(self._bos) :]) if text.startswith(bos) else text
-        self._spellings[segment] = _Spelling(segment.parent, text)
+        # A picture's ids decode to the spelling of its placeholders, which a text may have without the picture.
+        self._spellings[segment] = _Spelling(segment.parent, _IN_NO_TEXT if has_pictures(segment.ids) else text)
         return self._spellings[segment]
 
     def _text_after(self, before: Ids, ids: Ids) -> str:

@@ -6,12 +6,13 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol
 
 from covey.data.copies import own_copy
-from covey.errors import EpisodeError
+from covey.errors import EpisodeError, UsageError
 from covey.rollout.callees import Callee
 from covey.rollout.calls import Limit
 from covey.rollout.instances import Instance, Lease, play_leased, reward_of
 from covey.rollout.openings import Opener
-from covey.rollout.replies import Conversation, text_of
+from covey.rollout.replies import Conversation
+from covey.rollout.reply_parts import NEEDS_A_CHAT, parts_of, printed, text_of
 from covey.trace import Message, Trace, Turn
 
 if TYPE_CHECKING:  # so that `covey.Environment` does without torch
@@ -25,11 +26,14 @@ class Environment(Protocol):
     Its methods may be async. If it has a `close`, that is called once the reward functions have seen it.
     """
 
-    def reset(self, **row: Any) -> str | None:
-        """Starts from a dataset row. Returned text is added to the prompt."""
+    def reset(self, **row: Any) -> Any:
+        """Starts from a dataset row. What it returns is added to the prompt: text, a picture, or a list of both."""
 
-    def step(self, text: str) -> tuple[str | list[Message] | None, float | None, bool]:
-        """From the policy's turn to (reply, reward, done). Other rows go on decoding meanwhile."""
+    def step(self, text: str) -> tuple[Any, float | None, bool]:
+        """From the policy's turn to (reply, reward, done). Other rows go on decoding meanwhile.
+
+        The reply is text, a picture, a list of both, or a list of messages.
+        """
 
 
 @dataclass(frozen=True)
@@ -59,12 +63,12 @@ class EnvironmentAgent:
             episode.turns.append(Turn(message, 0.0, episode.length))
             if not (episode.finished or episode.was_capped):
                 break
-            reply, reward, done = _checked(await instance.call("step", self.limit, message["content"]), step)
+            reply, reward, done = _checked(await instance.call("step", self.limit, None, message["content"]), step)
             episode.turns[-1] = Turn(message, reward, episode.length)
             episode.finished |= done  # a game that was played out is finished, even if its last turn was capped
             if done or replies_so_far == self.max_replies:
                 break
-            replies = _as_messages(reply, prompt.is_chat, step)
+            replies = _as_messages(reply, prompt.is_chat, step, self.chat.can_see)
             if conversation:
                 has_room = conversation.answer(self.chat.parse(segment, None) or message, replies)
             elif has_room := episode.read(self.chat.encode(replies[0]["content"])):
@@ -74,13 +78,22 @@ class EnvironmentAgent:
         return episode.trace({"turns/mean": replies_so_far + 1})
 
 
-def _as_messages(reply: Any, is_chat: bool, step: str) -> list[Message]:
+def _as_messages(reply: Any, is_chat: bool, step: str, can_see: bool) -> list[Message]:
+    if parts := parts_of(reply, step, can_see):
+        if not is_chat:
+            raise UsageError(f"{step} returned a picture, but {NEEDS_A_CHAT}")
+        return [{"role": "user", "content": parts}]
     is_list = isinstance(reply, list) and (is_chat or reply)
-    if (text := text_of(reply if is_list else str(reply or ""))) is not None:
+    if (text := text_of(reply if is_list else printed(reply or "", step))) is not None:
         return [{"role": "user", "content": text}]
     if not (is_chat and all(isinstance(each, dict) and "role" in each for each in reply)):
         raise EpisodeError(f"{step} replied {reply!r:.80}. Reply with text, or in a chat with a list of messages.")
-    return list(own_copy(reply))
+
+    def own(message: Message) -> Message:
+        parts = parts_of(message.get("content"), step, can_see)
+        return own_copy(message | {"content": None}) | {"content": parts} if parts else own_copy(message)
+
+    return list(map(own, reply))
 
 
 def _checked(returned: Any, step: str) -> tuple[Any, float, bool]:

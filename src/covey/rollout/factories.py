@@ -120,6 +120,6 @@ class FactoryAgent:
         kinds = [pool.kind for pool in self.pools.values() if pool.has_reward]
         rewards: dict[str, float | None] = {kind.__name__: None for kind in kinds}
         if (kind := type(instance.environment)) in kinds:
-            reward = await instance.call("get_reward", self.limit)
+            reward = await instance.call("get_reward", self.limit, None)
             rewards[kind.__name__] = reward_of(reward, instance.name_of("get_reward"))
         return episode.trace(counts, rewards)

@@ -12,7 +12,7 @@ from covey.concurrency import on_calling_thread, result_of
 from covey.console import warn_once
 from covey.errors import EpisodeError, UsageError
 from covey.rollout.callees import Callee
-from covey.rollout.calls import Call, CallError, Limit, WrongThread
+from covey.rollout.calls import Call, CallError, Limit, Read, WrongThread
 from covey.rollout.threads import Worker
 from covey.trace import Trace
 
@@ -50,9 +50,9 @@ class Instance:
             raise UsageError(f"{self.maker.name}() gave a {type(self.environment).__name__}, which has no {name}().")
         return method
 
-    async def call(self, method: str, limit: Limit, /, *args: Any, **keywords: Any) -> Any:
+    async def call(self, method: str, limit: Limit, read: Read | None, /, *args: Any, **keywords: Any) -> Any:
         work = functools.partial(self.method(method), *args, **keywords)
-        self._last = Call(self.name_of(method), work, limit, self.worker)
+        self._last = Call(self.name_of(method), work, limit, self.worker, read)
         try:
             return await self._last.result()
         except CallError as error:

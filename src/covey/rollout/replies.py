@@ -1,24 +1,13 @@
-"""What a tool or an environment answers, as text and as the policy's next context."""
+"""What a tool or an environment answers, as the policy's next context."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from covey.errors import UsageError
 from covey.trace import Message, Turn
 
 if TYPE_CHECKING:  # so that `covey.Environment` does without torch
     from covey.rollout.agents import Episode
     from covey.rollout.chat import ChatFormat
-
-
-def text_of(content: Any) -> str | None:
-    """Of a string or of content blocks; otherwise None. Half a character, which no tokenizer takes, becomes `?`."""
-    if isinstance(content, list) and content and all(isinstance(block, Mapping) for block in content):
-        if any(block.get("type") == "image" and "image" in block for block in content):
-            raise UsageError("A tool or an environment returned an image, but Covey trains on text only.")
-        if all(block.get("type") == "text" and isinstance(block.get("text"), str) for block in content):
-            content = "".join(block["text"] for block in content)
-    return content.encode(errors="replace").decode() if isinstance(content, str) else None
 
 
 class Conversation:

@@ -14,7 +14,8 @@ from covey.rollout.callees import Callee
 from covey.rollout.calls import CallError, Limit, WrongThread
 from covey.rollout.chat import ChatFormat
 from covey.rollout.instances import Instance
-from covey.rollout.replies import Conversation, text_of
+from covey.rollout.replies import Conversation
+from covey.rollout.reply_parts import BadPicture, Parts, parts_of, printed, text_of
 from covey.rollout.tool_arguments import as_hinted
 from covey.trace import Message, Trace, Turn
 
@@ -87,7 +88,10 @@ class ToolAgent:
             found = await asyncio.gather(*(self._call(calls[at], methods) for at in places), return_exceptions=True)
             results |= zip(places, found, strict=True)
             for result in found:
-                if isinstance(result, WrongThread | UsageError) or not isinstance(result, str | list | Exception):
+                is_told = isinstance(result, Exception) and not isinstance(
+                    result, WrongThread | UsageError | BadPicture
+                )
+                if not (is_told or isinstance(result, str | list)):
                     raise result
         replies = [
             {"role": "tool", "name": call["name"], "content": _told(results[at])} for at, call in enumerate(calls)
@@ -97,14 +101,20 @@ class ToolAgent:
     async def _call(self, call: dict[str, Any], methods: Mapping[str, Method]) -> str | list[Any]:
         """The message's content. The tool gets a copy of its arguments, so the call stays in the chat as written."""
         name = call["name"]
+
+        def with_own_pictures(result: Any) -> tuple[Any, Parts | None]:
+            return result, parts_of(result, name, self.chat.can_see)
+
         if method := methods.get(name):
             arguments = as_hinted(method.function, own_copy(call["arguments"]))
-            result = await method.instance.call(method.attribute, self.methods_limit, **arguments)
+            called = method.instance.call(method.attribute, self.methods_limit, with_own_pictures, **arguments)
         elif tool := self.tools.get(name):
-            result = await tool.call(as_hinted(tool.function, call["arguments"]), self.limit)
+            called = tool.call(as_hinted(tool.function, call["arguments"]), self.limit, with_own_pictures)
         else:
             raise LookupError(f"there is no tool {name}; the tools are {', '.join([*self.tools, *methods])}")
-        return own_copy(result) if isinstance(result, list) and text_of(result) is not None else str(result)
+        result, parts = await called
+        is_text_parts = isinstance(result, list) and text_of(result) is not None
+        return parts or (own_copy(result) if is_text_parts else printed(result, name))
 
 
 def _told(result: str | list[Any] | Exception) -> str | list[Any]:

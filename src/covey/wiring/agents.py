@@ -27,11 +27,11 @@ def agent_of(args: TrainerConfig, given: Arguments, datasets: Datasets, stop_ids
 
     encoder = datasets.encoder
     template_options: dict[str, Any] = dict(args.chat_template_kwargs or {})  # type: ignore[arg-type]
-    chat = ChatFormat(encoder.tokenizer, stop_ids, template_options)
+    chat = ChatFormat(encoder.tokenizer, stop_ids, template_options, encoder.pictures)
     max_replies = args.max_tool_calling_iterations
     # The default suits a tool, whose lateness is only told to the model. An environment's would cost the episode.
     limit = Limit(None if is_left_unset(args, "tool_timeout") else args.tool_timeout, said)
-    opener = Opener(encoder.encode, limit)
+    opener = Opener(encoder.encode, limit, chat.can_see)
     if given.environment:
         return EnvironmentAgent(given.kept(Callee, given.environment), chat, max_replies, opener, limit)
 

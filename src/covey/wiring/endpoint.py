@@ -10,11 +10,9 @@ from covey.config.fields import is_left_unset
 from covey.console import warn_once
 from covey.errors import UsageError
 from covey.rollout.agents import Agent
+from covey.rollout.calls import Limit
 from covey.rollout.chat import ChatFormat
 from covey.wiring.prompts import Datasets
-
-_SAMPLING = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
-_NO_PENALTIES = {"frequency_penalty": 0, "presence_penalty": 0, "logit_bias": {}}
 
 
 def endpoint_agent(
@@ -23,6 +21,7 @@ def endpoint_agent(
     if lacking := [name for name in ("aiohttp", "pydantic") if importlib.util.find_spec(name) is None]:
         raise UsageError(f"agent needs {' and '.join(lacking)}: install Covey's `agents` extra.")
     from covey.rollout.endpoint.agent import EndpointAgent
+    from covey.rollout.endpoint.request import Sampling
     from covey.rollout.endpoint.server import HOST
 
     assert given.agent is not None
@@ -37,10 +36,9 @@ def endpoint_agent(
         warn_once(said, "proxy", f"An agent's client may send its calls to your HTTP proxy. Add {HOST} to NO_PROXY.")
     return EndpointAgent(
         given.agent,
-        ChatFormat(tokenizer, stop_ids, template_options),
+        ChatFormat(tokenizer, stop_ids, template_options, datasets.encoder.pictures),
         context=datasets.longest_row(args.max_completion_length),
         max_calls=None if args.max_tool_calling_iterations is None else args.max_tool_calling_iterations + 1,
-        timeout=None if is_left_unset(args, "tool_timeout") else args.tool_timeout,
-        sampling={name: getattr(args, name) or 0 for name in _SAMPLING} | _NO_PENALTIES,
-        said=said,
+        limit=Limit(None if is_left_unset(args, "tool_timeout") else args.tool_timeout, said),
+        sampling={name: getattr(args, name, None) for name in Sampling.model_fields},
     )

@@ -2,9 +2,7 @@
 
 import inspect
 import math
-import numbers
 import re
-import sys
 import time
 from collections.abc import Awaitable, Callable, Mapping
 from concurrent.futures import Future
@@ -12,20 +10,22 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
-from covey.calling import call_with, cause_of, keywords_for, parameters_of
+from covey.calling import call_with, cause_of, keywords_for, parameters_of, taken_by
 from covey.concurrency import in_thread, result_of
 from covey.console import warn_once
 from covey.data.copies import own_copy
 from covey.errors import EpisodeError, UsageError
 from covey.rollout.agents import Episode
-from covey.rollout.calls import PATIENCE, SLOW
+from covey.rollout.calls import Limit
 from covey.rollout.chat import ChatFormat
 from covey.rollout.endpoint import Endpoint
+from covey.rollout.endpoint.album import sendable
 from covey.rollout.endpoint.answerer import Answerer
-from covey.rollout.endpoint.request import MODEL, SAMPLING, ChatRequest, Refusal
+from covey.rollout.endpoint.request import MODEL, MOST_BYTES, MOST_BYTES_WITH_PICTURES, ChatRequest, Refusal, Sampling
 from covey.rollout.endpoint.server import server
 from covey.rollout.endpoint.session import Call, Session, Silence
 from covey.rollout.endpoint.transcript import transcript
+from covey.rollout.instances import reward_of
 from covey.rollout.scorer import AGENT
 from covey.trace import FailedScore, Prompt, Trace
 from covey.users_loop import on_users_loop, replace_if_blocked
@@ -45,21 +45,27 @@ class EndpointAgent:
     """Calls the user's function once for an episode, and makes a trace of the calls that it has answered.
 
     context: the most tokens in a call with its answer.
-    timeout: the seconds that the function may go without a call, if the user has set them.
-    sampling: how the trainer samples, by the names in a request.
+    limit: on the time that the function may go without a call.
+    sampling: how the trainer samples, by the names in a request. An option that it lacks is 0 or empty.
     """
 
     solve: Callable[..., Any]
     chat: ChatFormat
     context: int | None
     max_calls: int | None
-    timeout: float | None
+    limit: Limit
     sampling: Mapping[str, Any]
-    said: set[str]  # the run's warnings so far
+
+    @property
+    def said(self) -> set[str]:
+        return self.limit.said
 
     async def __call__(self, episode: Episode) -> Trace:
         answerer = Answerer(episode, self.chat, min(filter(None, (self.context, episode.rules.context)), default=None))
-        session = Session(lambda call: self._start(call, answerer), episode.rules.max_tokens, self.max_calls)
+        most_bytes = MOST_BYTES_WITH_PICTURES if self.chat.can_see else MOST_BYTES
+        session = Session(
+            lambda call: self._start(call, answerer), episode.rules.max_tokens, self.max_calls, most_bytes
+        )
         try:
             with server().serving(session) as endpoint:
                 returned = await self._play(self._keywords(endpoint, episode.prompt), session.silence, answerer)
@@ -74,7 +80,8 @@ class EndpointAgent:
 
     def _keywords(self, endpoint: Endpoint, prompt: Prompt) -> dict[str, Any]:
         columns = keywords_for(self.solve, prompt.columns, ["endpoint", "prompt"], self.said)
-        row = {keyword: prompt.columns[column] for keyword, column in columns.items()} | {"prompt": prompt.content}
+        row = {keyword: prompt.columns[column] for keyword, column in columns.items()}
+        row["prompt"] = sendable(prompt) if taken_by(self.solve, ["prompt"]) else None
         required = [name for name, each in parameters_of(self.solve).items() if each.default is each.empty]
         if lacking := [name for name in required if name not in (*row, "endpoint")]:
             offered = ", ".join(map(str, ["endpoint", "prompt", *prompt.columns]))
@@ -92,10 +99,13 @@ class EndpointAgent:
             answerer.start(call)
 
     def _tell_of_unused(self, request: ChatRequest) -> None:
-        for name, value in request.model_dump(include=SAMPLING, exclude_none=True).items():
-            if value != self.sampling.get(name):
+        for name, value in request.model_dump(include=set(Sampling.model_fields), exclude_none=True).items():
+            if name == "seed" or (value or None) != (self.sampling.get(name) or None):
                 message = f"The agent asks for its own {name}. It is not used: every call samples as the config says."
                 warn_once(self.said, f"request's {name}", message)
+        if any(part["detail"] not in (None, "auto") for part in request.pictures):
+            message = "The agent asks for a picture's detail. It is not used: the processor sizes every picture."
+            warn_once(self.said, "request's detail", message)
         if request.model != MODEL:
             warn_once(self.said, "request's model", f"The agent asks for {request.model!r:.80}, and gets the policy.")
         if request.tool_choice == "required":
@@ -141,7 +151,7 @@ class EndpointAgent:
             running.cancel()
 
     async def _result(self, future: Future[Any], seconds_silent: Callable[[], float], answerer: Answerer) -> Any:
-        timeout = self.timeout or PATIENCE
+        timeout = self.limit.allowed
         while True:
             with suppress(TimeoutError):
                 await result_of(future, timeout=min(_LOOK_EVERY, timeout))
@@ -151,11 +161,7 @@ class EndpointAgent:
             if (seconds := seconds_silent()) > timeout:
                 replace_if_blocked(timeout)
                 raise EpisodeError(f"The agent got no further for {timeout:g} s. tool_timeout is the limit.")
-            if self.timeout is None and seconds > SLOW:
-                message = (
-                    f"An agent has made no call for {SLOW:g} s. It has {PATIENCE:g} s, unless tool_timeout is set."
-                )
-                warn_once(self.said, "agent is slow", message)
+            self.limit.warn_if_slow("An agent has made no call for", seconds)
             if is_done:
                 return future.result()
 
@@ -171,11 +177,10 @@ class EndpointAgent:
             raise EpisodeError("The agent returned, but no call to its endpoint was answered.")
         if isinstance(returned, FailedScore):
             raise EpisodeError(returned.cause)
-        number: Any = returned.tolist() if getattr(returned, "ndim", None) == 0 else returned
-        is_number = isinstance(number, numbers.Real)
-        if number is not None and (not is_number or abs(number) > sys.float_info.max):
-            raise EpisodeError(f"The agent returned {returned!r:.80}, which is neither a finite number nor None.")
-        return None if number is None or math.isnan(number) else float(number)
+        if isinstance(returned, str | bytes):  # its last answer, and no reward even if it spells a number
+            raise EpisodeError(f"The agent returned {returned!r:.80}. Give a finite number or None.")
+        reward = reward_of(returned, "The agent")
+        return None if reward is None or math.isnan(reward) else reward
 
 
 def _comes_of_a_refusal(error: BaseException | None) -> bool:

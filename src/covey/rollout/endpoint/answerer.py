@@ -12,8 +12,10 @@ from typing import Any
 from covey.errors import EpisodeError, UsageError
 from covey.generate.protocol import Key, Request
 from covey.generate.text import StopStrings, decoded
+from covey.pictures import plain_ids
 from covey.rollout.agents import Episode
 from covey.rollout.chat import ChatFormat
+from covey.rollout.endpoint.album import Album
 from covey.rollout.endpoint.request import ChatRequest, Refusal, TooLong
 from covey.rollout.endpoint.response import Answer, Choice
 from covey.rollout.endpoint.session import Call
@@ -34,6 +36,7 @@ class Answerer:
         self._episode = episode
         self._rules = episode.rules
         self._chat = chat
+        self._album = Album(chat.can_see)
         self._context = context
         self._loop = asyncio.get_running_loop()
         self._tasks: set[asyncio.Task[None]] = set()
@@ -63,7 +66,8 @@ class Answerer:
     async def _answer(self, call: Call) -> None:
         unwanted: list[Key] = []
         try:
-            messages = call.request.chat(has_developer_role="developer" in str(self._rules.tokenizer.chat_template))
+            has_developer_role = "developer" in str(self._rules.tokenizer.chat_template)
+            messages = self._album.opened(call.request.chat(has_developer_role))
             context = self._context_of(call, messages)
             ids = context.path()
             room = self._room_after(ids, call)
@@ -95,8 +99,8 @@ class Answerer:
     def _room_after(self, context: Ids, call: Call) -> int:
         if not context:
             raise Refusal("The chat template makes no tokens of these messages.", param="messages")
-        if self._rules.vocab_size and max(context) >= self._rules.vocab_size:
-            raise Refusal(f"The messages have the token id {max(context)}, which the model lacks.", param="messages")
+        if self._rules.vocab_size and (largest := max(plain_ids(context))) >= self._rules.vocab_size:
+            raise Refusal(f"The messages have the token id {largest}, which the model lacks.", param="messages")
         if self._context and len(context) >= self._context:
             # Frameworks know this error by its code, or by these first words.
             message = (
@@ -108,7 +112,7 @@ class Answerer:
     def _requests(self, call: Call, context: Segment, ids: Ids, room: int) -> list[Request]:
         """A turn's draws follow from its context, so the order in which calls arrive does not change them."""
         asked = call.request
-        limit = min(filter(None, (room, self._rules.max_turn_tokens, asked.max_tokens, asked.max_completion_tokens)))
+        limit = min([room, *self._limits_on_the_turn(asked)])
         stops = self._rules.stop_strings
         if asked.stop:
             stops = _stop_strings(self._rules.tokenizer, *asked.stop, *(stops.strings if stops else ()))
@@ -118,6 +122,9 @@ class Answerer:
         *group, sibling = self._episode.key  # which stays last, as vLLM counts siblings up from one seed
         offset = int(bool(call.earlier))  # an episode under way goes first
         return [Request(context, limit, (*group, checksum, number, sibling), offset, stops) for number in numbers]
+
+    def _limits_on_the_turn(self, asked: ChatRequest) -> list[int]:
+        return list(filter(None, (self._rules.max_turn_tokens, asked.max_tokens, asked.max_completion_tokens)))
 
     def _choice(self, asked: ChatRequest, request: Request, turn: Segment, room: int) -> Choice:
         has_stopped = turn.ids[-1] in self._rules.stop_ids or bool(request.stop_in(turn.ids, first=len(turn.ids) - 1))
@@ -137,7 +144,7 @@ class Answerer:
             turn,
             message,
             finish_reason="tool_calls" if calls else "stop" if has_stopped else "length",
-            is_cut_off=not has_stopped and len(turn.ids) == room,
+            is_cut_off=not has_stopped and len(turn.ids) == room and room not in self._limits_on_the_turn(asked),
             tokens=list(token_texts(self._rules.tokenizer, turn.ids)) if asked.logprobs else None,
         )
 

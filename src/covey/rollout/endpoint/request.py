@@ -5,14 +5,13 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 from pydantic_core import from_json
 
+from covey.data.messages import is_slot, text_in
 from covey.trace import Message
 
 MODEL = "policy"
-MOST_BYTES = 4 << 20  # about a million tokens
+MOST_BYTES = 4 << 20  # beside its pictures: about a million tokens
+MOST_BYTES_WITH_PICTURES = 128 << 20
 MOST_DEPTH = 64
-# They would change the distribution that is sampled, which has to be the one that is trained.
-SAMPLING = {"temperature", "top_p", "top_k", "min_p", "repetition_penalty", "seed"}
-SAMPLING |= {"frequency_penalty", "presence_penalty", "logit_bias"}
 # They ask a provider for bookkeeping, and change no answer.
 _BOOKKEEPING = {"user", "metadata", "store", "service_tier", "safety_identifier", "include_obfuscation"}
 _BOOKKEEPING |= {"prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"}
@@ -36,6 +35,14 @@ def wrong_key() -> Refusal:
     return Refusal("This API key belongs to no episode that is under way.", "invalid_api_key", status=401)
 
 
+def too_large() -> Refusal:
+    message = (
+        f"A request may have at most {MOST_BYTES >> 20} MiB, or {MOST_BYTES_WITH_PICTURES >> 20} MiB with its "
+        "pictures, in a run that takes those."
+    )
+    return Refusal(message, "request_too_large", status=413)
+
+
 def _json(text: str | bytes) -> Any:
     value = from_json(text, allow_inf_nan=False)  # it gives up at a depth of 200
     level = [value]
@@ -47,12 +54,25 @@ def _json(text: str | bytes) -> Any:
     return value
 
 
-def _joined(content: Any) -> Any:
-    if not isinstance(content, list):
+def _content(content: Any) -> Any:
+    """Text, or parts if there is a picture among them."""
+    if isinstance(content, str):
         return content
-    if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in content):
-        raise ValueError("only text parts are supported")
-    return "".join(part["text"] for part in content)
+    if not isinstance(content, list):
+        raise ValueError("it must be a string, or a list of parts")
+    parts = list(map(_part, content))
+    return parts if any(map(is_slot, parts)) else text_in(parts)
+
+
+def _part(part: Any) -> dict[str, Any]:
+    match part:
+        case {"type": "image_url", "image_url": {"url": str(url), **options}} if url.startswith("data:"):
+            return {"type": "image", "image": url, "detail": options.get("detail")}
+        case {"type": "image_url"}:
+            raise ValueError('a picture must be {"url": "data:..."}, as Covey fetches no URL and opens no file')
+        case {"text": str(text)}:
+            return {"type": "text", "text": text}
+    raise ValueError("only text and image_url parts are supported")
 
 
 def _arguments(arguments: Any) -> Any:
@@ -84,7 +104,7 @@ class _ToolCall(_Object, extra="ignore"):  # clients send back what they have ad
 
 class _Message(_Object, extra="allow"):  # the chat template may read any other key
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Annotated[str, BeforeValidator(_joined)] = ""
+    content: Annotated[Any, BeforeValidator(_content)] = ""
     tool_calls: list[_ToolCall] = []
     tool_call_id: str | None = None
 
@@ -102,7 +122,21 @@ class _StreamOptions(_Object):
 _StopString = Annotated[str, Field(min_length=1, max_length=256)]
 
 
-class ChatRequest(_Object):
+class Sampling(_Object):
+    """They would change the distribution that is sampled, which has to be the one that is trained."""
+
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+    frequency_penalty: float | None = None
+    presence_penalty: float | None = None
+    logit_bias: dict[str, float] | None = None
+    seed: int | None = None
+
+
+class ChatRequest(Sampling):
     """The body of a chat completion. A field that is not named here is refused."""
 
     messages: list[_Message] = Field(min_length=1)
@@ -126,16 +160,6 @@ class ChatRequest(_Object):
     reasoning_effort: str | None = None
     chat_template_kwargs: dict[str, Any] = {}
 
-    temperature: float | None = None
-    top_p: float | None = None
-    top_k: int | None = None
-    min_p: float | None = None
-    repetition_penalty: float | None = None
-    frequency_penalty: float | None = None
-    presence_penalty: float | None = None
-    logit_bias: dict[str, float] | None = None
-    seed: int | None = None
-
     @classmethod
     def read(cls, body: bytes) -> "ChatRequest":
         try:
@@ -147,6 +171,8 @@ class ChatRequest(_Object):
             raise Refusal(f"{param:.200} is refused: {reason.removeprefix('Value error, ')}.", param=param) from None
         except ValueError as error:
             raise Refusal(f"The body must be JSON, nested at most {MOST_DEPTH} deep: {error}.") from None
+        if len(body) - sum(len(part["image"]) for part in request.pictures) > MOST_BYTES:
+            raise too_large()
         for tool in request.tools:
             function = tool.get("function")
             if not (isinstance(function, dict) and isinstance(function.get("name"), str)):
@@ -154,11 +180,17 @@ class ChatRequest(_Object):
         return request
 
     @property
+    def pictures(self) -> list[dict[str, Any]]:
+        """The parts that hold one."""
+        contents = [each.content for each in self.messages if isinstance(each.content, list)]
+        return [part for content in contents for part in content if is_slot(part)]
+
+    @property
     def template_options(self) -> dict[str, Any]:
         return self.chat_template_kwargs | self.model_dump(include={"reasoning_effort"}, exclude_none=True)
 
     def chat(self, has_developer_role: bool) -> list[Message]:
-        """The messages as a chat template takes them."""
+        """The messages as a chat template takes them, but with each picture as its URL."""
         chat = []
         names: dict[str | None, str] = {}
         for each in self.messages:

@@ -6,6 +6,7 @@ import uuid
 from dataclasses import dataclass
 from typing import Any
 
+from covey.pictures import plain_ids
 from covey.rollout.endpoint.request import MODEL, ChatRequest
 from covey.trace import Message, Segment
 
@@ -92,7 +93,7 @@ def _tokens(choice: Choice, request: ChatRequest) -> Json:
 
 
 def _prompt(answer: Answer, request: ChatRequest) -> Json:
-    return {"prompt_token_ids": answer.context.path()} if request.return_token_ids else {}
+    return {"prompt_token_ids": plain_ids(answer.context.path())} if request.return_token_ids else {}
 
 
 def _usage(answer: Answer) -> Json:

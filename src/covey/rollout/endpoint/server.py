@@ -17,7 +17,7 @@ from aiohttp import HttpVersion11, web
 
 from covey.concurrency import in_thread, mark_retrieved
 from covey.rollout.endpoint import Endpoint, response
-from covey.rollout.endpoint.request import MODEL, MOST_BYTES, ChatRequest, Refusal, wrong_key
+from covey.rollout.endpoint.request import MODEL, ChatRequest, Refusal, too_large, wrong_key
 from covey.rollout.endpoint.response import Answer
 from covey.rollout.endpoint.session import Session
 
@@ -44,7 +44,7 @@ class Server:
         asyncio.run_coroutine_threadsafe(self._start(listener), loop).result()
 
     async def _start(self, listener: socket.socket) -> None:
-        app = web.Application(middlewares=[_in_openais_shape], client_max_size=MOST_BYTES)
+        app = web.Application(middlewares=[_in_openais_shape])
         app.router.add_post("/v1/chat/completions", self._complete)
         app.router.add_get("/v1/models", self._list_models)
         app.router.add_get(f"/v1/models/{MODEL}", self._show_model)
@@ -86,9 +86,9 @@ class Server:
 
     async def _complete(self, http: web.Request) -> web.Response:
         session = self._session_of(http)
-        if (http.content_length or 0) > MOST_BYTES:
-            raise web.HTTPRequestEntityTooLarge(MOST_BYTES, http.content_length or 0)
-        body = await http.read()
+        if (http.content_length or 0) > session.most_bytes:
+            raise too_large()
+        body = await http.clone(client_max_size=session.most_bytes).read()
         request = ChatRequest.read(body)
         digest = hashlib.blake2b(body, digest_size=16).digest()
         is_retry = http.headers.get("X-Stainless-Retry-Count", "0") != "0"  # as OpenAI's clients mark one
@@ -134,7 +134,7 @@ async def _in_openais_shape(
     try:
         return await handler(request)
     except web.HTTPRequestEntityTooLarge:
-        refusal = Refusal(f"A request may have at most {MOST_BYTES >> 20} MiB.", "request_too_large", status=413)
+        refusal = too_large()
     except web.HTTPException as error:
         message = "Covey serves POST /v1/chat/completions and GET /v1/models. Set the client to use chat completions."
         refusal = Refusal(message, "unknown_url", status=error.status)

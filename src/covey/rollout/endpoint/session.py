@@ -67,9 +67,13 @@ class Session:
 
     The server's thread calls `begin` and `settle`, so neither waits for Covey's loop, which calls `close`.
     start: hands a call to that loop.
+    most_bytes: in a request.
     """
 
-    def __init__(self, start: Callable[[Call], object], max_tokens: int, max_calls: int | None) -> None:
+    def __init__(
+        self, start: Callable[[Call], object], max_tokens: int, max_calls: int | None, most_bytes: int
+    ) -> None:
+        self.most_bytes = most_bytes
         self.answers: list[Answer] = []  # in the order that they were sent
         self.silence = Silence()
         self._met_limit = False  # one on the whole episode

@@ -1,0 +1,100 @@
+"""What a tool or an environment returns, as a message's content: text, or parts with pictures among them."""
+
+import base64
+import os
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+from covey.data.images import is_picture, is_pillow_image, picture
+from covey.errors import EpisodeError, UsageError
+
+Parts = list[dict[str, Any]]
+
+CANNOT_SEE = (
+    "this run takes text only. Pictures need a vision-language model, Pillow, and the model's processor: leave "
+    "processing_class out, or pass the processor and not its tokenizer."
+)
+NEEDS_A_CHAT = "pictures need chat prompts. Give lists of messages, or set as_chat=True."
+_PICTURE_FILE = re.compile(rb"(?s)\x89PNG\r\n|\xff\xd8\xff|GIF8[79]a|RIFF.{4}WEBP")
+_PRINTED_PICTURE = re.compile(r"<PIL\.[\w.]+ image mode=")
+
+
+class BadPicture(EpisodeError):
+    """It costs the episode. It is not told to the model, as a tool's error is, since the model cannot mend it."""
+
+
+def text_of(content: Any) -> str | None:
+    """Of a string or of text parts; otherwise None. Half a character, which no tokenizer takes, becomes `?`."""
+    if isinstance(content, list) and content and all(map(_is_text_part, content)):
+        content = "".join(part["text"] for part in content)
+    return content.encode(errors="replace").decode() if isinstance(content, str) else None
+
+
+def _is_text_part(part: Any) -> bool:
+    return isinstance(part, Mapping) and part.get("type") == "text" and isinstance(part.get("text"), str)
+
+
+def printed(reply: Any, source: str) -> str:
+    """Of a reply that is neither text nor parts. source: the function that returned it."""
+    text = str(reply)
+    if not isinstance(reply, str) and _PRINTED_PICTURE.search(text):
+        raise BadPicture(f"{source} returned a picture inside {text:.80}. Return it alone, or in a list with texts.")
+    return text
+
+
+def parts_of(reply: Any, source: str, can_see: bool) -> Parts | None:
+    """None if it has no picture. Each is checked and copied, so the function may go on drawing on its own."""
+    items = reply if isinstance(reply, list | tuple) else [reply]
+    found = [_picture_in(item) for item in items]
+    if all(value is None for value in found):
+        return None
+    if not can_see:
+        raise UsageError(f"{source} returned a picture, but {CANNOT_SEE}")
+    return [
+        _text_part(item, source) if value is None else picture_part(value, f"The reply from {source}")
+        for item, value in zip(items, found, strict=True)
+    ]
+
+
+def _picture_in(item: Any) -> Any:
+    """Outside a part, bytes and arrays count only if they can hardly be anything else."""
+    match item:
+        case {"type": "image", "image": value}:
+            return "" if value is None else value
+        case {"type": "image_url", "image_url": {"url": value} | value}:
+            return value
+        case bytes() | bytearray():
+            return item if _PICTURE_FILE.match(item) else None
+    is_frame = is_picture(item) and getattr(item, "ndim", 0) == 3 and str(item.dtype).endswith("uint8")
+    return item if is_pillow_image(item) or (is_frame and {3, 4} & {item.shape[0], item.shape[2]}) else None
+
+
+def _text_part(item: Any, source: str) -> dict[str, Any]:
+    if (text := text_of([item] if isinstance(item, Mapping) else item)) is None:
+        raise BadPicture(f"{source} returned {item!r:.80} beside a picture. Give only texts and pictures there.")
+    return {"type": "text", "text": text}
+
+
+def picture_part(value: Any, where: str) -> dict[str, Any]:
+    """A string may have come from the model, so it is never taken for a path."""
+    value = value.get("bytes") if isinstance(value, Mapping) and value.get("bytes") else value
+    is_data_url = isinstance(value, str) and value.startswith("data:")
+    if isinstance(value, Mapping) or not (is_data_url or isinstance(value, os.PathLike) or is_picture(value)):
+        raise BadPicture(
+            f"{where} has {value!r:.80} as a picture. Give a Pillow image, an array, a file's bytes, a pathlib.Path or "
+            "a data: URL. Covey fetches no URL, and opens no path that is a string."
+        )
+    try:
+        return {"type": "image", "image": picture(_bytes_in(value, where) if is_data_url else value, where)}
+    except UsageError as error:
+        raise BadPicture(str(error)) from error
+
+
+def _bytes_in(url: str, where: str) -> bytes:
+    head, _, data = url.partition(",")
+    if head.endswith(";base64"):
+        with suppress(ValueError):
+            return base64.b64decode(data)
+    raise BadPicture(f"{where} has a data: URL that is not in base64. Write it as data:image/png;base64,...")
