@@ -4,13 +4,14 @@ import json
 import re
 import runpy
 import shlex
+import string
 from pathlib import Path
 
 import pytest
 import yaml
 
 from covey.cli import main
-from tests import tiny
+from tests import tiny, vision
 from tests.rollout.test_turns import TOOL_TEMPLATE
 
 ROOT = Path(__file__).parents[1]
@@ -45,6 +46,10 @@ def stand_ins(tmp_path, monkeypatch):
         stand_in(name)
     stand_in(SENTIMENT, ["NEGATIVE", "POSITIVE"])
     write_rows("prompts.jsonl")
+    vision.saved("HuggingFaceTB/SmolVLM-256M-Instruct", "idefics3", letters=string.printable)
+    Path("charts").mkdir()
+    vision.picture().save("charts/a.png")
+    Path("charts/rows.jsonl").write_text(json.dumps({"prompt": "How many bars?", "image": "a.png", "answer": "4"}))
     Path("sums.csv").write_text("Question;Answer\n1 + 1;2\n")
 
 

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
         maybe_apply_chat_template,
         maybe_convert_to_chatml,
         maybe_extract_prompt,
+        prepare_multimodal_messages,
     )
     from covey.compat.mixture import DatasetMixtureConfig, get_dataset
     from covey.compat.model_setup import clone_chat_template, create_reference_model, get_kbit_device_map
@@ -66,6 +67,7 @@ __all__ = [
     "maybe_apply_chat_template",
     "maybe_convert_to_chatml",
     "maybe_extract_prompt",
+    "prepare_multimodal_messages",
 ]
 
 # Lightest first: a name loads no more than it needs, so that configs and --help do without torch.

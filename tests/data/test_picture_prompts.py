@@ -13,7 +13,7 @@ import torch
 from PIL import Image
 from tokenizers import processors
 
-from covey import UsageError
+from covey import UsageError, prepare_multimodal_messages
 from covey.console import log
 from covey.data.encoding import PromptEncoder, is_unwritten
 from covey.data.picture_ids import PictureEncoder
@@ -346,3 +346,13 @@ def test_strings_are_pictures_once_one_names_a_picture(tmp_path, monkeypatch):
     assert ["Photo" in line for line in said] == [True, False] and "masks" in said[1]
     cells = {"a cat": None, "Dockerfile": None, 7: None, "0001": "image", "gone.jpeg": "image", "https://a/b": "image"}
     assert {cell: finder.column_of({"image": cell}, "row 2", tmp_path) for cell in cells} == cells
+
+
+def test_trls_helper_fills_a_chat_and_leaves_the_original():
+    chat = [SYSTEM, user("what?"), {"role": "assistant", "tool_calls": []}]
+    system = {"role": "system", "content": user("be brief")["content"]}
+    assert prepare_multimodal_messages(chat, [A, B]) == [system, user(A, B, "what?"), chat[2]]
+    assert prepare_multimodal_messages([user(A, "or", None)], images=[B]) == [user(A, "or", B)]
+    assert prepare_multimodal_messages(chat) == [system, *chat[1:]] and chat[:2] == [SYSTEM, user("what?")]
+    with pytest.raises(ValueError, match="0 pictures"):
+        prepare_multimodal_messages([user(None)])

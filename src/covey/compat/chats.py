@@ -58,6 +58,14 @@ def maybe_convert_to_chatml(example: Row) -> dict[str, Any]:
     return row | {column: list(map(renamed, row[column])) for column in _CHATS if isinstance(row.get(column), list)}
 
 
+def prepare_multimodal_messages(messages: list[Any], images: list[Any] | None = None) -> list[Any]:
+    """The chat with each content as parts, and with the images in its empty slots or before its first user's words."""
+    from covey.data.picture_rows import PictureFinder  # it needs NumPy, which the other helpers do without
+
+    chat, _ = PictureFinder(has_pictures=True).placed(messages, {"images": images}, "images", "The chat")
+    return chat
+
+
 def apply_chat_template(
     example: Row, processing_class: Any = None, tools: list[Any] | None = None, **template_kwargs: Any
 ) -> dict[str, Any]:

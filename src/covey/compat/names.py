@@ -9,7 +9,7 @@ PATHS = {
     "chat_template_utils": "clone_chat_template _SUPPORTS_RESPONSE_TEMPLATE",
     "data_utils": """
         apply_chat_template extract_prompt is_conversational is_conversational_from_value maybe_apply_chat_template
-        maybe_convert_to_chatml maybe_extract_prompt""",
+        maybe_convert_to_chatml maybe_extract_prompt prepare_multimodal_messages""",
     "experimental": "",
     "experimental.distillation": "DistillationConfig DistillationTrainer",
     "experimental.ppo": "PPOConfig PPOTrainer",
@@ -45,7 +45,6 @@ _INSTEAD = {
     "RichProgressCallback": "Leave it out: the trainer has a progress bar of its own.",
     "SyncRefModelCallback": "Set sync_ref_model=True, with ref_model_sync_steps and ref_model_mixup_alpha.",
     "add_response_schema get_training_chat_template parse_response supports_tool_calling": _TOOLS,
-    "prepare_multimodal_messages": "It trains on text only.",
     "setup_chat_format": "Use clone_chat_template.",
     "set_seed": "Import it from transformers.",
     "unwrap_model_for_generation": "trainer.model is never wrapped: call its generate, or trainer.sample.",

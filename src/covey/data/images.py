@@ -56,7 +56,7 @@ class Checked(NamedTuple):
 
 
 def is_pillow_image(value: Any) -> bool:
-    return "PIL.Image" in sys.modules and isinstance(value, sys.modules["PIL.Image"].Image)
+    return isinstance(value, getattr(sys.modules.get("PIL.Image"), "Image", ()))
 
 
 def is_picture(value: Any) -> bool:

@@ -63,9 +63,9 @@ class PictureFinder:
         elif not slots_in(chat):
             return chat, []
         values = in_cell(columns[column]) if column else []
-        first = next((message for message in chat if message["role"] == "user"), None)
-        if values and first and not slots_in(chat):
-            first["content"] = [*({"type": "image"} for _ in values), *_parts_of(first)]
+        first = next((place for place, message in enumerate(chat) if message["role"] == "user"), None)
+        if values and first is not None and not slots_in(chat):
+            chat[first] = chat[first] | {"content": [*({"type": "image"} for _ in values), *_parts_of(chat[first])]}
         slots = slots_in(chat)
         empty = [place for place, slot in enumerate(slots) if "image" not in slot]
         if len(empty) != len(values):
@@ -110,7 +110,7 @@ def with_images(chat: list[Message], images: Sequence[Any]) -> list[Message]:
     left = iter(images)
 
     def filled(message: Message) -> Message:
-        parts = [{"type": "image", "image": next(left)} if is_slot(part) else part for part in _parts_of(message)]
+        parts = [part | {"image": next(left)} if is_slot(part) else part for part in _parts_of(message)]
         return message | {"content": parts} if parts else message
 
     return list(map(filled, chat))
