@@ -38,7 +38,7 @@ def mapped_from(folder: Path) -> Iterator[None]:
         except OSError as error:
             failures.append(error)
             log.warning(f"Each process holds the weights until they are sharded, as {error}. Set TMPDIR elsewhere.")
-        _give_back_freed_memory()
+        give_back_freed_memory()
 
     with (
         environment("HF_DEACTIVATE_ASYNC_LOAD", "1"),  # its threads would cast every weight before the first is set
@@ -47,7 +47,7 @@ def mapped_from(folder: Path) -> Iterator[None]:
         yield
 
 
-def _give_back_freed_memory() -> None:
+def give_back_freed_memory() -> None:
     """glibc keeps freed blocks of up to 32 MB, and seldom uses an aligned one again."""
     if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
         trim(0)

@@ -16,6 +16,7 @@ from covey.models.forest import Reading
 from covey.models.inputs import Inputs
 from covey.models.linears import is_plain
 from covey.models.loading import Loader, is_name, name_of
+from covey.models.mapping import give_back_freed_memory
 from covey.models.network import Network
 from covey.models.precision import matrices
 from covey.models.probe import fault_in_trial, logprobs_of, sample_ids
@@ -110,6 +111,7 @@ def narrow_without_loss(network: Network) -> None:
         for layer in layers:
             layer.weight.data = layer.weight.data.float()
             vars(layer).pop("forward", None)
+    give_back_freed_memory()  # the loading threads' own heaps held it, which no later tensor would use
 
 
 def _widened(layer: nn.Linear, input: Tensor) -> Tensor:
