@@ -15,9 +15,8 @@ def table(title: str, owner: type) -> str:
     rows = [f"## {title}\n", "| Option | Default | Meaning |", "|---|---|---|"]
     for field in dataclasses.fields(owner):
         if field.name in owner.__annotations__:
-            names = ", ".join(
-                f"`{name}`" for name in (field.name, *(old for old in ALIASES if ALIASES[old] == field.name))
-            )
+            older = [old for old in ALIASES if ALIASES[old] == field.name and old not in owner._misleading]
+            names = ", ".join(f"`{name}`" for name in (field.name, *older))
             choices = [f"`{x}`" for x in field.within if isinstance(x, str)] if isinstance(field.within, tuple) else []
             meaning = field.metadata["help"] + (f" One of {', '.join(choices)}." if choices else "")
             rows.append(f"| {names} | `{field.default}` | {meaning} |")

@@ -280,6 +280,8 @@ class Builder:
             widen_to_sync(engine, self.frozen, self.narrowed, self.reference_masters)
         rows = training_rows(args, given) if changed & {"train_dataset", "prompt_column"} else self.rows
         datasets = self._datasets(args, given, rows) if changed & edits.OF_THE_PROMPTS else self.datasets
+        if "tokenizer" in changed:
+            check_teachers(sources_of(args, given, engine), given.model, self.loader, datasets)
         plan = learning.plan_of(args, self.algorithm, engine.world.size) if changed & edits.OF_THE_PLAN else run.plan
         if datasets.train and run.prompts and "train_dataset" not in changed:
             datasets.train.go_on_from(run.prompts)

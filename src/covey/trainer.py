@@ -286,6 +286,10 @@ class Trainer(TrainerSurface):
         if hooks and hooks.should_stop:
             raise UsageError(f"The run ended at step {run.step}. Go on only while its `should_stop` is false.")
         if rewards is not None:
+            if not run.algorithm.learns_from_rewards:
+                run.logbook.warn_once(
+                    "only logged", "The rewards passed to update() are only logged: reward_coef is 0."
+                )
             by_hand.write_rewards(rollouts, rewards, run)
         elif not by_hand.is_scored(rollouts):
             self.score(rollouts)

@@ -109,6 +109,7 @@ CHANGES = {
         "target": (1e-9, ADAPTIVE | {"max_steps": 3}),
         "horizon": (3, ADAPTIVE),
     },
+    "distillation": {"reward_coef": 1.0, "scale_rewards": ("none", {"reward_coef": 1.0})},
 }
 # Rounding is all that these change, so they are held to the type that the layers compute in.
 PRECISIONS = {"bf16": torch.bfloat16, "fp16": torch.float16}
@@ -146,6 +147,7 @@ def update(kind, settings):
         "train_dataset": [{"prompt": prompt, "other": prompt + "g"} for prompt in tiny.PROMPTS],
         "processing_class": words,
     }
+    given |= {"teacher_model": tiny.teacher()} if kind == "distillation" else {}
     with tempfile.TemporaryDirectory() as folder:
         tiny.trainer(kind, folder, **given, **BASE | ast.literal_eval(settings)).train()
     return flat_weights(model) - start
@@ -191,6 +193,6 @@ def test_a_precision_is_the_one_that_the_layers_compute_in(name):
 
 def test_no_option_that_shapes_the_run_is_left_out():
     tried = {name for _, name in CASES} | set(PRECISIONS)
-    for config in (covey.GRPOConfig, covey.RLOOConfig, covey.PPOConfig):
+    for config in (covey.GRPOConfig, covey.RLOOConfig, covey.PPOConfig, covey.DistillationConfig):
         assert {name for name in fixed_options(config()) if not name.startswith(ELSEWHERE)} <= tried
         assert all(field.metadata["help"] for field in dataclasses.fields(config))

@@ -7,7 +7,7 @@ import statistics
 import pytest
 import torch
 
-from tests import plain, tiny
+from tests import plain, plain_distillation, tiny
 from tests.endpoint.playing import IDS, Record, agent_trainer, ask, async_client, traces_of, user
 
 
@@ -158,3 +158,17 @@ def test_a_trace_has_every_answer_and_only_what_is_new_of_each_context():
     assert [reply.rpartition("<user>")[2] for reply in replies] == [f"{text}<eos><assistant>" for text in new]
     assert all(reply.count("<user>") == 1 for reply in replies)
     assert [trace.by_policy[turn.end - 1 : turn.end] for turn in trace.turns if turn.end] == [[True]] * len(calls)
+
+
+def test_distillation():
+    records, start, teacher = [], tiny.model(), tiny.teacher()
+    trainer = agent_trainer(wandering(records), "distillation", model=copy.deepcopy(start), teacher_model=teacher)
+    trainer.train()
+    expected = copy.deepcopy(start)
+    terms = [
+        plain_distillation.divergence(*(plain.distribution(each, *call) for each in (expected, teacher)), beta=1)
+        for record in records
+        for call in record.calls
+    ]
+    plain.sgd_step(torch.cat(terms).mean(), expected)
+    plain.assert_same_update(start, trainer.model, expected)

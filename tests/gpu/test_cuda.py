@@ -11,7 +11,7 @@ import torch
 import transformers
 from peft import LoraConfig
 
-from tests import families, plain, plain_algorithms, pretend, tiny
+from tests import families, plain, plain_algorithms, plain_distillation, pretend, tiny
 from tests.rollout.test_turns import turn_trainer
 
 pytestmark = pytest.mark.gpu
@@ -50,6 +50,16 @@ def assert_grpo_step(model, precision, prompts=PROMPTS, gap=GAP_LIMIT, tolerance
     advantages = plain.grpo_advantages(rewards, 4)
     expected = plain.grpo(start, rollouts, advantages, options.get("ref_model"), beta=options.get("beta", 0.0))
     plain.assert_same_update(start, trainer.model, expected, tolerance[precision])
+
+
+@both_types
+def test_distillation(precision, tmp_path):
+    teacher = tiny.teacher("gemma2")
+    options = {"teacher_model": tiny.saved(tmp_path, teacher), "reward_funcs": tiny.count_a, "reward_coef": 0.5}
+    trainer = tiny.distiller(num_generations=4, beta=0.5, **options, **ON_CUDA, **PRECISION[precision])
+    start, rollouts, rewards = one_step(trainer, precision)
+    expected, _ = plain_distillation.step(start, teacher, rollouts, plain.grpo_advantages(rewards, 4), 0.5, beta=0.5)
+    plain.assert_same_update(start, trainer.model, expected, TOLERANCE[precision])
 
 
 @both_types

@@ -76,6 +76,7 @@ def assert_same_step(monkeypatch, staggered=30, **options):
         {"loss_type": "dr_grpo", "beta": 0.0, "ref_model": None, "scale_rewards": "none"},
         {"num_iterations": 2, "reward_funcs": tiny.count_a, "score_by_group": True},
         {"kind": "rloo", "reward_model": tiny.classifier()},
+        {"kind": "distillation", "teacher_model": tiny.teacher(), "ref_model": None, "reward_coef": 0.5},
     ],
 )
 def test_the_gradient_of_each_group_is_taken_as_it_ends(monkeypatch, options):

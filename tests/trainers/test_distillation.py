@@ -1,5 +1,6 @@
 """Each update is held to `tests/plain_distillation.py`."""
 
+import contextlib
 import copy
 import json
 import math
@@ -7,13 +8,15 @@ from pathlib import Path
 
 import pytest
 import torch
-from peft import LoraConfig
+import transformers
+from peft import LoraConfig, get_peft_model
 
 import covey
 from covey import DistillationConfig, UsageError
 from covey.cli import main
 from covey.models.network import Capability
-from tests import plain, plain_distillation, tiny
+from tests import plain, plain_balance, plain_distillation, tiny
+from tests.engines.mock_vllm import MockServer
 from tests.rollout import test_tool_updates as tools
 from tests.run.released import ThreeTurns
 from tests.run.test_resume import StopAt
@@ -62,6 +65,10 @@ CASES = {
     "a longer student's head": lambda: MIXED | {"model": tiny.model(vocab_size=15)},
     "a teacher on padded rows": lambda: {"teacher_model": tiny.teacher("bloom"), "num_generations": 2},
     "no tiled heads": lambda: MIXED | {"model": adapted_head(tiny.model), "teacher_model": adapted_head(tiny.teacher)},
+    "a recurrent teacher": lambda: {"teacher_model": tiny.teacher("mamba"), "num_generations": 2},
+    "a teacher with an adapter": lambda: {
+        "teacher_model": get_peft_model(tiny.teacher(), LoraConfig(init_lora_weights=False))
+    },
     "LoRA": lambda: {"peft_config": LoraConfig(target_modules="all-linear", lora_alpha=32)},
     "a reward, off policy": lambda: MIXED | {"beta": 0.5, "num_iterations": 3, "reward_coef": 2.0},
     "a reward, by an objective": lambda: MIXED | {"objective": lambda ratio, advantages: -ratio * advantages},
@@ -77,6 +84,35 @@ def test_the_update_is_the_plain_one(case):
     rows, _, metrics = check_update(tiny.distiller(**options), options["teacher_model"])
     if "num_iterations" not in options:
         assert metrics["divergence"] == pytest.approx(torch.cat(rows).mean().item(), rel=1e-4)
+
+
+def test_with_a_balance_loss():
+    teacher = tiny.teacher("mixtral")
+    options = {"router_aux_loss_coef": 2.0, "max_tokens_per_microbatch": 30}
+    trainer = tiny.distiller(model=tiny.model("mixtral"), teacher_model=teacher, **options)
+    start, expected, rollouts = copy.deepcopy(trainer.model), copy.deepcopy(trainer.model), trainer.sample()
+    trainer.update(rollouts)
+    balance = plain_balance.balance_loss(expected, [prompt + ids for prompt, ids, _ in plain.pairs(rollouts)])
+    plain.sgd_step(
+        torch.cat(plain_distillation.divergences(expected, teacher, rollouts)).mean() + 2 * balance, expected
+    )
+    plain.assert_same_update(start, trainer.model, expected)
+
+
+def test_with_samples_from_vllm(tmp_path):
+    with contextlib.closing(MockServer(tmp_path, None)) as server:
+        trainer = tiny.distiller(use_vllm=True, vllm_mode="server", vllm_server_base_url=server.url)
+        assert check_update(trainer, tiny.teacher())[2]["sampling/sampling_logp_difference/max"] < 1e-4
+
+
+def test_a_teacher_in_four_bits(tmp_path):
+    bits = {"quantization_config": transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")}
+    trainer = tiny.distiller(
+        teacher_model=tiny.saved(tmp_path, tiny.teacher(hidden_size=64)), teacher_model_init_kwargs=bits
+    )
+    assert trainer.teacher_model.is_quantized
+    check_update(trainer, trainer.teacher_model, tolerance=1e-3)
+    check_update(tiny.distiller(teacher_model=trainer.teacher_model), trainer.teacher_model, tolerance=1e-3)
 
 
 def test_a_tools_result_is_context_for_both_and_a_target_for_neither():
@@ -168,8 +204,6 @@ def test_each_teacher_gets_its_own_options_for_loading(tmp_path):
 
 
 def test_the_revision_reaches_each_of_the_teachers_files(tmp_path, monkeypatch):
-    import transformers
-
     asked = []
     folder = tiny.saved(tmp_path, tiny.teacher())
     for kind in (transformers.AutoConfig, transformers.AutoTokenizer, transformers.LlamaForCausalLM):
@@ -217,6 +251,7 @@ REFUSED = {
     "an id of its own": lambda: {"teacher_model": {1: "a", "1": "b"}},
     "vocabulary has 12 ids": lambda: {"teacher_model": tiny.teacher(vocab_size=11)},
     "would move with it": itself,
+    "offloaded": lambda: {"teacher_model": tiny.teacher().to("meta")},
     "already loaded": lambda: {"teacher_model_init_kwargs": {"dtype": "bfloat16"}},
     "teacher_model_revision does not apply": lambda: {"teacher_model_revision": "v2"},
     "a dictionary for each": lambda: {"teacher_model": {"a": "x"}, "teacher_model_init_kwargs": {"dtype": "auto"}},
@@ -246,6 +281,21 @@ def test_later_edits():
     assert trainer.args.beta == 0
     trainer.teacher_models[None] = tiny.teacher()
     with pytest.raises(UsageError, match="teacher_models was changed"):
+        trainer.sample()
+
+
+def test_rewards_that_cannot_act_are_told_of(said):
+    trainer = tiny.distiller()
+    trainer.update(trainer.sample(), [1.0] * 7)
+    assert "passed to update() are only logged" in said.text
+    tiny.distiller(**MIXED | {"reward_funcs": lambda completions: [None] * len(completions)}).train()
+    assert "Every reward in a rollout was None" in said.text
+
+
+def test_a_tokenizer_that_is_assigned_later_is_checked_too(tmp_path):
+    trainer = tiny.distiller(teacher_model=tiny.saved(tmp_path, tiny.teacher()))
+    trainer.processing_class = tiny.tokenizer("gfedcba ")
+    with pytest.raises(UsageError, match="disagree"):
         trainer.sample()
 
 

@@ -54,7 +54,8 @@ class _Option(dataclasses.Field):  # type: ignore[type-arg]
     def __set_name__(self, owner: type, name: str) -> None:
         declared = owner.__annotations__[name]  # HfArgumentParser overwrites `type`
         self.hint = declared if self.also is None else declared | self.also
-        if older := [f"--{old}" for old, new in ALIASES.items() if new == name]:
+        misleading = getattr(owner, "_misleading", ())
+        if older := [f"--{old}" for old, new in ALIASES.items() if new == name and old not in misleading]:
             self.metadata = types.MappingProxyType({**self.metadata, "aliases": older})
 
 

@@ -43,6 +43,7 @@ class Teachers:
 
     by_name: Mapping[str, Teacher]  # each one's key as text, or LONE
     are_sharded: bool
+    device: torch.device  # the student's. A teacher with a device map may end on another
 
     @property
     def backbones(self) -> list[Backbone]:
@@ -77,10 +78,11 @@ class Teachers:
         def read() -> Outputs:
             features, _ = network.read(readings)
             head = network.head()
-            if self.are_sharded and isinstance(head, Head):  # it is whole only for the length of this call
-                weight = head.weight.to(network.autocast or head.weight.dtype, copy=True)
-                head = replace(head, weight=weight, bias=None if head.bias is None else head.bias.clone())
-            return Outputs(head, features)
+            if isinstance(head, Head):  # a sharded one is whole only for the length of this call
+                weight = head.weight.to(self.device, network.autocast, copy=self.are_sharded)
+                bias = None if head.bias is None else head.bias.to(self.device, copy=self.are_sharded)
+                head = replace(head, weight=weight, bias=bias)
+            return Outputs(head, features.to(self.device))
 
         with network.running():
             return network(read)

@@ -215,7 +215,7 @@ class Run:
 
     def plan_steps(self, rollout: Rollout, experience: Experience, metrics: Metrics) -> None:
         """Takes a rollout in hand, in place of any other."""
-        if rollout.rewards.totals.isnan().all() and not self.algorithm.has_teacher:
+        if rollout.rewards.totals.isnan().all() and not rollout.rewards.are_absent:
             self.logbook.warn_once("no reward", "Every reward in a rollout was None, so it teaches nothing.")
         elif not experience.batch.mask.any():
             self.logbook.warn_once(

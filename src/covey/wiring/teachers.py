@@ -114,7 +114,7 @@ def shared_context(sources: list[Source], context: int | None) -> int | None:
 def load_teachers(sources: list[Source], student: Network, engine: Engine, longest: int | None) -> Teachers | None:
     """Before the student is sharded. longest: the most tokens that a row can have, if that is known."""
     loaded = {LONE if each.key is None else str(each.key): _load(each, student, engine, longest) for each in sources}
-    return Teachers(loaded, engine.shards_weights) if loaded else None
+    return Teachers(loaded, engine.shards_weights, engine.world.device) if loaded else None
 
 
 def _load(source: Source, student: Network, engine: Engine, longest: int | None) -> Teacher:
@@ -123,6 +123,10 @@ def _load(source: Source, student: Network, engine: Engine, longest: int | None)
     if not is_own and not set(model.parameters()).isdisjoint(x for x in student.parameters() if x.requires_grad):
         raise UsageError(f"The student trains weights of {source.title}, which would move with it. Pass a copy.")
     loaded = source.loader.causal(model if is_own else second_handle(model))
+    if any(weight.is_meta for weight in loaded.parameters()):
+        raise UsageError(
+            f"Some weights of {source.title} are offloaded. Shard it, quantise it or give it more devices."
+        )
     network = Network(loaded, student.temperature, student.autocast).requires_grad_(False).eval()
     probe_frozen(network, student.policy, longest, source.title.removeprefix("the "))
     towers = set() if student.policy.sight else unused_weights(network)
