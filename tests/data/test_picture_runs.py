@@ -101,6 +101,13 @@ def test_one_with_a_part_for_video_loads_without_torchvision_and_keeps_that_part
     assert placeholders_in_first(by_name(str(tmp_path / "saved"))) == 3
 
 
+def test_one_of_an_unknown_class_is_loaded_as_the_models_own(tmp_path):
+    assert isinstance(Loader().processor(vision.saved(tmp_path, "qwen3_vl"), {}), transformers.Qwen3VLProcessor)
+    (tmp_path / "processor_config.json").unlink()
+    with pytest.raises(covey.UsageError, match="Could not load the processor"):
+        Loader().processor(str(tmp_path), {})
+
+
 def test_an_adapter_for_the_text_only_class_is_refused(tmp_path):
     options = {"model": vision.saved(tmp_path, "qwen3_5")}
     with pytest.raises(covey.UsageError, match="without its vision tower"):
@@ -143,6 +150,17 @@ def test_a_run_has_a_processor_only_if_it_may_meet_a_picture(folder):
         assert (found.processor is not None, found.has_pictures) == (has_processor, in_prompts)
         assert hasattr(trainer.processing_class, "image_processor") == (in_prompts or "images" in str(options))
         assert not has_pictures(found.train.take(1)[0].ids)
+
+
+def test_an_environment_that_might_show_a_picture_leaves_an_adapter_as_it_is_on_text(folder):
+    def adapter(**options):
+        model = by_name(
+            folder, train_dataset=TEXT, peft_config=peft.LoraConfig(target_modules=["q_proj"]), **options
+        ).model
+        return peft.get_peft_model_state_dict(model)
+
+    torch.testing.assert_close(adapter(environment=Idle), adapter(), rtol=0, atol=0)
+    assert any("vision" in name for name in adapter(environment=Idle, processing_class=vision.processor("idefics3")))
 
 
 def test_a_picture_that_comes_later_is_an_error_in_a_run_on_text():

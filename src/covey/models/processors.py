@@ -79,15 +79,21 @@ def load_processor(name: str, config: Any, hub_options: dict[str, Any], settings
     """config: the model's. settings: for the processor, or for its image processor."""
     import transformers
 
+    options = settings | hub_options
     try:
-        processor = transformers.AutoProcessor.from_pretrained(name, **settings | hub_options)
+        processor = transformers.AutoProcessor.from_pretrained(name, **options)
     except (ImportError, ValueError) as error:
-        stored, _ = transformers.ProcessorMixin.get_processor_dict(name, **hub_options)
-        named = getattr(transformers, stored.get("processor_class") or "", None)
-        kind = named or transformers.PROCESSOR_MAPPING.get(type(config), None)
-        if "torchvision" not in str(error).lower() or not kind or _VIDEO not in kind.get_attributes():
+        if "torchvision" not in str(error).lower():
             raise
-        processor = _for_stills(kind).from_pretrained(name, **settings | hub_options | {_VIDEO: stored.get(_VIDEO)})
+        processor = None
+    if not reads_pictures(processor):  # a class that transformers does not know gives the tokenizer alone
+        stored, _ = transformers.ProcessorMixin.get_processor_dict(name, **hub_options)
+        kind = getattr(transformers, stored.get("processor_class") or "", None)
+        kind = kind or transformers.PROCESSOR_MAPPING.get(type(config), None)
+        if kind and _VIDEO in kind.get_attributes():
+            kind = _for_stills(kind)
+            options[_VIDEO] = stored.get(_VIDEO)
+        processor = kind and kind.from_pretrained(name, **options)
     if not reads_pictures(processor):
         raise ValueError("it has none for pictures. Pass one as processing_class.")
     for key in (*settings, _VIDEO):  # the tokenizer got them too, and once saved there they would outlast any change

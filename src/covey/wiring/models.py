@@ -21,6 +21,7 @@ from covey.models.loading import Loader, is_name
 from covey.models.network import Network, unwrapped
 from covey.models.precision import Types, recast, widen_when_called
 from covey.models.probe import probe_training
+from covey.models.processors import reads_pictures
 from covey.models.quantized import compute_in, four_bit_layers_in_fp32
 from covey.models.sight import Viewer
 from covey.models.sight_probe import give_sight, keeping_the_trial, probe_sight, viewer_of
@@ -158,7 +159,8 @@ def _policy(given: Arguments, loader: Loader, sees: bool) -> Any:
     # A seed must keep giving an adapter the same start, and a tower's layers draw before the decoder's. So a tower is
     # adapted just where peft is handed it by `AutoModelForCausalLM` or by the user.
     is_causal = MODEL_FOR_CAUSAL_LM_MAPPING.get(type(unwrapped(model).config), None) is type(model)
-    return adapted(model, given.peft_config, spares_towers=is_name(given.model) and not (is_causal or sees), sees=sees)
+    is_for_pictures = sees and reads_pictures(given.tokenizer)  # and not just ready for a reply that may have one
+    return adapted(model, given.peft_config, is_name(given.model) and not (is_causal or is_for_pictures), sees)
 
 
 def _warn_of_slow_bf16(network: Network, device: torch.device) -> None:
