@@ -208,9 +208,9 @@ class Builder:
         names = {field.name for field in dataclasses.fields(self.args)}
         args = snapshot(self.args)
         vars(args).update({name: value for name, value in _UNUSED_BY_A_BASELINE.items() if name in names})
-        has_pictures = self.datasets.has_pictures
+        has_pictures = self.datasets.has_pictures or bool(self.datasets.processor and self.datasets.may_have_pictures)
         reads_alike = not is_name(model) or (has_pictures and see_alike(self.loader, model, self.given.model))
-        if reads_alike and has_pictures:
+        if reads_alike:
             vars(args)["processor_kwargs"] = None  # which the processor has had
         if self.teachers:
             args.beta = self.args.beta  # it picks the divergence that the two are compared by

@@ -61,6 +61,11 @@ def test_it_is_loaded_with_its_options_saved_and_found_again(lora, folder, tmp_p
         assert placeholders_in_first(by_name(str(tmp_path))) == 12
 
 
+def test_its_options_are_saved_also_if_only_a_reply_might_have_a_picture(folder, tmp_path):
+    by_name(folder, train_dataset=TEXT, environment=Idle, processor_kwargs=ONE_TILE).save_model(tmp_path)
+    assert not transformers.AutoProcessor.from_pretrained(tmp_path).image_processor.do_image_splitting
+
+
 def test_options_that_would_do_nothing_are_refused(folder):
     for options, fault in [
         ({"processor_kwargs": {"do_splitting": False}}, "do_splitting.*do_image_splitting"),
@@ -206,6 +211,11 @@ trainer(image="cat.png")
 """
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=300)
     assert "trained" in done.stdout and "pip install 'covey[images]'" in done.stderr, done.stderr
+
+
+def test_the_longest_row_allows_for_tokens_that_merge_beside_a_picture():
+    assert datasets_of(vision.trainer()).longest_row(9) == len("what is this?") + 16 + 3 + 4 + 9
+    assert datasets_of(vision.trainer(max_prompt_length=30)).longest_row(9) == 39
 
 
 # Rewards and rollouts

@@ -19,6 +19,7 @@ _MERGES = 4  # the most tokens by which a picture's length may be misjudged, as 
 class Encoded:
     prompt: Prompt | None  # None if it was skipped
     cut: bool = False
+    doubt: int = 0  # how many tokens longer it may turn out, if its length is an estimate
 
 
 class LengthLimits:
@@ -86,7 +87,7 @@ class LengthLimits:
         doubt = _MERGES * pictures
         is_surely_over = len(prompt.ids) - doubt > limit and pictures == 1  # several may each be given less
         if len(prompt.ids) + doubt <= limit or (is_surely_over and self.skip):
-            return self.fit(prompt, where)
+            return replace(self.fit(prompt, where), doubt=doubt)
         if is_surely_over and self.max_prompt_length == limit and self._cut_chat(prompt, where, int(limit) - doubt):
             return Encoded(replace(prompt, ids=prompt.ids[: int(limit)]), cut=True)
         return None

@@ -34,6 +34,7 @@ class PromptStream:
         self.size: int | None = None
         self.lengths: np.ndarray | None = None
         self.may_have_pictures = False  # in later rows, as a stream's first has an image column that is empty
+        self.doubt = 0  # how many tokens longer than in `lengths` a prompt with pictures may be
         self.cut = self.skipped = 0  # rows, each counted once
         self._epoch = self._position = 0  # a stream's position counts skipped rows too
         self._order: tuple[int, np.ndarray] | None = None  # an epoch, and its row indices
@@ -159,6 +160,7 @@ class PromptStream:
                 ordered.update(ascii(encoded.prompt and encoded.prompt.content).encode())
                 self._add_to_sums(encoded.prompt)
                 self.cut += encoded.cut
+                self.doubt = max(self.doubt, encoded.doubt)
         self._usable = np.flatnonzero(lengths)
         self.lengths = np.asarray(lengths)[self._usable]
         self.size = len(self._usable)

@@ -106,6 +106,15 @@ def load_processor(name: str, config: Any, hub_options: dict[str, Any], settings
     return processor
 
 
+class _VideoSettings(dict[str, Any]):
+    """Stands in for a video processor, whose settings some processors read even for a picture."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in ("fps", "num_frames"):
+            raise AttributeError(name)
+        return self.get(name)
+
+
 def _for_stills(kind: Any) -> Any:
     """That class without its video processor, which needs torchvision. It is saved as the class itself would be."""
     from transformers import ProcessorMixin
@@ -113,10 +122,12 @@ def _for_stills(kind: Any) -> Any:
     parts = kind.get_attributes()
 
     class WithoutVideo(ProcessorMixin):
+        video_processor = _VideoSettings()
+
         def __init__(self, *given: Any, **named: Any) -> None:
             named |= dict(zip(parts, given, strict=False))
             if settings := named.pop(_VIDEO, None):
-                self.video_processor = settings
+                self.video_processor = _VideoSettings(settings)
             super().__init__(**named)
 
         @classmethod

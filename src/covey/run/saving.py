@@ -42,7 +42,7 @@ def write_model(run: Run, folder: Path, other: Any = None) -> None:
         run.processing_class.save_pretrained(folder)
         kept = run.leftovers.files
         if is_processor(run.processing_class):  # which may have been loaded without its part for video
-            lacks_video = getattr(run.processing_class, "video_processor", None) is None
+            lacks_video = not getattr(run.processing_class, "video_processor", None)
             kept = {name: content for name, content in kept.items() if name == VIDEO_FILE and lacks_video}
         for name, content in (without_templates(kept) if run.tokenizer.chat_template else kept).items():
             (folder / name).write_bytes(content)

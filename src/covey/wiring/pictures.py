@@ -32,9 +32,12 @@ def first_datasets(
         else:
             if placeholders and (given.has_turns or datasets.may_have_pictures):
                 datasets.encoder.pictures = _in_case(args, given, loader, placeholders)
-            if args.processor_kwargs and datasets.processor is None:
+            if not args.processor_kwargs:
+                return datasets
+            if datasets.processor is None:
                 raise UsageError("processor_kwargs would do nothing, as the prompts have no pictures.")
-            return datasets
+            with_it = dataclasses.replace(given, tokenizer=datasets.processor)  # so that its settings are saved
+            return Datasets(args, with_it, *read, datasets.encoder.pictures)
     if not placeholders:
         sees = any(getattr(config, name, None) for name in ("vision_config", "image_token_id"))
         fault = "takes pictures in a way that Covey does not know" if sees else "reads text only"

@@ -111,10 +111,11 @@ class Datasets:
 
     def longest_prompt(self) -> int | None:
         """Where the datasets tell."""
-        lengths = [stream.lengths for stream in filter(None, (self.train, *self.held_out.values()))]
-        if not lengths or any(each is None for each in lengths) or not self.rows_give_the_prompts:
+        streams = list(filter(None, (self.train, *self.held_out.values())))
+        if not streams or any(each.lengths is None for each in streams) or not self.rows_give_the_prompts:
             return None
-        return max(int(each.max()) for each in lengths if each is not None)
+        longest = max(int(each.lengths.max()) + each.doubt for each in streams if each.lengths is not None)
+        return min(longest, self.max_prompt_length or longest)
 
     def longest_row(self, max_completion_length: int) -> int | None:
         """The most tokens that a prompt with its completion can have, where that is known."""
