@@ -11,6 +11,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from covey import trace
+from covey.data.copies import own_copy
 from covey.errors import UsageError
 from covey.rollout.desk import Desk
 from covey.rollout.sampler import Sampler
@@ -127,6 +128,7 @@ def handed_out(groups: Sequence[trace.Group], sampler: Sampler) -> Rollouts:
     def completion(episode: Trace, prompt: trace.Prompt) -> Completion:
         is_chat = not isinstance(episode.content or prompt.content, str)
         content = None if episode.content == prompt.content else copy.deepcopy(episode.content)
+        turns = tuple(replace(turn, message=own_copy(turn.message)) for turn in episode.turns)
         return Completion(
             shown(episode.ids, placeholders),
             episode.by_policy,
@@ -134,12 +136,12 @@ def handed_out(groups: Sequence[trace.Group], sampler: Sampler) -> Rollouts:
             episode.entropy or [],
             episode.finished,
             episode.text,
-            messages=[turn.message for turn in episode.turns] if is_chat else [],
+            messages=[turn.message for turn in turns] if is_chat else [],
             columns=dict(episode.columns),
             counts=dict(episode.counts),
             environment_reward=episode.environment_reward,
             failure=episode.failure,
-            _played=_Played(episode.turns, _forks_of(episode), dict(episode.rewards), content),
+            _played=_Played(turns, _forks_of(episode), dict(episode.rewards), content),
             _hold=_Hold(episode.lease, sampler.desk) if episode.lease else None,
         )
 

@@ -53,6 +53,14 @@ def test_edited_rollouts_are_trained_on_with_their_own_pictures():
     plain.assert_same_update(start, trainer.model, expected, tolerance=1e-3)
 
 
+def test_drawing_on_a_messages_picture_leaves_the_one_that_is_trained_on(sampled):
+    (row,) = sampled[0].sample(num_generations=1).groups[0].completions
+    shown, trained = seeing.images_of(row.messages)[0], row.ids[first_picture(row)].token.pictures.images[0]
+    before = trained.tobytes()
+    shown.paste("red", (0, 0, 8, 8))
+    assert trained.tobytes() == before != shown.tobytes()
+
+
 def cut_inside(prompt, row):
     end = first_picture(row) + 2
     row.ids, row.written = row.ids[:end], row.written[:end]

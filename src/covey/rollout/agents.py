@@ -7,7 +7,7 @@ from typing import Any
 from covey.errors import UsageError
 from covey.generate.protocol import Key, Request, Writer
 from covey.generate.text import StopStrings, decoded
-from covey.pictures import plain_ids
+from covey.pictures import PictureToken, plain_ids
 from covey.trace import Lease, Prompt, Segment, Trace, Turn
 
 
@@ -23,6 +23,11 @@ class Rules:
     vocab_size: int | None = None  # the model's
     stop_strings: StopStrings | None = None
 
+    def unknown_id(self, ids: Sequence[int]) -> int | None:
+        """One that the model lacks. It needs no embedding for a picture's placeholder."""
+        largest = max((token for token in ids if not isinstance(token, PictureToken)), default=0)
+        return largest if self.vocab_size and largest >= self.vocab_size else None
+
 
 class Episode:
     """What an agent acts through. It holds the tokens so far, and keeps them within the length limits."""
@@ -36,8 +41,8 @@ class Episode:
 
     def begin(self, prompt: Prompt) -> None:
         """Starts afresh from this prompt."""
-        if self.rules.vocab_size and (largest := max(plain_ids(prompt.ids))) >= self.rules.vocab_size:
-            raise UsageError(f"A prompt has the token id {largest}, which the model lacks. Check the tokenizer.")
+        if unknown := self.rules.unknown_id(prompt.ids):
+            raise UsageError(f"A prompt has the token id {unknown}, which the model lacks. Check the tokenizer.")
         self.prompt = prompt
         self.root = self.last = Segment(tuple(prompt.ids))
         self.segments: list[Segment] = []

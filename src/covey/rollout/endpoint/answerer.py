@@ -12,7 +12,6 @@ from typing import Any
 from covey.errors import EpisodeError, UsageError
 from covey.generate.protocol import Key, Request
 from covey.generate.text import StopStrings, decoded
-from covey.pictures import plain_ids
 from covey.rollout.agents import Episode
 from covey.rollout.chat import ChatFormat
 from covey.rollout.endpoint.album import Album
@@ -99,8 +98,8 @@ class Answerer:
     def _room_after(self, context: Ids, call: Call) -> int:
         if not context:
             raise Refusal("The chat template makes no tokens of these messages.", param="messages")
-        if self._rules.vocab_size and (largest := max(plain_ids(context))) >= self._rules.vocab_size:
-            raise Refusal(f"The messages have the token id {largest}, which the model lacks.", param="messages")
+        if unknown := self._rules.unknown_id(context):
+            raise Refusal(f"The messages have the token id {unknown}, which the model lacks.", param="messages")
         if self._context and len(context) >= self._context:
             # Frameworks know this error by its code, or by these first words.
             message = (
