@@ -28,7 +28,7 @@ def played(solve, **options):
     return group.traces[0]
 
 
-@pytest.mark.parametrize("family", ["idefics3", "gemma3", "qwen3_vl"])
+@pytest.mark.parametrize("family", seeing.slow_but_for({"idefics3"}, vision.FAMILIES))
 def test_the_update_is_that_of_the_models_own_forward_on_each_call(family):
     episodes = []
 

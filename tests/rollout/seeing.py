@@ -3,12 +3,17 @@
 import copy
 import string
 
+import pytest
 import torch
 
 from tests import plain, tiny, vision
 from tests.rollout.scripted import call
 
 LOOK = call("look")
+
+
+def slow_but_for(quick, cases):
+    return [case if case in quick else pytest.param(case, marks=pytest.mark.slow) for case in cases]
 
 
 def images_of(messages):

@@ -76,7 +76,7 @@ def test_a_string_is_never_a_path_or_an_address(tmp_path):
             parts_of([{"type": "image", "image": value}], "look", can_see=True)
 
 
-@pytest.mark.parametrize("family", vision.FAMILIES)
+@pytest.mark.parametrize("family", seeing.slow_but_for({"gemma3", "qwen3_vl"}, vision.FAMILIES))
 def test_the_update_is_that_of_the_models_own_forward(family):
     trainer = seeing.trainer(family, environment=Slides)
     start, rollouts = copy.deepcopy(trainer.model), trainer.sample()
@@ -185,7 +185,7 @@ def test_a_picture_needs_a_chat(game):
         seeing.trainer(environment=game, train_dataset=tiny.rows(["ab", "cab"])).train()
 
 
-@pytest.mark.parametrize("kind", ["grpo", "rloo", "ppo"])
+@pytest.mark.parametrize("kind", seeing.slow_but_for({"ppo"}, ["grpo", "rloo", "ppo"]))
 def test_a_run_logs_its_pictures_by_name_and_as_a_word(kind, tmp_path, capsys):
     options = {"eval_dataset": vision.rows() * 2, "eval_on_start": True, "log_completions": True, "beta": 0.1}
     seeing.trainer("llava", kind, tmp_path, environment=Slides, **options).train()

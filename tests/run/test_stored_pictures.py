@@ -11,6 +11,7 @@ import pytest
 import torch
 from PIL import Image
 
+from covey import UsageError
 from covey.pictures import Pictures, pictures_in
 from covey.report.thumbnails import stored_thumbnails
 from covey.run import thumbnails, trackers
@@ -43,7 +44,7 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", seeing.slow_but_for({"inside a rollout with replies", "ahead"}, CASES))
 def test_a_resume_is_exact(case, tmp_path):
     def run(name, resume=None, **more):
         options = {"max_steps": 3, "max_completion_length": 250, "max_turn_length": None} | CASES[case] | more
@@ -61,6 +62,15 @@ def test_a_resume_is_exact(case, tmp_path):
     resumed = run("elsewhere", tmp_path / "whole" / "checkpoint-1", callbacks=[StopAt(3)])
     torch.testing.assert_close(tiny.weights(resumed.model), tiny.weights(whole.model), rtol=0, atol=0)
     assert last_logged("elsewhere") == last_logged("whole") != []
+
+
+def test_a_resume_refuses_a_processor_that_sizes_the_stored_pictures_another_way(tmp_path):
+    options = {"num_iterations": 2, "max_steps": 2, "max_turn_length": None, "max_completion_length": 2}
+    seeing.trainer("qwen3_vl", "grpo", tmp_path, callbacks=[StopAt(1)], **options).train()
+    processor = vision.processor("qwen3_vl")
+    processor.image_processor.size = {"shortest_edge": 64, "longest_edge": 256}
+    with pytest.raises(UsageError, match="another number of tokens"):
+        seeing.trainer("qwen3_vl", "grpo", tmp_path, processing_class=processor, **options).train(True)
 
 
 def group_of(*images):

@@ -124,6 +124,10 @@ def restore(run: Run, path: Path, follow_edits: Callable[[], None]) -> int:
         now = identity_of(run)
     afresh = run.output.ignore_data_skip
     check_continues(then, now, path, in_a_rollout=bool(saved["progress"]["steps"]), data_starts_afresh=afresh)
+    of_the_rollouts = SavedTensors(path, rank=0)
+    pictures = PictureReader(of_the_rollouts)
+    if saved["progress"]["steps"] or not afresh:
+        _check_pictures_fit(run, path, pictures)
     if run.prompts and not afresh:
         run.prompts.resume(saved["stream"])
     tell_of_changes(run, then, now, saved["trainer_state"]["global_step"])
@@ -140,8 +144,6 @@ def restore(run: Run, path: Path, follow_edits: Callable[[], None]) -> int:
 
     run.counters = Counters(**schema.attributes(schema.COUNTERS, saved["progress"]))
     run.halt()
-    of_the_rollouts = SavedTensors(path, rank=0)
-    pictures = PictureReader(of_the_rollouts)
     run.ahead = [] if afresh else _read_ahead(run, saved.get("ahead", []), pictures)
     for draw in run.ahead:
         same = {name for name, digest in now["given"].items() if then["given"].get(name) == digest}
@@ -163,6 +165,15 @@ def restore(run: Run, path: Path, follow_edits: Callable[[], None]) -> int:
     run.logbook.losses = RunningMeans(saved["losses"])
     run.logbook.elapsed = saved["elapsed"]
     return int(run.state.max_steps)
+
+
+def _check_pictures_fit(run: Run, path: Path, pictures: PictureReader) -> None:
+    sight = run.engine.network.policy.sight
+    if not pictures.fits(lambda each: int(sight.is_placeholder(each).sum()) if sight else 0):
+        raise UsageError(
+            f"{path} holds a rollout with pictures, which now come to another number of tokens. Resume with the "
+            "processor as it was, or start a new run with the checkpoint as its model."
+        )
 
 
 def _read_ahead(run: Run, saved: list[dict[str, Any]], pictures: PictureReader) -> list[Draw]:
