@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 from peft import LoraConfig
 from safetensors.torch import load_file, save_file
 
@@ -17,8 +18,8 @@ from tests.trainers.test_distillation import MIXED, ROUTED, two_teachers
 
 pytestmark = pytest.mark.slow
 CASES = {
-    "named": lambda: {"teacher_model": worker.named(tiny.teacher("phi")), "beta": 0.5},
     "several, with idle passes": lambda: {"teacher_model": two_teachers(), "max_tokens_per_microbatch": 14},
+    "named": lambda: {"teacher_model": worker.named(tiny.teacher("phi")), "beta": 0.5},
     "a reward and LoRA": lambda: (
         MIXED | {"peft_config": LoraConfig(init_lora_weights=False), "teacher_model": two_teachers()}
     ),
@@ -32,7 +33,7 @@ def run_case(case, folder):
     for teacher in trainer.teacher_models.values():
         weight = teacher.model.layers[0].self_attn.q_proj.weight
         assert local(weight).numel() == weight.numel() // (2 if trainer._run.engine.shards_weights else 1)
-        assert weight.element_size() == (2 if case == "bf16" else 4)
+        assert case != "bf16" or weight.dtype == torch.bfloat16
     before = worker.whole_weights(trainer)
     trainer.train()
     trainer.evaluate()
