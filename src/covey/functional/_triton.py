@@ -197,10 +197,9 @@ def divergence(
     numbers = *_shaping(transform), *_shaping(their_transform), float(beta)
     are_capped = transform.softcap is not None, their_transform.softcap is not None
     switches = *are_capped, beta == 0, 0 < beta < 1, out is not None
+    arguments = *tiles, factors.float().contiguous(), values, *sizes, *numbers, *switches
     with torch.cuda.device_of(raw):
-        divergence_kernel[(len(raw),)](
-            *tiles, factors.float().contiguous(), values, *sizes, *numbers, *switches, BLOCK, num_warps=16
-        )
+        divergence_kernel[(len(raw),)](*arguments, BLOCK, num_warps=16, enable_fp_fusion=True)
     return values
 
 
