@@ -150,7 +150,9 @@ class ModelAndDevice(Options):
     )
     fp16: bool = option(False, "Compute in fp16, with loss scaling.", free=True)
     tf32: bool | None = option(None, "Allow TF32 products on CUDA.", free=True)
-    gradient_checkpointing: bool | None = option(None, "Recompute activations. By default on CUDA only.", free=True)
+    gradient_checkpointing: bool | None = option(
+        None, "Recompute activations. By default on CUDA, or if a vision tower trains.", free=True
+    )
     gradient_checkpointing_kwargs: Dictionary = option(None, "For torch's non-reentrant checkpoint.", free=True)
     torch_compile: bool = option(False, "Compile the MLPs and norms of the training pass.", free=True)
     full_determinism: bool = option(False, "Let torch use deterministic kernels only.", free=True)

@@ -16,10 +16,14 @@ _UNSEEN = -1
 
 
 def all_pictures(ids: Ids) -> Pictures:
-    """As if the processor had been given them together."""
+    """As if the processor had been given them together. A word parts those that the row does not have side by side."""
     first, *others = shown = pictures_in(ids)
-    images = [image for pictures in shown for image in pictures.images]
-    return Pictures(images, "".join(pictures.text for pictures in shown)) if others else first
+    if not others:
+        return first
+    starts = [place for place, token in enumerate(ids) if isinstance(token, PictureToken) and token.index == 0]
+    words = ["" if not start or isinstance(ids[start - 1], PictureToken) else "a" for start in starts]
+    text = "".join(word + pictures.text for word, pictures in zip(words, shown, strict=True))
+    return Pictures([image for pictures in shown for image in pictures.images], text)
 
 
 def for_row(ids: Ids, processed: Mapping[str, Any], placeholders: Collection[int]) -> dict[str, Any]:

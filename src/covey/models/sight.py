@@ -222,14 +222,19 @@ class Sight:
         return {name: tree_map_only(Tensor, placed, x) for name, x in processed.items() if name not in unused}
 
     @property
+    def encoder(self) -> nn.Module | None:
+        return None if self.found.encoder is None else self.model.get_submodule(self.found.encoder)
+
+    @property
     def keeps_outputs(self) -> bool:
-        if self.found.encoder is None or self.keeps is not None:
-            return bool(self.found.encoder and self.keeps)
-        return not any(weight.requires_grad for weight in self.model.get_submodule(self.found.encoder).parameters())
+        if self.keeps is not None or self.encoder is None:
+            return bool(self.keeps)
+        return not any(weight.requires_grad for weight in self.encoder.parameters())
 
     def answering(self) -> Callable[[Pictures], AbstractContextManager[None]]:
         """For as long as the weights stand still."""
-        if not self.keeps_outputs or is_random(encoder := self.model.get_submodule(self.found.encoder)):
+        encoder = self.encoder
+        if encoder is None or not self.keeps_outputs or is_random(encoder):
             return lambda _: nullcontext()
         return functools.partial(self.records.answering, encoder, weights=state_of(encoder))
 

@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
@@ -15,14 +15,15 @@ from covey.errors import UsageError
 from covey.models.attention import Unsupported, attends, kinds_of, windows_of
 from covey.models.forest import Reading
 from covey.models.inputs import Inputs
-from covey.models.interception import Arguments, first_called
-from covey.models.network import Backbone, Capability, Network, unwrapped
+from covey.models.interception import Arguments, arguments_of, first_called
+from covey.models.network import Backbone, Capability, Network, layers_of, unwrapped
 from covey.models.overrides import overridden
 from covey.models.positions import offset_table
 from covey.models.probe import fault_in_trial, logprobs_of, mismatch, sample_ids
 from covey.models.sight import Findings, Sight, Viewer, is_by_token
 from covey.models.towers import Reads, tower_names, unused_weights
 from covey.pictures import Pictures, pictures_in
+from covey.trace import Ids
 
 _SPLITTING = ("do_image_splitting", "crop_to_patches", "do_pan_and_scan")  # each tile would cost a second
 _WINDOW = 2  # for the masks, so that the picture is larger
@@ -113,10 +114,8 @@ def _find_weights(sight: Sight) -> None:
         return
     found.encoder = next(name for name, module in sight.model.named_modules() if module is encoder)
 
-    called: set[nn.Module] = set()
     with ExitStack() as stack:
-        for part in parts:
-            stack.enter_context(part.register_forward_pre_hook(lambda module, _: called.add(module)))
+        called = stack.enter_context(_noting_calls(parts))
         if not any(weight.requires_grad for weight in encoder.parameters()):
             stack.enter_context(sight.answering()(pictures))
         stack.enter_context(torch.enable_grad())
@@ -128,6 +127,15 @@ def _find_weights(sight: Sight) -> None:
     idle |= {weight for tower in towers if called.isdisjoint(tower.modules()) for weight in tower.parameters()}
     idle -= reached
     found.weights -= {name for name, weight in sight.model.named_parameters() if weight in idle}
+
+
+@contextmanager
+def _noting_calls(parts: Iterable[nn.Module]) -> Iterator[set[nn.Module]]:
+    called: set[nn.Module] = set()
+    with ExitStack() as hooks:
+        for part in parts:
+            hooks.enter_context(part.register_forward_pre_hook(lambda module, _: called.add(module)))
+        yield called
 
 
 def _leaves_of(tensors: list[Tensor]) -> set[Tensor]:
@@ -242,8 +250,25 @@ def _packed_fault(backbone: Backbone, sight: Sight, output: Callable[[Inputs], T
 
 
 def _own_fault(backbone: Backbone, sight: Sight, output: Callable[[Inputs], Tensor]) -> str | None:
+    """It also counts among the towers any layer that text skips, such as one of cross-attention."""
     words = _words(backbone, sight, 8)
     at = len(sight.trial_ids)
     readings = [Reading(sight.trial_ids + words[:1] + tail, [at]) for tail in (words[1:4], words[4:7])]
-    first, second = (output(Inputs.padded([reading], backbone.device)) for reading in readings)
-    return "its text sees the text that follows" if not torch.allclose(first, second, atol=1e-4) else None
+    with _noting_calls(layers_of(sight.decoder)) as with_picture:
+        first, second = (output(Inputs.padded([reading], backbone.device)) for reading in readings)
+    with _noting_calls(with_picture) as with_text:
+        output(Inputs.padded([Reading(words, [0])], backbone.device))
+    for name, layer in sight.model.named_modules():
+        if layer in with_picture and layer not in with_text:
+            sight.found.towers = [*sight.found.towers, name]
+            sight.found.weights |= set(dict(layer.named_parameters(name)))
+    sees_ahead = _mask_looks_ahead(backbone, sight, readings[0].ids) or mismatch(backbone, first, second)
+    return "its text sees the text that follows" if sees_ahead else None
+
+
+def _mask_looks_ahead(backbone: Backbone, sight: Sight, ids: Ids) -> bool:
+    """From the last token but one. In half precision, numbers might not tell."""
+    with overridden("_attn_implementation_internal", [(backbone.config, "eager")]), sight.own_arguments(ids) as given:
+        handed = arguments_of(sight.decoder, lambda: sight.model(**given, use_cache=False))
+    masks = [x for x in tree_leaves(handed.get("attention_mask")) if isinstance(x, Tensor) and x.dim() == 4]
+    return any(mask[0, 0, -2, -1] == 0 for mask in masks if mask.is_floating_point())

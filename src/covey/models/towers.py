@@ -10,8 +10,10 @@ from torch.overrides import TorchFunctionMode
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from covey.console import log
-from covey.models.network import Backbone, dropout_mode, layers_of, unwrapped
+from covey.models.network import Backbone, Network, dropout_mode, layers_of, unwrapped
 from covey.models.overrides import overridden
+
+_LARGE = 10**7  # weights
 
 
 def is_wrapped(config: Any) -> bool:
@@ -48,6 +50,14 @@ def picture_weights(module: nn.Module) -> set[str]:
         if isinstance(part, Backbone) and part.sight
         for name in part.sight.found.weights
     }
+
+
+def trains_a_large_tower(network: Network) -> bool:
+    """It has many patches for each token, so a micro-batch's limit on tokens does not bound its activations."""
+    sights = [backbone.sight for backbone in network.backbones if backbone.sight]
+    encoders = [sight.encoder for sight in sights if sight.encoder is not None and not sight.keeps_outputs]
+    sizes = (sum(getattr(weight, "ds_numel", weight.numel()) for weight in each.parameters()) for each in encoders)
+    return any(size > _LARGE for size in sizes)
 
 
 def tower_names(model: nn.Module) -> list[str]:

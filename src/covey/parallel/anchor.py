@@ -1,22 +1,30 @@
 """A gradient for every tower's weight in every pass, for engines whose processes must reduce the same ones in order."""
 
 from collections.abc import Callable, Collection
+from contextlib import ExitStack
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
+
+from covey.models.network import Network
+from covey.models.towers import picture_weights
 
 
-def anchored(network: nn.Module, names: Collection[str], work: Callable[[], Tensor]) -> Callable[[], Tensor]:
-    """The work's loss, with a term of 0 that depends on those weights.
+def anchored(network: Network, trained: Collection[str], work: Callable[[], Tensor]) -> Callable[[], Tensor]:
+    """The work, with a term of 0 in the embeddings that depends on the towers' weights among those that train.
 
-    The term is made first, so the backward pass comes to it last. Only then are those gradients complete, whether this
-    process has seen no picture, or several.
+    So the backward pass goes through every layer, whether this process has seen no picture or several. The term is made
+    first, so that pass comes to it last, and only then are the towers' gradients complete.
     """
+    names = sorted(picture_weights(network).intersection(trained))
 
     def whole() -> Tensor:
-        zero = _Zero.apply(*map(network.get_parameter, sorted(names)))  # now, as FSDP2 swaps them for the pass
-        return work() + zero
+        zero = _Zero.apply(*map(network.get_parameter, names))  # now, as FSDP2 swaps them for the pass
+        with ExitStack() as hooks:
+            for sight in filter(None, (backbone.sight for backbone in network.backbones)):
+                hooks.enter_context(sight.embeddings.register_forward_hook(lambda _, __, out: out + zero.to(out.dtype)))
+            return work()
 
     return whole if names else work
 

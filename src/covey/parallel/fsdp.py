@@ -47,7 +47,7 @@ class FSDP2:
         return matrices(network, network.autocast)
 
     def forward(self, work: Callable[[], Tensor]) -> Tensor:
-        return self.network(anchored(self.network, picture_weights(self.network) & self.trained.keys(), work))
+        return self.network(anchored(self.network, self.trained, work))
 
     def accumulating(self) -> AbstractContextManager[None]:
         return nullcontext()

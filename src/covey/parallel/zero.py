@@ -14,7 +14,6 @@ from covey.errors import UsageError
 from covey.models.network import Network
 from covey.models.precision import Types, kept_in_fp32, matrices, recast
 from covey.models.recurrence import mixers_of
-from covey.models.towers import picture_weights
 from covey.parallel.anchor import anchored
 from covey.parallel.engine import MakeOptimizer, State, trained_weights
 from covey.parallel.masters import load_optimizer, load_weights, state_of
@@ -120,7 +119,7 @@ class ZeRO:
         return matrices(network, network.autocast)
 
     def forward(self, work: Callable[[], Tensor]) -> Tensor:
-        return self.engine(anchored(self.network, picture_weights(self.network) & self.trained.keys(), work))
+        return self.engine(anchored(self.network, self.trained, work))
 
     def accumulating(self) -> AbstractContextManager[None]:
         return nullcontext()

@@ -1,11 +1,13 @@
 """Reads a checkpoint of a wrapped model that trained other weights than a run now does, to the same effect.
 
 The first release loaded either the language model alone, whose weights have other names, or the whole with its towers
-among the weights that train. Those got no gradient, so their state is passed over.
+among the weights that train. Those got no gradient, so their state is passed over. Where a reply may now have a
+picture, a tower that it never loaded starts as it is in the model.
 """
 
 import copy
 import math
+from collections import ChainMap
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -16,7 +18,8 @@ from torch.nn.functional import pad
 
 from covey.errors import UsageError
 from covey.models.network import unwrapped
-from covey.models.towers import is_wrapped, text_only_name
+from covey.models.towers import is_wrapped, picture_weights, text_only_name
+from covey.parallel.shards import full
 from covey.run.checkpoints import SavedTensors, read_state
 from covey.run.run import Run
 
@@ -35,9 +38,18 @@ def _present_names(run: Run, then: dict[str, Any]) -> dict[str, str | None]:
     return {name: unchanged.get(name, renamed.get(name, name)) for name in then["trained"]}
 
 
+def _new_towers(run: Run, names: dict[str, str | None]) -> set[str]:
+    """The weights that train for pictures now, if the language model was loaded alone then."""
+    was_alone = any(present not in (name, None) for name, present in names.items())
+    if not was_alone or run.engine.layout.startswith("ZeRO"):
+        return set()
+    return picture_weights(run.engine.network) & run.engine.trained.keys()
+
+
 def present_identity(run: Run, then: dict[str, Any]) -> dict[str, Any]:
     names = _present_names(run, then)
     trained = {names[name]: shape for name, shape in then["trained"].items() if names[name]}
+    trained |= {name: list(run.engine.trained[name].shape) for name in _new_towers(run, names)}
     of_text = run.fingerprint_of_text
     had_no_towers = of_text is not None and math.isclose(then["frozen"], of_text, rel_tol=1e-6)
     return then | {"trained": trained, "frozen": run.frozen_fingerprint if had_no_towers else then["frozen"]}
@@ -47,6 +59,8 @@ def present_tensors(run: Run, path: Path, saved: Mapping[str, Any]) -> Mapping[s
     then = read_state(path)["identity"]
     names = _present_names(run, then)
     renamed = _Renamed(saved, names)
+    if towers := sorted(_new_towers(run, names)):
+        return ChainMap({f"weights/{name}": full(run.engine.trained[name]) for name in towers}, renamed)  # type: ignore[arg-type]
     if all(names.values()) or not run.engine.layout.startswith("ZeRO"):
         return renamed
     others = {entry: renamed[entry] for entry in renamed if "/partition" not in entry}

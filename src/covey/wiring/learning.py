@@ -23,6 +23,7 @@ from covey.learn.reference import Reference, Sync
 from covey.learn.teachers import Teachers
 from covey.models.network import Network, layers_of
 from covey.models.routers import NO_ROUTER, find_routers
+from covey.models.towers import trains_a_large_tower
 from covey.parallel.choosing import launcher_flag
 from covey.parallel.engine import Engine
 from covey.run.callbacks import Callbacks
@@ -112,6 +113,7 @@ def learner_of(
     if checkpoints is None:
         already = any(getattr(layer, "gradient_checkpointing", False) for layer in layers_of(engine.network))
         checkpoints = already or engine.world.device.type == "cuda" or launcher_flag("FSDP_ACTIVATION_CHECKPOINTING")
+        checkpoints = checkpoints or trains_a_large_tower(engine.network)
     compiled: list[Any] = []
     if args.torch_compile:
         compiled = running.compiled if running and running.compiled else engine.network.compiled_parts()
