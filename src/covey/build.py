@@ -142,9 +142,7 @@ class Builder:
         if args.tf32 is not None:
             torch.backends.cuda.matmul.fp32_precision = "tf32" if args.tf32 else "ieee"
         longest = self.datasets.longest_row(args.max_completion_length)
-        tokenizer = self.datasets.encoder.tokenizer
-        pictures = self.datasets.encoder.pictures
-        network = network_of(args, given, engine, self.loader, tokenizer, longest, self.algorithm.has_critic, pictures)
+        network = network_of(args, given, engine, self.loader, longest, self.algorithm.has_critic, self.datasets)
         self.frozen = None
         if args._kl_weight:
             self.frozen = roles.load_reference(network, given.ref_model, self.loader, longest, engine.shards_weights)
@@ -163,7 +161,7 @@ class Builder:
         if self.frozen is not None:
             set_quantised_types(args, self.frozen, is_own=is_name(given.ref_model or given.model))
             is_own_copy = is_name(given.ref_model) or (given.ref_model is None and engine.shards_weights)
-            if is_own_copy and not pictures:
+            if is_own_copy and not network.policy.sight:
                 drop_weights(self.frozen, towers)  # which it cannot share with the policy
             self.narrowed = place_reference(args, given, engine, self.frozen, network)
         self.teachers = teachers or load_teachers(sources, network, engine, longest)

@@ -65,6 +65,21 @@ def tower_runs(trainer):
     return runs
 
 
+class Echo:
+    def reset(self, **_):
+        return None
+
+    def step(self, text):
+        return "a", len(text) % 3, True
+
+
+def on_text(model, processor, **options):
+    """A run that stands ready for a picture in a reply."""
+    processor.tokenizer.chat_template = processor.chat_template
+    given = {"environment": Echo, "train_dataset": [vision.ask("a"), vision.ask("bc")], "max_completion_length": 5}
+    return vision.trainer(model=model, **{"processing_class": processor} | given | options)
+
+
 def only_training(model, word):
     for name, weight in model.named_parameters():
         weight.requires_grad_(word in name)
@@ -220,6 +235,30 @@ def test_a_weight_with_no_gradient_neither_decays_nor_goes_on_by_momentum():
     assert moved_by(ROWS[2:] * 3) == {name for name in with_pictures if "language_model" in name or "lm_head" in name}
 
 
+def test_a_run_that_gets_no_picture_is_one_on_text():
+    ends = []
+    for stands_ready in (True, False):
+        model, processor = vision.built("gemma3")
+        given = processor if stands_ready else processor.tokenizer
+        trainer = on_text(model, processor, processing_class=given, weight_decay=0.5, adam_epsilon=0.01)
+        assert bool(trainer._run.engine.network.policy.sight) == stands_ready
+        trainer.train()
+        ends.append(model)
+    plain_sight.assert_same_update(vision.model("gemma3"), *ends)
+
+
+def test_a_model_that_cannot_see_is_refused_only_once_a_reply_has_a_picture():
+    class Showing(Echo):
+        def step(self, text):
+            return [{"type": "image", "image": vision.picture()}], len(text) % 3, False
+
+    ref = {"ref_model": tiny.model(vocab_size=vision.model().config.text_config.vocab_size), "beta": 0.1}
+    on_text(*vision.built(), max_steps=1, **ref).train()
+    trainer = on_text(*vision.built(), environment=Showing, max_completion_length=40, max_turn_length=3, **ref)
+    with pytest.raises(UsageError, match="ref_model, LlamaForCausalLM, has no vision tower"):
+        trainer.train()
+
+
 def test_a_balance_loss_counts_the_tokens_of_pictures():
     model, processor = vision_families.built("qwen3_vl_moe")
     model.config.text_config.output_router_logits = False
@@ -311,13 +350,6 @@ def test_a_run_of_the_language_model_alone_resumes_where_a_reply_may_have_a_pict
     model.save_pretrained(folder)
     words = vision.processor("qwen3_5")
     words.tokenizer.chat_template = words.chat_template
-
-    class Echo:
-        def reset(self, **_):
-            return None
-
-        def step(self, text):
-            return "a", len(text) % 3, True
 
     def train(name, model, processor, stop):
         options = {"environment": Echo, "train_dataset": [vision.ask("a"), vision.ask("bc")], "max_steps": 2}

@@ -15,6 +15,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from covey.errors import UsageError
 from covey.functional._head import Head
 from covey.functional._tile import LogitTransform, entropy_of
 from covey.models import attention
@@ -87,6 +88,7 @@ class Backbone(nn.Module):
         self.model = model
         self.lacks: dict[Capability, str] = {}  # with the reason
         self.sight: Sight | None = None  # only in a run with pictures
+        self.refusal: str | None = None  # of any picture, in a run that may well have none
         self.switches_rope = False  # its output depends on the longest row of a batch
         self.forks_states = True  # its mixers can go on from a state for several tokens
         self.state_bytes = 1  # of all its mixers, for one row. The decoding probe measures it, and needs no limit
@@ -97,6 +99,7 @@ class Backbone(nn.Module):
         """Of which this is a copy."""
         self.lacks = dict(other.lacks)
         self.sight = other.sight and other.sight.of_copy(self.model, self.decoder)
+        self.refusal = other.refusal
         self.switches_rope = other.switches_rope
         self.forks_states = other.forks_states
         self.state_bytes = other.state_bytes
@@ -177,15 +180,21 @@ class Backbone(nn.Module):
 
     def hidden(self, inputs: Inputs) -> Tensor:
         """[reads, H]."""
-        if inputs.shown is None or self.sight is None:
+        if not self._sees(inputs):
             return inputs.read(self.trunk(**inputs.arguments, use_cache=False)[0])
         with self._arguments(inputs) as arguments:  # not every trunk has the towers
             return inputs.read(output_of(self.trunk, lambda: self.model(**arguments, use_cache=False))[0])
 
-    def _arguments(self, inputs: Inputs) -> AbstractContextManager[dict[str, Any]]:
+    def _sees(self, inputs: Inputs) -> bool:
         """A critic with no tower reads the placeholders as words."""
-        if inputs.shown is None or self.sight is None:
+        if inputs.shown and self.refusal:
+            raise UsageError(self.refusal)
+        return bool(inputs.shown and self.sight)
+
+    def _arguments(self, inputs: Inputs) -> AbstractContextManager[dict[str, Any]]:
+        if not self._sees(inputs):
             return nullcontext(inputs.arguments)
+        assert self.sight and inputs.shown
         if "covey_layout" in inputs.arguments:
             return self.sight.packed_arguments(inputs)
         return self.sight.own_arguments(inputs.shown.sequences[0])

@@ -34,6 +34,7 @@ class Viewer:
     placeholders: frozenset[int]
     trial_ids: Ids  # a short chat with one small picture
     bare_trial: Pictures  # that picture with no text, as a reply's is
+    is_certain: bool = True  # the prompts have pictures. If not, none may ever come
 
 
 @dataclass

@@ -29,7 +29,7 @@ _SPLITTING = ("do_image_splitting", "crop_to_patches", "do_pan_and_scan")  # eac
 _WINDOW = 2  # for the masks, so that the picture is larger
 
 
-def viewer_of(processor: Any, slot: str, placeholders: Collection[int]) -> Viewer:
+def viewer_of(processor: Any, slot: str, placeholders: Collection[int], is_certain: bool = True) -> Viewer:
     """slot: what a text has in the place of a picture."""
     from PIL import Image
 
@@ -42,7 +42,7 @@ def viewer_of(processor: Any, slot: str, placeholders: Collection[int]) -> Viewe
 
     pictures = with_text(_chat_with(slot, processor))
     ids = pictures.marked(pictures.processed(processor)["input_ids"][0].tolist(), placeholders)
-    return Viewer(processor, frozenset(placeholders), tuple(ids), with_text(slot))
+    return Viewer(processor, frozenset(placeholders), tuple(ids), with_text(slot), is_certain)
 
 
 def _chat_with(slot: str, processor: Any) -> str:
@@ -57,7 +57,9 @@ def _chat_with(slot: str, processor: Any) -> str:
 def give_sight(backbone: Backbone, viewer: Viewer, role: str) -> None:
     """`probe_sight` must follow."""
     if not (towers := tower_names(backbone.model)):
-        raise UsageError(f"This run has pictures, but its {role}, {_name(backbone)}, has no vision tower.")
+        return _refuse(
+            backbone, viewer, f"This run has pictures, but its {role}, {_name(backbone)}, has no vision tower."
+        )
     of_towers = frozenset(unused_weights(backbone.model))
     backbone.sight = Sight(backbone.model, backbone.decoder, viewer, Findings(towers, weights=of_towers))
 
@@ -83,8 +85,10 @@ def _probe(backbone: Backbone, output: Callable[[Inputs], Tensor], role: str) ->
     """Gives up what needs a packed row, unless pictures can be in one. Refuses a model that is wrong even without."""
     if (sight := backbone.sight) is None:
         return
+    subject = f"The {role}, {_name(backbone)},"
     if fault := fault_in_trial(backbone, lambda: _find_weights(sight)):
-        raise UsageError(f"The {role}, {_name(backbone)}, cannot be shown this processor's pictures, as {fault}.")
+        return _refuse(backbone, sight.viewer, f"{subject} cannot be shown this processor's pictures, as {fault}.")
+    on_text = dict(backbone.lacks)
     fault = fault_in_trial(backbone, lambda: _find_arguments(backbone, sight))
     if not fault and backbone.has(Capability.SHARED_PREFIXES):
         fault = fault_in_trial(backbone, lambda: _packed_fault(backbone, sight, output))
@@ -92,7 +96,16 @@ def _probe(backbone: Backbone, output: Callable[[Inputs], Tensor], role: str) ->
         sight.found.fault = f"with pictures {fault}"
         backbone.lacks.setdefault(Capability.SHARED_PREFIXES, sight.found.fault)
     if backbone.rows_alone and (fault := fault_in_trial(backbone, lambda: _own_fault(backbone, sight, output))):
-        raise UsageError(f"The {role}, {_name(backbone)}, cannot be trained on pictures, as {fault}.")
+        backbone.lacks = on_text
+        _refuse(backbone, sight.viewer, f"{subject} cannot be trained on pictures, as {fault}.")
+
+
+def _refuse(backbone: Backbone, viewer: Viewer, message: str) -> None:
+    """Now if pictures are sure to come. Otherwise the run is one on text, until one does."""
+    if viewer.is_certain:
+        raise UsageError(message)
+    backbone.sight = None
+    backbone.refusal = message
 
 
 def _name(backbone: Backbone) -> str:

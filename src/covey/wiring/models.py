@@ -23,13 +23,13 @@ from covey.models.precision import Types, recast, widen_when_called
 from covey.models.probe import probe_training
 from covey.models.processors import reads_pictures
 from covey.models.quantized import compute_in, four_bit_layers_in_fp32
-from covey.models.sight import Viewer
 from covey.models.sight_probe import give_sight, keeping_the_trial, probe_sight, viewer_of
 from covey.models.towers import tower_names, unused_weights
 from covey.parallel.choosing import launcher_flag
 from covey.parallel.engine import Engine, trained_weights
 from covey.parallel.shards import fill_from_the_first, loading_for_shards
 from covey.variables import LOADS_ON_ONE_PROCESS
+from covey.wiring.prompts import Datasets
 
 
 def loader_of(args: TrainerConfig, given: Arguments, engine: Engine) -> Loader:
@@ -50,21 +50,21 @@ def network_of(
     given: Arguments,
     engine: Engine,
     loader: Loader,
-    tokenizer: Any,
     longest: int | None,
     has_critic: bool,
-    pictures: PictureEncoder | None,
+    datasets: Datasets,
 ) -> Network:
-    """longest: the most tokens that a row can have, if that is known. pictures: None in a run on text."""
+    """longest: the most tokens that a row can have, if that is known."""
+    pictures = datasets.encoder.pictures
     model = _policy(given, loader, sees=pictures is not None)
     network = Network(model, args.temperature, compute_type(args, engine.world.device))
     _warn_of_slow_bf16(network, engine.world.device)
     if has_critic and given.value_model is None:
         network.value_head = roles.value_head_for(network.policy)
     elif has_critic:
-        network.critic = roles.load_critic(given.value_model, loader, tokenizer, given.rewards)
+        network.critic = roles.load_critic(given.value_model, loader, datasets.encoder.tokenizer, given.rewards)
     if pictures:
-        _give_sight(network, viewer_of(pictures.processor, pictures.slot, pictures.placeholders))
+        _give_sight(network, pictures, is_certain=datasets.has_pictures)
     engine.unused = unused_weights(network)
     trained = trained_weights(network, engine.unused)
     if not any(name.startswith("policy.") for name in trained):
@@ -81,11 +81,18 @@ def network_of(
     return network
 
 
-def _give_sight(network: Network, viewer: Viewer) -> None:
+def _give_sight(network: Network, pictures: PictureEncoder, is_certain: bool) -> None:
+    try:
+        viewer = viewer_of(pictures.processor, pictures.slot, pictures.placeholders, is_certain)
+    except Exception as error:
+        network.policy.refusal = f"{type(pictures.processor).__name__} fails on a trial picture: {error!s:.200}"
+        if is_certain:
+            raise UsageError(network.policy.refusal) from error
+        return
     give_sight(network.policy, viewer, "model")
     if network.critic and tower_names(network.critic.model):
         give_sight(network.critic, viewer, "value model")
-    elif network.critic:
+    elif network.critic and is_certain:
         log.warning("value_model has no vision tower, so it values a row by its words. Leave it out to see pictures.")
 
 
