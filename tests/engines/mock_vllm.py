@@ -50,6 +50,7 @@ class MockServer:
             "/pause": lambda _: setattr(self, "is_paused", True),
             "/resume": lambda _: setattr(self, "is_paused", False),
             "/reset_prefix_cache": lambda _: {"success": True},
+            "/reset_encoder_cache": lambda _: None,
             "/collective_rpc": self.reload,
             "/get_world_size": lambda _: {"world_size": 2},
             "/init_weight_transfer_engine": self.join,

@@ -19,17 +19,19 @@ GAP = "sampling/sampling_logp_difference/max"
 SIZES = {"hidden_size": 128, "num_attention_heads": 2, "head_dim": 64, "initializer_range": 0.05}
 
 
-def vllm_trainer(folder, kind="grpo", family="llama", **options):
+def colocated():
     engine = {"enforce_eager": True}
     if not torch.cuda.is_available():
         os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")
         importlib.import_module("tests.engines.vllm_cpu")
         engine["kv_cache_memory_bytes"] = 64 << 20
+    settings = {"use_vllm": True, "vllm_engine_kwargs": engine, "vllm_gpu_memory_utilization": 0.05}
+    return settings | {"bf16": False, "use_cpu": False}
+
+
+def vllm_trainer(folder, kind="grpo", family="llama", **options):
     model = wrapped.model(family, **SIZES) if family in wrapped.FAMILIES else tiny.model(family, **SIZES)
-    settings = {"use_vllm": True, "vllm_engine_kwargs": engine, "vllm_gpu_memory_utilization": 0.05, "bf16": False}
-    return tiny.trainer(
-        kind, folder, model=model, use_cpu=False, **settings | {"max_steps": 4, "learning_rate": 3e-3} | options
-    )
+    return tiny.trainer(kind, folder, model=model, **colocated() | {"max_steps": 4, "learning_rate": 3e-3} | options)
 
 
 @pytest.mark.parametrize(

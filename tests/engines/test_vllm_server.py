@@ -32,11 +32,19 @@ def server(tmp_path_factory):
     folder = tmp_path_factory.mktemp("served")
     model = tiny.model(seed=9, **SIZES)
     model.generation_config.update(do_sample=True, temperature=0.2, top_k=2, top_p=0.5, repetition_penalty=2.0)
+    tiny.saved(folder, model)
+    with served(folder) as process:
+        yield process
+
+
+@contextlib.contextmanager
+def served(folder, *flags):
     port = free_port()
-    command = [sys.executable, "-m", "tests.engines.vllm_cpu", "serve", tiny.saved(folder, model), "--port", str(port)]
+    command = [sys.executable, "-m", "tests.engines.vllm_cpu", "serve", str(folder), "--port", str(port)]
+    command += [*FLAGS.split(), *flags]
     environment = ENVIRONMENT | {"VLLM_SERVER_DEV_MODE": "1"}
     with open(folder / "log", "w") as log:
-        process = psutil.Popen(command + FLAGS.split(), cwd=ROOT, env=environment, stdout=log, stderr=subprocess.STDOUT)
+        process = psutil.Popen(command, cwd=ROOT, env=environment, stdout=log, stderr=subprocess.STDOUT)
     process.url = f"http://127.0.0.1:{port}"
     try:
         Client(process.url, 400).wait_until_up()
