@@ -12,13 +12,14 @@ from peft import LoraConfig, get_peft_model
 
 from covey import GRPOConfig, GRPOTrainer
 from covey.cli.footprint import can_run, verdict
+from covey.cli.footprint import table as estimate
 from covey.footprint import Setup, fits, footprint, kv_cache, sampling_copy, saved_for_backward
 from covey.models.classes import skeleton
 from covey.models.forest import Reading
 from covey.models.network import Network
 from covey.parallel.fsdp import FSDP2
 from covey.wiring.footprint import size_of
-from tests import families, held, tiny
+from tests import families, held, tiny, vision
 
 WIDE = {"hidden_size": 128, "intermediate_size": 384, "head_dim": 32, "initializer_range": 0.05}
 LORA = {"peft_config": LoraConfig(target_modules="all-linear")}
@@ -60,6 +61,14 @@ def test_what_is_held(case, model):
     assert_held_as_predicted(trainer, 0.06 if "8-bit" in case else 1e-9)  # small tensors' states stay in fp32
     in_half = sum(weight.nbytes for weight in trainer._run.engine.trained.values() if weight.element_size() == 2)
     assert gradients == [footprint(held.setup_of(trainer)).update["gradients"] - in_half]
+
+
+@pytest.mark.parametrize("options", [{}, LORA], ids=["full", "LoRA"])
+def test_what_is_held_when_a_tower_trains(options, tmp_path):
+    folder = vision.saved(tmp_path, "idefics3")
+    trainer = vision.trainer("idefics3", model=folder, beta=0.1, max_steps=1, max_completion_length=3, **options)
+    assert_held_as_predicted(trainer)
+    assert "tower's activations" in estimate(held.setup_of(trainer), "a CPU")[-1]
 
 
 def test_what_is_held_with_a_critic_a_reward_model_and_a_named_reference(model, tmp_path):

@@ -37,7 +37,9 @@ def test_each_picture_goes_back_to_one_slot(family):
     slot, texts, context = processor.image_token, [], []
     for text in (f"<user>a{slot}or{slot}{slot}?", "b", slot, slot, "c"):
         pictures = Pictures([vision.picture(seed, 16 + 8 * seed) for seed in range(text.count(slot))], text)
-        ids = pictures.processed(processor)["input_ids"][0].tolist() if slot in text else processor.tokenizer.encode(text)
+        ids = (
+            pictures.processed(processor)["input_ids"][0].tolist() if slot in text else processor.tokenizer.encode(text)
+        )
         context += pictures.marked(ids, [vision.PLACEHOLDER])
         texts.append(text)
     assert Slots(processor).narrowed(context) == processor.tokenizer.encode("".join(texts))
@@ -47,7 +49,7 @@ class SeeingServer(MockServer):
     """It widens slots with its own processor, and draws the likeliest token."""
 
     def __init__(self, folder, processor):
-        super().__init__(folder, vision.model("idefics3", seed=9))
+        super().__init__(folder, vision.model("idefics3", seed=9), max_model_len=512)
         self.processor = processor
         self.routes[ROUTE] = self.generate
 
@@ -107,24 +109,23 @@ def test_a_server_that_cannot_take_pictures_is_refused_at_the_start_if_the_promp
     assert trainer._run.sampler.generator.sampling.banned == vision.PLACEHOLDER
 
 
-def assert_follows(trainer, limit=1e-3):
+def assert_follows(trainer):
     """The same pictures come again after each update, so features that vLLM had kept would show."""
     trainer.train()
     gaps = [line[GAP] for line in trainer.state.log_history]
     print("largest gaps:", gaps)
-    assert len(gaps) == 3 and max(gaps) < limit
+    assert len(gaps) == 3 and max(gaps) < 1e-3
 
 
 LONG_STEPS = {"max_steps": 3, "learning_rate": 3e-3}
 
 
 @pytest.mark.vllm
-@pytest.mark.parametrize(
-    ("family", "options"),
-    [("idefics3", {}), ("llava", {"peft_config": LoraConfig(target_modules="all-linear")}), ("gemma3", {})],
-)
-def test_a_real_engine_follows_a_tower_that_trains(family, options):
-    assert_follows(vision.trainer(family, model=vision.model(family, **HEADS), **colocated(), **LONG_STEPS, **options))
+@pytest.mark.parametrize("family", ["idefics3", "llava", "gemma3"])
+def test_a_real_engine_follows_a_tower_that_trains(family):
+    if family != "idefics3":
+        pytest.importorskip("torchvision", reason="vLLM's own code for this family imports it")
+    assert_follows(vision.trainer(family, model=vision.model(family, **HEADS), **colocated(), **LONG_STEPS))
 
 
 TURNS = {"environment": Slides, "reward_funcs": None, "max_turn_length": 4, "max_completion_length": 120}
@@ -132,8 +133,9 @@ TURNS |= {"top_k": 20}  # vLLM then reports the log-probs of the whole vocabular
 
 
 @pytest.mark.vllm
-def test_a_real_engine_takes_pictures_in_replies():
-    assert_follows(vision.trainer(model=vision.model(**HEADS), **colocated(), **LONG_STEPS, **TURNS))
+def test_a_real_engine_takes_pictures_in_replies_and_lora_on_the_tower():
+    given = {"model": vision.model("idefics3", **HEADS), "peft_config": LoraConfig(target_modules="all-linear")}
+    assert_follows(vision.trainer("idefics3", **given, **colocated(), **LONG_STEPS, **TURNS))
 
 
 @pytest.mark.vllm

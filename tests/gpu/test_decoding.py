@@ -145,3 +145,13 @@ def test_a_model_too_large_to_copy_keeps_its_own_weights(monkeypatch):
     model = get_peft_model(tiny.model(num_hidden_layers=1).bfloat16(), LoraConfig(init_lora_weights=False))
     assert_samples_are_the_models(model, torch.bfloat16, tolerance=0.1)
     assert "over a quarter of the card" in trials.unused["Merging linear layers and folding LoRA"]
+
+
+@pytest.mark.parametrize("family", ["qwen3_vl", "gemma3"])
+def test_graphs_stay_on_after_pictures(family):
+    pytest.importorskip("PIL")
+    from tests.generate.scenes import Scene, groups, mixed_contexts
+
+    scene, generator = Scene(family, use_cpu=False, bf16=False), PagedGenerator(Filters(), [], graphs=Graphs())
+    scene.sample(generator, groups(mixed_contexts(scene)[1:5], size=1, limit=3))
+    assert generator.graphs.usable and scene.network.policy.device.type == "cuda"
