@@ -135,7 +135,8 @@ def test_generate_draws_the_same_with_siblings_in_one_batch(family):
     with scene.model.lm_head.register_forward_hook(lambda _, __, out: batches.append(len(out))):
         theirs = scene.sample(PlainGenerator(filters, [], 1.0, {}), requests)
     assert ids_of(theirs) == ids_of(scene.sample(paged(filters, stops=[]), requests))
-    assert set(batches) == {3, 1} and batches[-1] == 1  # a context with a plain placeholder goes alone
+    assert batches[0] == (1 if "qwen" in family else 3)  # whose pixels come patch by patch
+    assert batches[-1] == 1  # after a plain placeholder
     assert len({len(segment.ids) for segment in theirs}) > 1
 
 

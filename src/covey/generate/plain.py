@@ -15,8 +15,9 @@ from covey.memory import Budget
 from covey.models.loading import context_of
 from covey.models.network import Batching, Network, dropout_mode, unwrapped
 from covey.models.overrides import overridden
-from covey.pictures import has_pictures, plain_ids
-from covey.trace import Segment
+from covey.models.sight import Viewer
+from covey.pictures import has_pictures, pictures_in, plain_ids
+from covey.trace import Ids, Segment
 
 # `generate` would apply these after a token is already chosen, so they are applied here.
 _WARPERS = {
@@ -74,7 +75,7 @@ class PlainGenerator:
         policy = self.network.policy
         context = job.request.context.path()
         if policy.sight and has_pictures(context):
-            return context if policy.sight.viewer.placeholders.isdisjoint(context) else job
+            return context if _can_be_repeated(context, policy.sight.viewer) else job
         if policy.batching is Batching.EQUAL or policy.counters:  # those would count padding as positions
             return len(context)
         return None
@@ -142,3 +143,13 @@ class PlainGenerator:
         columns = [torch.stack(column, 1).tolist() for column in zip(*steps, strict=True)]
         for job, length, tokens, logprobs, entropy in zip(jobs, lengths.tolist(), *columns, strict=True):
             job.answer(tokens[:length], logprobs[:length], entropy[:length])
+
+
+def _can_be_repeated(context: Ids, viewer: Viewer) -> bool:
+    """`generate` may repeat each entry of a tensor's first axis in turn, which would mix up several pictures or tiles.
+
+    A placeholder that is a plain token is hidden from the model in a batch of one row only.
+    """
+    first, *others = pictures_in(context)
+    has_one_entry = all(isinstance(x, Tensor) and len(x) == 1 for x in first.tensors(viewer.processor).values())
+    return has_one_entry and not others and viewer.placeholders.isdisjoint(context)
