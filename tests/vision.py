@@ -4,6 +4,7 @@ import functools
 import string
 
 import numpy as np
+import pytest
 import torch
 import transformers
 from PIL import Image
@@ -70,7 +71,10 @@ def processor(family="llava", letters=LETTERS):
         tiles = [f"<row_{row}_col_{column}>" for row in (1, 2) for column in (1, 2)]
         marks = ["<image>", "<fake_token_around_image>", "<end_of_utterance>", "<global-img>", *tiles]
         sizes = {"size": {"longest_edge": 32}, "max_image_size": {"longest_edge": 16}}
-        parts = (transformers.Idefics3ImageProcessorPil(**sizes), tokenizer(marks, letters))
+        try:
+            parts = (transformers.Idefics3ImageProcessorPil(**sizes), tokenizer(marks, letters))
+        except ImportError:
+            pytest.skip("Idefics3's processor needs torchvision under transformers 5.17")
         return transformers.Idefics3Processor(*parts, image_seq_len=4, chat_template=template("<image>"))
     if family == "llava":
         sizes = {"size": {"shortest_edge": 16}, "crop_size": {"height": 16, "width": 16}}

@@ -207,7 +207,10 @@ class Builder:
         args = snapshot(self.args)
         vars(args).update({name: value for name, value in _UNUSED_BY_A_BASELINE.items() if name in names})
         has_pictures = self.datasets.has_pictures or bool(self.datasets.processor and self.datasets.may_have_pictures)
-        reads_alike = not is_name(model) or (has_pictures and see_alike(self.loader, model, self.given.model))
+        finder = self.datasets.encoder.finder
+        vars(args)["hide_image_column"] |= finder.wants_pixels and not finder.has_pictures
+        may_see = has_pictures or bool(self.datasets.processor and not (self.datasets.train or self.given.has_turns))
+        reads_alike = not is_name(model) or (may_see and see_alike(self.loader, model, self.given.model))
         if reads_alike:
             vars(args)["processor_kwargs"] = None  # which the processor has had
         if self.teachers:

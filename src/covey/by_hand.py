@@ -79,7 +79,7 @@ def encoded(run: Run, prompts: Any) -> list[trace.Prompt]:
     if items and all(isinstance(item, Mapping) and "role" in item and column not in item for item in items):
         items = [items]
     rows = [row if isinstance(row, Mapping) else {column: row} for row in items]
-    return list(run.open_held_out(rows)[""].each())
+    return list(run.open_held_out(rows, "sample()'s prompts")[""].each())
 
 
 def write_scores(rollouts: Rollouts, scored: Sequence[ScoredGroup], logged: dict[str, float]) -> None:

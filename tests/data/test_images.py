@@ -6,6 +6,7 @@ import os
 import struct
 import sys
 import zlib
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -44,6 +45,8 @@ def test_every_form_gives_the_same_pixels(tmp_path):
     forms += [path, "in here/a.png", " in here\\a.png ", path.as_uri(), text, f"data:image/png;base64,{text}"]
     forms += [PIXELS, PIXELS.astype(np.int64), PIXELS / 255, PIXELS.astype(np.float32), first, first / 255]
     forms += [stored(SAMPLE, kind) for kind in ("BMP", "TIFF", "GIF", "PPM")] + [stored(SAMPLE, "WEBP", lossless=True)]
+    forms += [PIXELS.tolist(), PIXELS.astype(np.uint16), io.BytesIO(data), {"url": f"data:image/png;base64,{text}"}]
+    forms += [base64.b64encode(stored(SAMPLE, kind)).decode() for kind in ("BMP", "TIFF", "PPM", "JPEG2000")]
     for form in forms:
         np.testing.assert_array_equal(seen(form, tmp_path), PIXELS)
     assert picture(SAMPLE, "") is not SAMPLE
@@ -96,6 +99,11 @@ def test_other_depths_and_inks_keep_their_shade():
         (stored(deep), (128, 128, 128)),
         (stored(deep, "TIFF"), (128, 128, 128)),
         (deep.convert("I"), (128, 128, 128)),
+        (stored(deep, transparency=0x8040), (255, 255, 255)),
+        (stored(Image.new("I;16", (2, 2), 200)), (0, 0, 0)),
+        (Image.new("I;16", (2, 2), 200), (200, 200, 200)),
+        (np.full((5, 5), 1.0001), (255, 255, 255)),
+        (Image.new("La", (2, 2), (77, 255)), (77, 77, 77)),
         (Image.new("F", (2, 2), 0.2), (51, 51, 51)),
         (torch.full((1, 5, 5), 0.5, dtype=torch.bfloat16), (128, 128, 128)),
         (np.ones((5, 5), bool), (255, 255, 255)),
@@ -163,11 +171,40 @@ def test_a_missing_pillow_is_named(monkeypatch):
         picture(b"x", "row 3")
 
 
-def test_a_check_leaves_a_lazily_opened_image_unread(tmp_path):
-    NOISE.save(tmp_path / "a.jpg")
-    with Image.open(tmp_path / "a.jpg") as lazy:
-        assert checked(lazy, "") == checked(tmp_path / "a.jpg", "")
-        assert lazy.tile and lazy.size == NOISE.size
+def test_threads_share_a_lazily_opened_image():
+    data = stored(NOISE.resize((600, 600)))
+    with ThreadPoolExecutor(8) as threads:
+        for _ in range(10):
+            assert len(set(threads.map(checked, [Image.open(io.BytesIO(data))] * 8, "abcdefgh"))) == 1
+
+
+def test_an_opened_image_is_its_own_pixels_or_is_refused_as_closed(tmp_path):
+    SAMPLE.save(path := tmp_path / "a.png")
+    with Image.open(path) as closed:
+        pass
+    for use in (checked, picture, lambda image, _: own_copies([image])):
+        with pytest.raises(UsageError, match="closed before it was read"):
+            use(closed, "row 3")
+    with Image.open(path) as lazy:
+        NOISE.save(tmp_path / "b.png")
+        os.replace(tmp_path / "b.png", path)
+        np.testing.assert_array_equal(seen(lazy), PIXELS)
+
+
+@pytest.mark.parametrize("read", [picture, checked])
+def test_the_check_refuses_the_values_that_a_draw_does(read):
+    for value in (
+        stored(Image.new("F", (2, 2), 1000), "TIFF"),
+        Image.new("F", (2, 2), -1),
+        Image.new("I", (2, 2), 2**16),
+    ):
+        with pytest.raises(UsageError, match="has values from"):
+            read(value, "row 3")
+
+
+def test_twelve_bits_in_sixteen_are_warned_of(said):
+    images._warn_of_darkness.cache_clear()
+    assert seen(np.full((5, 5), 4095, np.uint16)).max() == 15 and "nearly black" in said.text
 
 
 def test_a_pictures_bytes_do_not_count_towards_a_rows_characters():

@@ -2,6 +2,7 @@
 
 import base64
 import gc
+import io
 import json
 
 import datasets
@@ -14,11 +15,12 @@ from PIL import Image
 from tokenizers import processors
 
 from covey import UsageError, prepare_multimodal_messages
+from covey.compat.mixture import DatasetMixtureConfig, mixed
 from covey.console import log
 from covey.data.encoding import PromptEncoder, is_unwritten
 from covey.data.picture_ids import PictureEncoder
 from covey.data.picture_rows import PictureFinder
-from covey.data.rows import open_rows
+from covey.data.rows import load_split, open_rows
 from covey.data.stream import PromptStream
 from covey.models.processors import tokenizer_of
 from covey.pictures import Pictures, PictureToken, pictures_in, plain_ids
@@ -143,7 +145,6 @@ def test_a_placeholder_that_the_text_spells_is_a_plain_token(family):
         ({"prompt": [user(None, None, "x")], "image": A}, "1 pictures in its image column, but 2 empty"),
         ({"prompt": [user(None, "x")], "images": [A, B]}, "2 pictures in its image column, but 1 empty"),
         ({"prompt": [user(None, "x")]}, "0 pictures in its image column, but 1 empty"),
-        ({"prompt": [user(A, "x")], "image": B}, "1 pictures in its image column, but 0 empty"),
         ({"prompt": "x", "image": A}, "plain text.*as_chat"),
         ({"input_ids": [9], "image": A}, "a picture and input_ids"),
         ({"prompt": [{"role": "user", "content": [{"type": "video", "path": "a.mp4"}]}]}, "no video or audio"),
@@ -346,6 +347,36 @@ def test_strings_are_pictures_once_one_names_a_picture(tmp_path, monkeypatch):
     assert ["Photo" in line for line in said] == [True, False] and "masks" in said[1]
     cells = {"a cat": None, "Dockerfile": None, 7: None, "0001": "image", "gone.jpeg": "image", "https://a/b": "image"}
     assert {cell: finder.column_of({"image": cell}, "row 2", tmp_path) for cell in cells} == cells
+
+
+def test_a_cell_that_is_no_string_or_number_is_a_picture_and_any_other_is_told_of(said):
+    finder = PictureFinder(model_sees=True)
+    nested = np.array(A).tolist()
+    for cell in (nested, io.BytesIO(), {"url": "a"}, base64.b64encode(stored(A, "BMP")).decode()):
+        assert finder.column_of({"image": cell}, "row 1", None) == "image"
+    assert [finder.column_of({"image": cell}, "row 2", None) for cell in ("gone/1", "gone/2")] == [None, None]
+    assert len(said.messages) == 1 and "gone/1" in said.text
+    rows = [ask("x", image=nested), ask("x", images=[nested, np.array(B).tolist()])]
+    wanted = [ask("x", image=A), ask("x", images=[A, B])]
+    assert [each.ids for each in stream(rows).each()] == [each.ids for each in stream(wanted).each()]
+
+
+def test_beside_filled_parts_the_column_is_for_rewards():
+    (prompt,) = stream([{"prompt": [user(A, "x")], "image": B}]).each()
+    assert prompt.content == [user(A, "x")] and prompt.columns == {"image": B}
+
+
+@pytest.mark.parametrize("streaming", [False, True])
+def test_paths_start_from_the_files_of_a_folder_or_a_mixture(streaming, tmp_path):
+    for name, image in {"a": A, "b": B}.items():
+        (folder := tmp_path / name / "data").mkdir(parents=True)
+        image.save(folder / "x.png")
+        (folder / "train.jsonl").write_text(json.dumps(ask("x", image="x.png")))
+    entries = [{"path": "json", "data_files": str(tmp_path / name / "data/train.jsonl")} for name in "ab"]
+    both = mixed(DatasetMixtureConfig(entries, streaming), with_folders=True)["train"]
+    assert [prompt.columns for prompt in stream(both).take(2)] == [{"image": A}, {"image": B}]
+    (tmp_path / "a/README.md").write_text("---\nconfigs:\n- config_name: default\n  data_files: data/*.jsonl\n---")
+    assert stream(load_split(str(tmp_path / "a"), streaming=streaming)).take(1)[0].columns == {"image": A}
 
 
 def test_trls_helper_fills_a_chat_and_leaves_the_original():

@@ -15,7 +15,9 @@ from PIL import Image
 
 import covey
 from covey.cli import main
+from covey.models import sight_probe
 from covey.models.loading import Loader
+from covey.models.network import Capability
 from covey.pictures import has_pictures, plain_ids
 from tests import tiny, vision
 from tests.data.test_picture_prompts import A, B, own_ids, stream
@@ -166,6 +168,43 @@ def test_an_environment_that_might_show_a_picture_leaves_an_adapter_as_it_is_on_
 
     torch.testing.assert_close(adapter(environment=Idle), adapter(), rtol=0, atol=0)
     assert any("vision" in name for name in adapter(environment=Idle, processing_class=vision.processor("idefics3")))
+
+
+def test_a_column_of_names_can_stay_with_the_rewards_and_its_run_on_text_resumes(folder, tmp_path, said):
+    A.save(path := tmp_path / "a.png")
+    got = set()
+
+    def reward(image, completion_ids):
+        got.update(image)
+        return vision.varied(completion_ids)
+
+    options = {"train_dataset": [ask("what?", image=str(path))], "reward_funcs": reward}
+    options |= {"folder": tmp_path / "run", "save_strategy": "steps"}
+    by_name(folder, **options, processing_class=transformers.AutoTokenizer.from_pretrained(folder)).train()
+    assert said.text.count("is not shown") == 1
+    with pytest.raises(covey.UsageError, match=r"not a continuation.*--hide_image_column"):
+        by_name(folder, **options, max_steps=2).train(resume_from_checkpoint=True)
+    path.unlink()
+    with pytest.raises(covey.UsageError, match=r"does not exist.*--hide_image_column"):
+        by_name(folder, **options)
+    trainer = by_name(folder, **options, max_steps=2, hide_image_column=True)
+    assert trainer.train(resume_from_checkpoint=True).global_step == 2 and got == {str(path)}
+
+
+def test_with_a_processor_and_no_dataset_it_samples_and_evaluates_on_pictures(folder):
+    trainer = by_name(folder, train_dataset=None, processing_class=vision.processor("idefics3"))
+    assert trainer.sample(vision.rows()).prompts[0].ids.count(vision.PLACEHOLDER) == 12
+    assert trainer.evaluate(vision.rows(), compare_to=folder)["eval_gain"] == 0
+    with pytest.raises(covey.UsageError, match=r"^sample\(\)'s prompts, row 1"):
+        by_name(folder, train_dataset=None).sample(vision.rows())
+
+
+def test_text_keeps_its_shared_prefixes_unless_the_user_asks_for_pictures(folder, monkeypatch):
+    monkeypatch.setattr(sight_probe, "_packed_fault", lambda *_: "it differs")
+    for processor in (None, vision.processor("idefics3")):
+        trainer = by_name(folder, train_dataset=TEXT, environment=Idle, processing_class=processor)
+        policy = trainer._run.engine.network.policy
+        assert policy.has(Capability.SHARED_PREFIXES) == (policy.sight is None) == (processor is None)
 
 
 def test_a_picture_that_comes_later_is_an_error_in_a_run_on_text():

@@ -12,6 +12,7 @@ import torch
 from PIL import Image
 
 from covey import UsageError
+from covey.rollout import reply_parts
 from covey.rollout.reply_parts import BadPicture, parts_of, printed
 from tests import plain, tiny, vision
 from tests.rollout import scripted, seeing
@@ -57,6 +58,10 @@ def test_the_forms_of_a_picture(tmp_path):
     in_a_part = [*pixel_forms, path, data_url(image), {"bytes": png(image), "path": None}, np.array(image) / 255]
     parts = [{"type": "image", "image": form} for form in in_a_part]
     parts.append({"type": "image_url", "image_url": {"url": data_url(image)}})
+    text = base64.b64encode(png(image)).decode()
+    parts += [{"type": "image", key: text} for key in ("base64", "data")]
+    parts += [{"type": "image", "url": data_url(image)}, {"type": "input_image", "image_url": data_url(image)}]
+    parts.append({"type": "image", "source": {"type": "base64", "data": text}})
     for form in (*pixel_forms, *parts):
         assert parts_of(form, "look", can_see=True) == vision.user(image)["content"]
         among = ("a", form, {"type": "text", "text": "b"})
@@ -66,7 +71,36 @@ def test_the_forms_of_a_picture(tmp_path):
 def test_what_is_no_picture_stays_text():
     others = ["a.png", b"bytes", np.eye(3, dtype=np.uint8), np.zeros((3, 3, 3)), [1, "a"], [], None, {"image": "a"}]
     for other in (*others, [{"type": "image", "name": "a.png"}]):
-        assert parts_of(other, "look", can_see=False) is None and printed(other, "look") == str(other)
+        assert parts_of(other, "look", can_see=False) is None and printed(other, "look", can_see=False) == str(other)
+
+
+def test_no_picture_is_printed_to_a_model_that_sees_and_bytes_and_arrays_are_to_one_that_does_not():
+    frame, data = np.zeros((6, 3, 3), np.uint8), png(picture(0))
+    for reply in ({"obs": frame}, {"image": data}, {"content": [{"type": "image", "data": "a"}]}):
+        with pytest.raises(BadPicture, match="a picture inside"):
+            printed(reply, "look", can_see=True)
+        assert printed(reply, "look", can_see=False) == str(reply)
+    for reply in (frame, data, {"type": "image", "url": "a.png"}):
+        assert parts_of(reply, "look", can_see=False, prints_arrays=True) is None
+    for part in ({"type": "image", "path": "a.png"}, {"type": "input_image", "file_id": "a"}):
+        with pytest.raises(BadPicture, match="opens no path"):
+            parts_of(part, "look", can_see=True)
+
+
+def test_an_environments_picture_is_copied_on_its_own_thread(monkeypatch):
+    returned, copied, read = set(), set(), reply_parts.picture
+    monkeypatch.setattr(reply_parts, "picture", lambda *args: copied.add(threading.get_ident()) or read(*args))
+
+    class Game:
+        def reset(self):
+            returned.add(threading.get_ident())
+            return picture(0)
+
+        def step(self, text):
+            return self.reset(), 0.0, False
+
+    seeing.trainer(environment=Game, max_tool_calling_iterations=1).sample()
+    assert copied == returned
 
 
 def test_a_string_is_never_a_path_or_an_address(tmp_path):

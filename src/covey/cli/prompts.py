@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from covey.cli.inputs import Inputs
-from covey.compat.mixture import DatasetMixtureConfig, get_dataset
+from covey.compat.mixture import DatasetMixtureConfig, mixed
 from covey.errors import UsageError
 
 
@@ -57,7 +57,7 @@ class Source:
 
     @cached_property
     def _mixed(self) -> Any:
-        return get_dataset(self.mixture)
+        return mixed(self.mixture, with_folders=True)
 
     def _rows(self, name: str | None, split: str, role: str) -> Any:
         """name: None for the mixture. role: train or test."""

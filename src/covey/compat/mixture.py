@@ -1,6 +1,7 @@
 """Several datasets joined into one, as a recipe's `datasets:` lists them."""
 
 import dataclasses
+import os
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -51,11 +52,18 @@ def _as_config(entry: Any, place: int) -> DatasetConfig:
 
 def get_dataset(mixture_config: DatasetMixtureConfig) -> Any:
     """A DatasetDict with the mixture as `train`, and with `test` if `test_split_size` is set."""
+    return mixed(mixture_config, with_folders=False)
+
+
+def mixed(mixture_config: DatasetMixtureConfig, with_folders: bool) -> Any:
+    """with_folders: each row of a local file tells where its pictures' paths start from."""
     _check(mixture_config)
 
     import datasets
 
     parts = [_load(entry, mixture_config.streaming) for entry in mixture_config.datasets]
+    if with_folders:
+        parts = list(map(_with_its_folder, parts, mixture_config.datasets))
     if fractions := [entry.fraction for entry in mixture_config.datasets if entry.fraction is not None]:
         parts = _in_proportion(parts, fractions)
     try:
@@ -97,6 +105,21 @@ def _load(entry: DatasetConfig, streaming: bool) -> Any:
         return dataset if entry.columns is None else dataset.select_columns(entry.columns)
     except Exception as error:  # the library has no common base for its network, format and naming errors
         raise UsageError(f"Cannot load {entry}: {error.__cause__ or error}") from error
+
+
+def _with_its_folder(part: Any, entry: DatasetConfig) -> Any:
+    from covey.data.rows import FOLDER_COLUMN, folder_of
+
+    files = {"data_dir": entry.data_dir, "data_files": entry.data_files}
+    may_be_local = os.path.isdir(entry.path) or any(files.values())
+    if not (may_be_local and (folder := folder_of(entry.path, entry.name, entry.split, **files))):
+        return part
+    if hasattr(part, "__len__"):
+        return part.add_column(FOLDER_COLUMN, [str(folder)] * len(part))
+    import datasets
+
+    features = part.features and datasets.Features({**part.features, FOLDER_COLUMN: datasets.Value("string")})
+    return part.map(lambda _: {FOLDER_COLUMN: str(folder)}, features=features)
 
 
 def _in_proportion(parts: list[Any], fractions: list[float]) -> list[Any]:

@@ -143,6 +143,7 @@ class ModelAndDevice(Options):
     sft_model_path: str | None = option(None, "Where the policy and the reference start.", free=True)
     model_init_kwargs: Dictionary = option(None, "For from_pretrained. dtype is float32 unless set.", free=True)
     processor_kwargs: Dictionary = option(None, "For the processor of a run with pictures, such as do_image_splitting.")
+    hide_image_column: bool = option(False, "Give the image column to rewards alone, and not to the model.", free=True)
     trust_remote_code: bool = option(False, "Let models run code from their repository.", free=True)
     use_cpu: bool = option(False, "Leave any accelerator unused.", free=True)
     bf16: bool | None = option(

@@ -34,7 +34,7 @@ _ADDED_TO_ALL = """
     as_chat dynamic_sampling dynamic_sampling_max_factor max_cache_tokens max_prompt_length max_tokens_per_microbatch
     non_eos_penalty overlong_prompts overwrite_output_dir pass_threshold penalty_reward_value prompt_column
     logging_dir prompts_per_step system_prompt tool_timeout vllm_engine_kwargs vllm_max_logprob_gap
-    max_staleness score_by_group max_turn_length processor_kwargs"""
+    max_staleness score_by_group max_turn_length processor_kwargs hide_image_column"""
 _FROM_PPO = """
     local_rollout_forward_batch_size missing_eos_penalty num_sample_generations reward_model_path sft_model_path
     stop_token stop_token_id total_episodes"""

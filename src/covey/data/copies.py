@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from covey.console import log
-from covey.data.images import is_pillow_image
+from covey.data.images import is_pillow_image, load
 
 # An object is copied for every completion and every function, so one that holds more than this is shared.
 MOST_BYTES = 4 << 20
@@ -106,7 +106,7 @@ class _Copier:
 
 def _view_of(image: Any) -> Any:
     """It shares the pixels until it is drawn on, when Pillow copies them."""
-    image.load()
+    load(image, "An image in the data")
     view = image._new(image.im)
     view.readonly = 1
     vars(view).update({name: getattr(image, name) for name in ("format", "filename") if hasattr(image, name)})

@@ -8,12 +8,12 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from covey.data.images import Checked, UnexpectedPicture, checked, picture
+from covey.data.images import HIDING, Checked, UnexpectedPicture, checked, picture
 from covey.data.lengths import Encoded, LengthLimits
-from covey.data.messages import as_written, checked_messages, images_in
+from covey.data.messages import as_written, checked_messages, images_in, slots_in
 from covey.data.picture_ids import PictureEncoder
-from covey.data.picture_rows import PictureFinder, slots_in, with_images
-from covey.data.rows import Row
+from covey.data.picture_rows import PictureFinder, holds_pixels, with_images
+from covey.data.rows import FOLDER_COLUMN, Row
 from covey.data.templates import rendered
 from covey.errors import UsageError
 from covey.trace import Message, Prompt
@@ -39,6 +39,7 @@ class _Draft:
 
     where: str
     prompt: Prompt
+    folder: Path | None = None  # that its pictures' paths start from
     text: str = ""  # that its ids are to come from, unless the row gave them
     column: str | None = None  # that its pictures come from
     from_column: Sequence[int] = ()  # which of them do
@@ -106,18 +107,19 @@ class PromptEncoder:
             size += len(draft.text) + len(draft.prompt.ids)
             pictures += len(draft.images)
             if size >= _BATCH_CHARACTERS or pictures >= _BATCH_PICTURES or len(batch) == 512:
-                yield from self._finish(batch, folder, checks_only)
+                yield from self._finish(batch, checks_only)
                 batch = []
                 size = pictures = 0
         if batch:
-            yield from self._finish(batch, folder, checks_only)
+            yield from self._finish(batch, checks_only)
 
     def _read(self, row: Row, where: str, folder: Path | None) -> _Draft:
         columns = dict(row)
         content = columns.pop("prompt", None)
+        folder = Path(own) if (own := columns.pop(FOLDER_COLUMN, None)) else folder
         column = self.finder.column_of(columns, where, folder)
         if column and self.pictures is None:
-            raise UnexpectedPicture(where)
+            raise UnexpectedPicture(where, "" if holds_pixels(columns[column]) else HIDING)
         tools = self._tools_for(columns, where)
         if content is None and columns.get("input_ids") is not None:
             if column:
@@ -142,13 +144,15 @@ class PromptEncoder:
                 content.insert(0, {"role": "system", "content": self.system_prompt})
             if self.pictures is None and slots_in(content):
                 raise UnexpectedPicture(where)
+            if images_in(content) and len(images_in(content)) == len(slots_in(content)):
+                column = None  # it is there for rewards
             content, from_column = self.finder.placed(content, columns, column, where)
         text = content if isinstance(content, str) else self._render(content, where, tools)
         try:
             text.encode()
         except UnicodeEncodeError as error:
             raise UsageError(f"{where} holds half a character, {text[error.start]!a}. Remove it.") from error
-        return _Draft(where, Prompt([], content, columns), text, column, from_column)
+        return _Draft(where, Prompt([], content, columns), folder, text, column, from_column)
 
     def _checked(self, chat: Any, where: str, may_be_blank: bool) -> list[Message]:
         if may_be_blank and isinstance(chat, list | tuple):
@@ -215,20 +219,20 @@ class PromptEncoder:
     def _ids_of_chat(self, messages: list[Message], columns: Row, where: str) -> list[int]:
         return self._ids_of(self._render(messages, where, self._tools_for(columns, where)), images_in(messages), where)
 
-    def _finish(self, batch: list[_Draft], folder: Path | None, checks_only: bool) -> Iterator[Encoded]:
+    def _finish(self, batch: list[_Draft], checks_only: bool) -> Iterator[Encoded]:
         texts = ["" if draft.images else draft.text for draft in batch]
         with ThreadPoolExecutor(_THREADS) as threads:  # Pillow decodes without the interpreter's lock
             checks = [
-                [threads.submit(checked, value, draft.where, folder) for value in draft.images if checks_only]
+                [threads.submit(checked, value, draft.where, draft.folder) for value in draft.images if checks_only]
                 for draft in batch
             ]
         for draft, ids, found in zip(batch, self._tokenize(texts), checks, strict=True):
             if not draft.images:
                 yield self.limits.fit(replace(draft.prompt, ids=draft.prompt.ids or ids), draft.where)
             elif checks_only:
-                yield self._measured(draft, [each.result() for each in found], folder)
+                yield self._measured(draft, [each.result() for each in found])
             else:
-                yield self._drawn(draft, folder)
+                yield self._drawn(draft)
 
     def _holding(self, draft: _Draft, images: list[Any], in_column: bool) -> Prompt:
         """The prompt with these in its pictures' places. in_column: also in the column that they came from."""
@@ -241,16 +245,16 @@ class PromptEncoder:
             columns = columns | {draft.column: own[0] if is_one else own}
         return Prompt(self._ids_of(draft.text, images, draft.where), content, columns)
 
-    def _drawn(self, draft: _Draft, folder: Path | None) -> Encoded:
-        images = [picture(value, draft.where, folder) for value in draft.images]
-        return self.limits.fit(self._holding(draft, images, in_column=folder is not None), draft.where)
+    def _drawn(self, draft: _Draft) -> Encoded:
+        images = [picture(value, draft.where, draft.folder) for value in draft.images]
+        return self.limits.fit(self._holding(draft, images, in_column=draft.folder is not None), draft.where)
 
-    def _measured(self, draft: _Draft, images: list[Checked], folder: Path | None) -> Encoded:
+    def _measured(self, draft: _Draft, images: list[Checked]) -> Encoded:
         """By the pictures' sizes. The processor decides only where that leaves it in doubt whether the row fits."""
         prompt = self._holding(draft, images, in_column=True)
         if sure := self.limits.fit_estimate(prompt, len(images), draft.where):
             return sure
-        real = self._drawn(draft, folder)
+        real = self._drawn(draft)
         return Encoded(real.prompt and replace(prompt, ids=[0] * len(real.prompt.ids)), real.cut)
 
     @cached_property

@@ -1,27 +1,30 @@
 """From whatever a user gives as a picture to the RGB image that a person sees. Pillow is imported at the first one."""
 
 import base64
-import binascii
+import functools
 import hashlib
 import io
 import os
 import re
 import sys
+import threading
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import unquote, urlsplit
 
 import numpy as np
 
+from covey.console import log
 from covey.data.limits import MAX_PICTURE_BYTES, MAX_PIXELS, PICTURE_FILE
 from covey.errors import UsageError
 
 # Pillow knows others, some of which it hands to another program. HEIF is there once the user registers a plugin.
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "JPEG2000", "PPM", "ICO", "HEIF")
 _SUFFIX = re.compile(r"\.(png|jpe?g|jfif|webp|gif|bmp|tiff?|avif|jp2|p[bgp]m|ico|hei[cf]|svg)(\?\S*)?$", re.IGNORECASE)
-_BASE64 = ("iVBORw0KGgo", "/9j/", "R0lGOD", "UklGR")  # how a PNG, a JPEG, a GIF and a WebP start in it
+_LOCKS = [threading.RLock() for _ in range(61)]  # an object in several rows must not be read by two threads at once
+HIDING = "To train on the words alone, set hide_image_column=True (--hide_image_column). Rewards still get the column."
 _ORIENTATION = 0x0112  # in EXIF, where 5 to 8 mean a quarter turn
 _NOT_PICTURES = {
     rb"(?s).{4}ftyp(hei|hev|mif1|msf1)": "is a HEIC file, which Pillow does not read. Save it as JPEG or PNG",
@@ -35,17 +38,19 @@ _NOT_PICTURES = {
 
 
 class UnexpectedPicture(UsageError):
-    """A run that has no processor has met one."""
+    """A run that has no processor has met one. hint: what to do if it was not meant as one."""
 
-    def __init__(self, where: str) -> None:
+    def __init__(self, where: str, hint: str = "") -> None:
         super().__init__(
             f"{where} has a picture, but this run was set up for text only. Pictures need a vision-language model, "
-            "and one in train_dataset or eval_dataset when the trainer is made (in a stream, in its first row)."
+            "and one in train_dataset or eval_dataset when the trainer is made (in a stream, in its first row). "
+            f"Without a train_dataset, pass the processor as processing_class. {hint}".strip()
         )
         self.where = where
+        self.hint = hint
 
-    def __reduce__(self) -> tuple[type, tuple[str]]:
-        return UnexpectedPicture, (self.where,)
+    def __reduce__(self) -> tuple[type, tuple[str, str]]:
+        return UnexpectedPicture, (self.where, self.hint)
 
 
 class Checked(NamedTuple):
@@ -64,7 +69,16 @@ def is_picture(value: Any) -> bool:
     if isinstance(value, Mapping):
         return "bytes" in value
     is_array = hasattr(value, "__array__") and getattr(value, "ndim", 0) >= 2
-    return isinstance(value, bytes | bytearray) or is_array or is_pillow_image(value)
+    return isinstance(value, bytes | bytearray | io.IOBase) or is_array or is_pillow_image(value)
+
+
+def is_encoded(text: str) -> bool:
+    """Whether it is a data: URL, or a picture's file in base64."""
+    try:
+        start = base64.b64decode(text[:32], validate=True)
+    except ValueError:
+        return text.startswith("data:")
+    return bool(PICTURE_FILE.match(start)) and not ends_like_a_picture(text)
 
 
 def names_a_picture(value: Any, folder: Path | None) -> bool:
@@ -74,11 +88,11 @@ def names_a_picture(value: Any, folder: Path | None) -> bool:
     if not isinstance(value, str):
         return isinstance(value, os.PathLike)
     text = value.strip()
-    if text.startswith(("data:image", "http://", "https://", *_BASE64)) or ends_like_a_picture(text):
+    if text.startswith(("http://", "https://")) or is_encoded(text) or ends_like_a_picture(text):
         return True
     if os.path.isfile(path := os.path.join(folder or "", text)):
         with suppress(OSError), open(path, "rb") as file:
-            return bool(PICTURE_FILE.match(file.read(12)))
+            return bool(PICTURE_FILE.match(file.read(24)))
     return False
 
 
@@ -89,28 +103,47 @@ def ends_like_a_picture(text: str) -> bool:
 def picture(value: Any, where: str, folder: Path | None = None) -> Any:
     """A new RGB image: upright, on white, and of an animation the first frame. folder: where a path starts from."""
     with _opened(value, where, folder) as (image, _):
-        from PIL import Image, ImageOps
+        return _as_seen(image)
 
-        image = _in_eight_bits(ImageOps.exif_transpose(image))
-        if image.has_transparency_data:
-            image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-        image = image if image.mode == "RGB" else image.convert("RGB")
-        image.info = {}
-        return image
+
+def _as_seen(image: Any) -> Any:
+    from PIL import Image, ImageOps
+
+    image = _in_eight_bits(ImageOps.exif_transpose(image), is_file=bool(image.format))
+    image = image.convert("LA") if image.mode == "La" else image
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    image = image if image.mode == "RGB" else image.convert("RGB")
+    image.info = {}
+    return image
 
 
 def checked(value: Any, where: str, folder: Path | None = None) -> Checked:
-    """Refuses what `picture` would. It is quicker, as a JPEG is decoded small and nothing is converted."""
+    """Refuses what `picture` would. It is quicker, as a JPEG is decoded small and common modes are not converted."""
     with _opened(value, where, folder) as (image, data):
         size = image.size
         if data is not None:
             image.draft(None, (1, 1))
         image.load()
+        if image.mode not in ("RGB", "RGBA", "L", "P"):
+            _as_seen(image)
         orientation = image.getexif().get(_ORIENTATION)
         if data is None:
             data = repr((image.mode, size, orientation, image.getpalette())).encode() + image.tobytes()
         is_turned = orientation in (5, 6, 7, 8) and image.format != "TIFF"  # which Pillow turns as it reads
         return Checked(size[::-1] if is_turned else size, hashlib.sha256(data).hexdigest()[:16])
+
+
+def load(image: Any, subject: str) -> None:
+    """Reads a user's image that was only opened. subject: starts the sentence of an error."""
+    with _lock_of(image):
+        if getattr(image, "tile", None) and getattr(image.fp, "closed", image.fp is None):
+            raise UsageError(f"{subject} was closed before it was read. Call its load() while the file is open.")
+        image.load()
+
+
+def _lock_of(value: Any) -> Any:
+    return _LOCKS[id(value) % len(_LOCKS)]
 
 
 def need_pillow() -> None:
@@ -126,19 +159,18 @@ def _opened(value: Any, where: str, folder: Path | None) -> Iterator[tuple[Any, 
     need_pillow()
     from PIL import Image
 
-    if isinstance(value, Mapping) and ("bytes" in value or "path" in value):  # as `datasets` stores one
-        name: Any = value.get("path")
-        value = value.get("bytes") or name
+    if isinstance(value, Mapping):  # as `datasets` stores one, or as OpenAI's API takes it
+        name: Any = value.get("path") or value.get("url")
+        value = value.get("bytes") or name or value
     else:
         name = getattr(value, "filename", value)
     is_named = isinstance(name, os.PathLike) or (isinstance(name, str) and 0 < len(name) < 1000)
     subject = f"{where} has the picture {os.fspath(name)!r}, which" if is_named else f"{where} has a picture that"
-    if is_named and getattr(value, "tile", None) and not value.tell() and os.path.isfile(name):
-        value, folder = name, None  # opened but not read, and reading it would leave its pixels with the user
     too_large = f"is over the limit of {MAX_PIXELS:,} pixels. Shrink it"
     data = None
+    held = ExitStack()
     try:
-        if isinstance(value, str | os.PathLike | bytes | bytearray):
+        if isinstance(value, str | os.PathLike | bytes | bytearray) or hasattr(value, "read"):
             data = _bytes_of(value, folder)
             Image.init()
             image = Image.open(io.BytesIO(data), formats=[each for each in _FORMATS if each in Image.OPEN])
@@ -146,7 +178,12 @@ def _opened(value: Any, where: str, folder: Path | None) -> Iterator[tuple[Any, 
             image = value if is_pillow_image(value) else _from_array(value)
         if not 0 < image.width * image.height <= MAX_PIXELS:
             raise _Fault(too_large if image.width and image.height else "has no pixels")
+        if image is value:
+            held.enter_context(_lock_of(image))
+            load(image, subject)
         yield image, data
+    except UsageError:
+        raise
     except _Fault as fault:
         raise UsageError(f"{subject} {fault}.") from None
     except (Image.DecompressionBombError, Image.DecompressionBombWarning):
@@ -156,6 +193,8 @@ def _opened(value: Any, where: str, folder: Path | None) -> Iterator[tuple[Any, 
         raise UsageError(f"{subject} {next(known, 'is in no format that Covey reads. Save it as PNG')}.") from None
     except Exception as error:  # Pillow's decoders have no common error
         raise UsageError(f"{subject} is damaged or cut short ({error!s:.200}). Replace it.") from error
+    finally:
+        held.close()
 
 
 class _Fault(Exception):
@@ -165,16 +204,27 @@ class _Fault(Exception):
 def _bytes_of(value: Any, folder: Path | None) -> bytes:
     if isinstance(value, bytes | bytearray):
         return bytes(value)
+    if hasattr(value, "read"):
+        with _lock_of(value):
+            value.seek(0)
+            data = value.read(MAX_PICTURE_BYTES + 1)
+            value.seek(0)  # for a reward function
+        if len(data) > MAX_PICTURE_BYTES:
+            raise _Fault(f"is over the limit of {MAX_PICTURE_BYTES:,} bytes. Shrink it")
+        return data
     text = os.fspath(value).strip()
-    if text.startswith(("data:", *_BASE64)) and not os.path.exists(text):
+    if is_encoded(text):
+        head, comma, data = text.rpartition(",")
+        if text.startswith("data:") and not (comma and head.endswith(";base64")):
+            raise _Fault("is a data: URL that is not in base64. Write it as data:image/png;base64,DATA")
         try:
-            return base64.b64decode(unquote(text.rpartition(",")[2]))
-        except binascii.Error as error:
+            return base64.b64decode(unquote(data))
+        except ValueError as error:
             raise _Fault(f"is not whole base64 ({error})") from error
     if text.startswith("file://"):
         text = unquote(urlsplit(text).path)
     elif re.match(r"\w+://", text):
-        raise _Fault("is a URL. Covey fetches none: download it and give its path, or rename a column that is not used")
+        raise _Fault("is a URL. Covey fetches none: download it and give its path")
     spellings = (os.fspath(value), text, text.replace("\\", "/"))  # the last, for a file that was written on Windows
     paths = [os.path.join(folder or "", os.path.expanduser(each)) for each in spellings]
     if (path := next(filter(os.path.isfile, paths), None)) is None:
@@ -192,37 +242,50 @@ def _from_array(value: Any) -> Any:
     """Height by width, with any channels last or first. Integers go up to 255, and floats up to 1 or 255."""
     from PIL import Image
 
-    if not is_picture(value):
+    if not (isinstance(value, list | tuple) or (is_picture(value) and hasattr(value, "ndim"))):
         raise _Fault(f"is {value!r:.60}. Give a Pillow image, an array, a file's bytes or its path")
     if hasattr(value, "detach"):
         value = value.detach().cpu()
         value = value.float() if value.is_floating_point() else value  # NumPy has no bfloat16
     pixels = np.asarray(value)
+    shape = pixels.shape
     if pixels.ndim == 3 and pixels.shape[2] not in (1, 3, 4):
         pixels = pixels.transpose(1, 2, 0)
-    if pixels.shape[2:] not in ((), (1,), (3,), (4,)) or not pixels.size:
-        raise _Fault(f"is an array of shape {tuple(value.shape)}. Give height x width, with 1, 3 or 4 channels")
+    if pixels.shape[2:] not in ((), (1,), (3,), (4,)) or not pixels.size or pixels.ndim < 2:
+        raise _Fault(f"is an array of shape {shape}. Give height x width, with 1, 3 or 4 channels")
     return Image.fromarray(_as_bytes(pixels[..., 0] if pixels.shape[2:] == (1,) else pixels))
 
 
-def _in_eight_bits(image: Any) -> Any:
-    """Pillow's own conversion would clip deeper grey to white."""
+def _in_eight_bits(image: Any, is_file: bool) -> Any:
+    """Pillow's own conversion would clip deeper grey to white. A file of 16 bits is as a viewer shows it."""
     from PIL import Image
 
     if image.mode != "F" and not image.mode.startswith("I"):
         return image
     pixels = np.asarray(image)
-    is_deep = image.mode.startswith("I;16") or (image.mode == "I" and 255 < pixels.max() < 2**16)
-    return Image.fromarray(_as_bytes(pixels.astype(np.uint16) if is_deep else pixels))
+    is_deep = image.mode != "F" and pixels.min() >= 0 and 255 < pixels.max() < 2**16
+    grey = _upper_bytes(pixels) if is_deep or (is_file and image.mode.startswith("I;16")) else _as_bytes(pixels)
+    return Image.fromarray(np.where(pixels == image.info.get("transparency", np.nan), np.uint8(255), grey))
 
 
 def _as_bytes(pixels: np.ndarray) -> np.ndarray:
     if pixels.dtype == np.uint8:
         return pixels
-    if pixels.dtype == np.uint16:
-        return (pixels >> 8).astype(np.uint8)
     low, high = pixels.min(), pixels.max()
+    if pixels.dtype == np.uint16 and high > 255:
+        return _upper_bytes(pixels)
     if not 0 <= low <= high <= 255:
         raise _Fault(f"has values from {low:g} to {high:g}. Give 0 to 255, or floats from 0 to 1, not normalised")
-    is_unit = pixels.dtype.kind in "fb" and high <= 1
-    return np.rint(pixels * 255.0 if is_unit else pixels).astype(np.uint8)
+    is_unit = pixels.dtype.kind in "fb" and high < 2  # resizing overshoots 1
+    return np.rint(np.minimum(pixels * 255.0, 255) if is_unit else pixels).astype(np.uint8)
+
+
+def _upper_bytes(pixels: np.ndarray) -> np.ndarray:
+    if 0 < pixels.max() < 2**12:
+        _warn_of_darkness()
+    return (pixels >> 8).astype(np.uint8)
+
+
+@functools.cache
+def _warn_of_darkness() -> None:
+    log.warning("A 16-bit picture uses 12 bits at most, so the model sees it nearly black. Scale it to 0 to 255.")

@@ -10,7 +10,10 @@ MAX_NESTING = 64
 MAX_PICTURES = 1000
 MAX_PIXELS = 80_000_000  # of one picture. Pillow starts to warn a little above this
 MAX_PICTURE_BYTES = 500_000_000
-PICTURE_FILE = re.compile(rb"(?s)\x89PNG|\xff\xd8\xff|RIFF.{4}WEBP|II\*\0|MM\0\*|GIF8|BM")  # how one starts
+PICTURE_FILE = re.compile(  # how one starts
+    rb"(?s)\x89PNG|\xff\xd8\xff|RIFF.{4}WEBP|II[*+]\0|MM\0[*+]|GIF8[79]a|BM.{4}\0{4}|.{4}ftypavi|\0\0\0\x0cjP  "
+    rb"|\xff\x4f\xff\x51|P[1-6]\s(#|\d+\s\d)|\0\0\1\0[^\0]\0"
+)
 
 
 def too_large(where: str) -> UsageError:

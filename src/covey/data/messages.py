@@ -9,7 +9,7 @@ from covey.trace import Message
 
 _SHAPE = '{"role": "user", "content": "..."}'
 _PICTURE_TYPES = ("image", "image_url", "input_image")
-_PICTURE_KEYS = ("image", "image_url", "url", "path", "base64")
+_PICTURE_KEYS = ("image", "image_url", "url", "path", "base64", "data", "source")
 
 
 class _Filler(enum.Enum):
@@ -81,16 +81,30 @@ def checked_parts(content: list[Any], where: str) -> list[dict[str, Any]]:
 
 
 def _checked_part(part: Any, where: str) -> dict[str, Any]:
-    items = part.items() if isinstance(part, Mapping) else ()
-    given = {key: value for key, value in items if value is not None and value is not _Filler.NULL}
-    kind = given.get("type", "image" if "image" in given and "text" not in given else None)
-    if kind in _PICTURE_TYPES:
-        value = next((given[key] for key in _PICTURE_KEYS if key in given), None)
-        value = as_written(value.get("url", value)) if type(value) is dict else value
-        return {"type": "image"} if value is None else {"type": "image", "image": value}
-    if not isinstance(given.get("text"), str) or kind in ("video", "audio"):
+    given = _given(part)
+    is_untyped = "image" in given and given.keys().isdisjoint(("type", "text"))
+    if slot := as_slot(given | {"type": "image"} if is_untyped else given):
+        return slot
+    if not isinstance(given.get("text"), str) or given.get("type") in ("video", "audio"):
         raise UsageError(f"{where} has the part {part!r:.60}. Covey takes text and pictures, and no video or audio.")
     return {"type": "text", "text": given["text"]}
+
+
+def _given(part: Any) -> dict[str, Any]:
+    items = part.items() if isinstance(part, Mapping) else ()
+    return {key: value for key, value in items if value is not None and value is not _Filler.NULL}
+
+
+def as_slot(part: Any) -> dict[str, Any] | None:
+    """A picture's part, from TRL's, OpenAI's, Anthropic's or MCP's spelling. None for anything else."""
+    given = _given(part)
+    if not (isinstance(kind := given.get("type"), str) and kind in _PICTURE_TYPES):
+        return None
+    value = next((given[key] for key in _PICTURE_KEYS if key in given), None)
+    if type(value) is dict:
+        value = as_written(value)
+        value = value.get("url") or value.get("data") or value
+    return {"type": "image"} if value is None else {"type": "image", "image": value}
 
 
 def is_slot(part: Any) -> bool:
@@ -98,9 +112,13 @@ def is_slot(part: Any) -> bool:
     return isinstance(part, Mapping) and part.get("type") == "image"
 
 
-def images_in(messages: Iterable[Message]) -> list[Any]:
+def slots_in(messages: Iterable[Mapping[str, Any]]) -> list[dict[str, Any]]:
     contents = (message["content"] for message in messages if isinstance(message.get("content"), list))
-    return [part["image"] for content in contents for part in content if is_slot(part) and "image" in part]
+    return [part for content in contents for part in content if is_slot(part)]
+
+
+def images_in(messages: Iterable[Mapping[str, Any]]) -> list[Any]:
+    return [slot["image"] for slot in slots_in(messages) if "image" in slot]
 
 
 def text_in(content: str | list[Any]) -> str:

@@ -18,9 +18,11 @@ class PictureEncoder:
     """Owns a run's processor, for the prompts and for replies.
 
     placeholders: the ids that a picture's features take the place of.
+    is_in_case: nothing says that a picture will come, so the run does without it sooner than pay or fail.
     """
 
-    def __init__(self, processor: Any, placeholders: Iterable[int]) -> None:
+    def __init__(self, processor: Any, placeholders: Iterable[int], is_in_case: bool = False) -> None:
+        self.is_in_case = is_in_case
         self.processor = processor
         self.placeholders = frozenset(placeholders)
         self.tokenizer = tokenizer = processor.tokenizer
@@ -58,7 +60,8 @@ class PictureEncoder:
         if (slots := text.count(self.slot)) != count:
             raise UsageError(
                 f"{where} has {count} pictures, but the chat template wrote {slots} slots ({self.slot}) for them. "
-                "Most templates show pictures only in a user's message."
+                "Most templates show pictures only in a user's message. If only the processor's own template shows "
+                "them, pass the processor as processing_class."
             )
         if self.shown(text) != text:
             advice = 'is a plain token to the model. To place a picture, write a part {"type": "image"}.'

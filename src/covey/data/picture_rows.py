@@ -4,13 +4,14 @@ import ast
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from numbers import Number
 from pathlib import Path
 from typing import Any
 
 from covey.console import log, warn_once
 from covey.data.images import checked, ends_like_a_picture, is_picture, is_pillow_image, names_a_picture
 from covey.data.limits import MAX_PICTURES
-from covey.data.messages import is_slot, with_parts
+from covey.data.messages import is_slot, slots_in, with_parts
 from covey.errors import UsageError
 from covey.trace import Message
 
@@ -23,15 +24,21 @@ class PictureFinder:
 
     model_sees: if not, a path is just text.
     has_pictures: the prompts are known to have some, so whatever is in such a column is one.
+    hides: the user wants the column to be an ordinary one, whatever it holds.
+    wants_pixels: the user gave a bare tokenizer, so names in it stay names.
     """
 
     model_sees: bool = False
     has_pictures: bool = False
+    hides: bool = False
+    wants_pixels: bool = False
     _said: set[str] = field(default_factory=set)
     _is_first_row: bool = True
 
     def column_of(self, columns: Mapping[str, Any], where: str, folder: Path | None) -> str | None:
         """The one whose pictures the model is shown."""
+        if self.hides:
+            return None
         cells = {name: values for name in PICTURE_COLUMNS if (values := in_cell(columns.get(name)))}
         column = next(iter(cells), None)
         is_first_row, self._is_first_row = self._is_first_row, False
@@ -39,14 +46,21 @@ class PictureFinder:
             if is_first_row and self.model_sees and not self.has_pictures:
                 self._tell_of_other_columns(columns, where)
             return None
-        if self.has_pictures or holds_pixels(list(cells.values())):
+        values = cells[column]
+        shows = self.model_sees and not self.wants_pixels
+        if self.has_pictures or (shows and not all(map(_is_plain, values))) or holds_pixels(list(cells.values())):
             return column
-        if "paths" in self._said or not any(names_a_picture(value, folder) for value in cells[column]):
+        if not shows and self._said:
             return None
-        if not self.model_sees:
-            fault = f"names a picture in its {column!r} column, but the model reads text only"
-            warn_once(self._said, "paths", f"{where} {fault}. Only reward functions get that column.")
-        return column if self.model_sees else None
+        is_named = any(names_a_picture(value, folder) for value in values)
+        if is_named and shows:
+            return column
+        if self.model_sees or is_named:
+            why = "is no picture's file" if shows else "is not shown, as processing_class is not a processor"
+            why = why if self.model_sees else "names a picture, but the model reads text only"
+            told = f"{where} has {values[0]!r:.60} in its {column!r} column, which {why}."
+            warn_once(self._said, "unseen", f"{told} Only rewards get that column. hide_image_column=True says so.")
+        return None
 
     def _tell_of_other_columns(self, columns: Mapping[str, Any], where: str) -> None:
         for name, cell in columns.items():
@@ -84,9 +98,22 @@ def in_cell(cell: Any) -> list[Any]:
     if isinstance(cell, str) and cell.lstrip().startswith("[") and len(cell) < 100_000:
         with suppress(ValueError, SyntaxError, RecursionError, MemoryError, TypeError):
             cell = ast.literal_eval(cell.strip())
-    is_stack = getattr(cell, "ndim", None) in (1, 4)
-    values = list(cell) if is_stack or isinstance(cell, list | tuple) else [cell]
+    is_stack = _depth(cell) not in (2, 3) if isinstance(cell, list | tuple) else getattr(cell, "ndim", None) in (1, 4)
+    values = list(cell) if is_stack else [cell]
     return [value for value in values if not _is_blank(value)]
+
+
+def _depth(cell: Any) -> int:
+    """Of nested lists of numbers, which is how Arrow holds an array. 0 for other lists."""
+    depth = 0
+    while isinstance(cell, list | tuple) and cell:
+        cell = cell[0]
+        depth += 1
+    return depth if isinstance(cell, Number) else 0
+
+
+def _is_plain(value: Any) -> bool:
+    return isinstance(value, str | Number) or getattr(value, "ndim", None) == 0
 
 
 def _is_blank(value: Any) -> bool:
@@ -99,10 +126,6 @@ def holds_pixels(cell: Any) -> bool:
     if isinstance(cell, list | tuple):
         return any(map(holds_pixels, cell))
     return is_picture(cell) or (isinstance(cell, Mapping) and any(map(holds_pixels, cell.values())))
-
-
-def slots_in(chat: list[Message]) -> list[dict[str, Any]]:
-    return [part for message in chat for part in _parts_of(message) if is_slot(part)]
 
 
 def with_images(chat: list[Message], images: Sequence[Any]) -> list[Message]:

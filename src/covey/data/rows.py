@@ -7,6 +7,7 @@ import tempfile
 import weakref
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
 from itertools import islice
@@ -23,6 +24,7 @@ from covey.data.messages import with_fillers_marked
 from covey.errors import UsageError
 
 Row = dict[str, Any]
+FOLDER_COLUMN = "__folder__"  # as `Rows.folder`, where rows are from several files. No user's function gets it
 
 
 @dataclass(frozen=True)
@@ -180,7 +182,20 @@ def load_split(
             f"Cannot load the split {split!r} of {name!r}: {error.__cause__ or error}\n"
             "Check the dataset's name, --dataset_config, and --dataset_train_split or --dataset_test_split."
         ) from error
-    return open_rows(dataset, prompt_column=prompt_column, name=f"{name} ({split})", needs_prompts=needs_prompts)
+    rows = open_rows(dataset, prompt_column=prompt_column, name=f"{name} ({split})", needs_prompts=needs_prompts)
+    has_no_paths = not path.is_dir() or _decoded_images(rows.features)
+    return rows if has_no_paths else replace(rows, folder=folder_of(str(path), config, split) or path.absolute())
+
+
+def folder_of(path: str, config: str | None, split: str, **files: Any) -> Path | None:
+    """The one that holds a split's files, if they are local. The arguments are `load_dataset`'s."""
+    import datasets
+
+    with suppress(Exception):  # such as for a saved dataset, or a split that is a sum
+        found = datasets.load_dataset_builder(path, config, **files).config.data_files[split.partition("[")[0]]
+        if all(map(os.path.isfile, found)):
+            return Path(os.path.commonpath(list(map(os.path.dirname, found))))
+    return None
 
 
 def _means_a_file(name: str, path: Path) -> bool:

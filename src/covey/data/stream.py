@@ -43,7 +43,7 @@ class PromptStream:
         self._sums: Counter[str] = Counter()
         if rows.size is None:
             where, row = next(iter(rows))
-            first = next(encoder.encode_many([(where, row)], checks_only=True)).prompt
+            first = next(encoder.encode_many([(where, row)], rows.folder, checks_only=True)).prompt
             self.may_have_pictures = any(name in row and not in_cell(row[name]) for name in PICTURE_COLUMNS)
             self.fingerprint = hashlib.sha256(ascii(first and first.content).encode()).hexdigest()[:16]
             self._add_to_sums(first)
@@ -218,7 +218,7 @@ class PromptStream:
                     self._report(self._position, self.cut, self.skipped)
                 self.end_epoch()
                 continue
-            (encoded,) = self.encoder.encode_many([located])
+            (encoded,) = self.encoder.encode_many([located], self.rows.folder)
             self._note_read(*located)
             self._reader = reader
             if not self._epoch and (encoded.cut or not encoded.prompt):

@@ -35,6 +35,7 @@ class Viewer:
     trial_ids: Ids  # a short chat with one small picture
     bare_trial: Pictures  # that picture with no text, as a reply's is
     is_certain: bool = True  # the prompts have pictures. If not, none may ever come
+    is_in_case: bool = False  # nor did the user ask for it, so it must not slow text down
 
 
 @dataclass

@@ -95,6 +95,10 @@ def _probe(backbone: Backbone, output: Callable[[Inputs], Tensor], role: str) ->
     if fault:
         sight.found.fault = f"with pictures {fault}"
         backbone.lacks.setdefault(Capability.SHARED_PREFIXES, sight.found.fault)
+    if sight.viewer.is_in_case and not backbone.has(Capability.SHARED_PREFIXES):
+        backbone.lacks = on_text
+        advice = "To allow that, pass its processor as processing_class, or a dataset with a picture."
+        return _refuse(backbone, sight.viewer, f"{subject} takes pictures only one row at a time. {advice}")
     if backbone.rows_alone and (fault := fault_in_trial(backbone, lambda: _own_fault(backbone, sight, output))):
         backbone.lacks = on_text
         _refuse(backbone, sight.viewer, f"{subject} cannot be trained on pictures, as {fault}.")

@@ -57,18 +57,24 @@ class EnvironmentAgent:
         await self.opener.open(episode, instance, prompt.columns)
         step = instance.name_of("step")
         conversation = Conversation(episode, self.chat) if prompt.is_chat else None
+
+        def read(is_last: bool, returned: Any) -> tuple[list[Message], float, bool]:
+            """As the call returns, before a frame that is shared can be drawn on again."""
+            reply, reward, done = _checked(returned, step)
+            return [] if done or is_last else _as_messages(reply, prompt.is_chat, step, self.chat.can_see), reward, done
+
         for replies_so_far in itertools.count():
             segment = await episode.write()
             message = {"role": "assistant", "content": episode.text_of(segment.ids)}
             episode.turns.append(Turn(message, 0.0, episode.length))
             if not (episode.finished or episode.was_capped):
                 break
-            reply, reward, done = _checked(await instance.call("step", self.limit, None, message["content"]), step)
+            reading = functools.partial(read, replies_so_far == self.max_replies)
+            replies, reward, done = await instance.call("step", self.limit, reading, message["content"])
             episode.turns[-1] = Turn(message, reward, episode.length)
             episode.finished |= done  # a game that was played out is finished, even if its last turn was capped
             if done or replies_so_far == self.max_replies:
                 break
-            replies = _as_messages(reply, prompt.is_chat, step, self.chat.can_see)
             if conversation:
                 has_room = conversation.answer(self.chat.parse(segment, None) or message, replies)
             elif has_room := episode.read(self.chat.encode(replies[0]["content"])):
@@ -84,7 +90,7 @@ def _as_messages(reply: Any, is_chat: bool, step: str, can_see: bool) -> list[Me
             raise UsageError(f"{step} returned a picture, but {NEEDS_A_CHAT}")
         return [{"role": "user", "content": parts}]
     is_list = isinstance(reply, list) and (is_chat or reply)
-    if (text := text_of(reply if is_list else printed(reply or "", step))) is not None:
+    if (text := text_of(reply if is_list else printed(reply or "", step, can_see))) is not None:
         return [{"role": "user", "content": text}]
     if not (is_chat and all(isinstance(each, dict) and "role" in each for each in reply)):
         raise EpisodeError(f"{step} replied {reply!r:.80}. Reply with text, or in a chat with a list of messages.")

@@ -42,7 +42,8 @@ class Gallery:
             roles = " or ".join(dict.fromkeys(repr(each["role"]) for each in chat if images_in([each])))
             raise EpisodeError(
                 f"The chat template shows {len(others)} of a chat's {len(names)} pictures, which are in messages with "
-                f"the role {roles}. Set a chat template that shows them all, or send them in a user's message."
+                f"the role {roles}. Set a chat template that shows them all, or send them in a user's message. "
+                "If only the processor's own template shows pictures, pass the processor as processing_class."
             )
         if sum(each["role"] == "tool" and bool(images_in([each])) for each in chat) > 1:
             names = self._as_written(chat, tools, render) or names

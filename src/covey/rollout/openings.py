@@ -113,8 +113,10 @@ class Opener:
         given = {keyword: row[column] for keyword, column in keywords_for(reset, row, ["prompt"], said).items()}
         if "prompt" in parameters_of(reset) or (taken_by(reset, ["prompt"]) and not is_unwritten(content)):
             given["prompt"] = content
-        opening = await instance.call("reset", self.limit, None, **own_copy(given))
-        if parts := parts_of(opening, name, self.can_see):
+        opening, parts = await instance.call(
+            "reset", self.limit, lambda result: (result, parts_of(result, name, self.can_see)), **own_copy(given)
+        )
+        if parts:
             if isinstance(content, str):
                 raise UsageError(f"{name} returned a picture, but {NEEDS_A_CHAT}")
             return parts

@@ -103,7 +103,7 @@ class ToolAgent:
         name = call["name"]
 
         def with_own_pictures(result: Any) -> tuple[Any, Parts | None]:
-            return result, parts_of(result, name, self.chat.can_see)
+            return result, parts_of(result, name, self.chat.can_see, prints_arrays=True)
 
         if method := methods.get(name):
             arguments = as_hinted(method.function, own_copy(call["arguments"]))
@@ -114,7 +114,7 @@ class ToolAgent:
             raise LookupError(f"there is no tool {name}; the tools are {', '.join([*self.tools, *methods])}")
         result, parts = await called
         is_text_parts = isinstance(result, list) and text_of(result) is not None
-        return parts or (own_copy(result) if is_text_parts else printed(result, name))
+        return parts or (own_copy(result) if is_text_parts else printed(result, name, self.chat.can_see))
 
 
 def _told(result: str | list[Any] | Exception) -> str | list[Any]:

@@ -81,6 +81,8 @@ def check_continues(
     ]
     if then["prompts"] != now["prompts"] and not data_starts_afresh:
         changed.append("train_dataset gives other prompts (ignore_data_skip=True goes on from their start)")
+        if "processor" in now["given"] and "processor" not in then.get("given", ()):
+            changed.append("it was trained on text, and goes on so with hide_image_column=True (--hide_image_column)")
     has_reference = [side.get("has_reference", bool(side["options"]["beta"])) for side in (then, now)]
     if then["trained"] != now["trained"]:
         changed.append("other weights are trained (the model, peft_config or value_model)")

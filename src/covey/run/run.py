@@ -72,7 +72,7 @@ class Run:
     plan: Plan
     prompts: PromptStream | None
     held_out: dict[str, PromptStream]  # by the infix of their metrics
-    open_held_out: Callable[[Any], dict[str, PromptStream]]
+    open_held_out: Callable[..., dict[str, PromptStream]]
     tokenizer: Any
     processing_class: Any  # the tokenizer, or the processor that holds it
     sampler: Sampler

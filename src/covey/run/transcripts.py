@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from covey.data.images import is_pillow_image
-from covey.data.messages import is_slot
+from covey.data.messages import images_in, is_slot
 from covey.run.files import PICTURE, to_json
 
 
@@ -20,10 +20,8 @@ def text_of(message: Mapping[str, Any]) -> str:
 
 def pictures_of(chat: Any) -> dict[str, list[Any]]:
     """A record's entry for the pictures in these messages, if they have any. A loop by hand may put anything there."""
-    messages = chat if isinstance(chat, list) else []
-    contents = [message.get("content") for message in messages if isinstance(message, Mapping)]
-    blocks = [block for content in contents if isinstance(content, list) for block in content]
-    found = [block["image"] for block in blocks if is_slot(block) and is_pillow_image(block.get("image"))]
+    messages = [message for message in chat if isinstance(message, Mapping)] if isinstance(chat, list) else []
+    found = list(filter(is_pillow_image, images_in(messages)))
     return {"pictures": found} if found else {}
 
 

@@ -31,7 +31,7 @@ OF_THE_LENGTH = {
 
 USED_IN_LOADING = {
     *("seed", "sft_model_path", "reward_model_path", "value_model_path", "model_init_kwargs", "trust_remote_code"),
-    "processor_kwargs",
+    *("processor_kwargs", "hide_image_column"),
     *("use_cpu", "bf16", "fp16", "tf32", "full_determinism", "ddp_backend", "ddp_timeout", "fsdp", "deepspeed"),
     *("teacher_model_name_or_path", "teacher_model_revision", "teacher_model_init_kwargs"),
     *("use_vllm", "vllm_mode", "vllm_max_model_length", *vllm.OF_THE_ENGINE, *vllm.OF_THE_SERVER),

@@ -1,5 +1,6 @@
 """The policy, with its adapter and any critic; and the reference."""
 
+import dataclasses
 import functools
 import os
 from contextlib import nullcontext
@@ -21,7 +22,6 @@ from covey.models.loading import Loader, is_name
 from covey.models.network import Network, unwrapped
 from covey.models.precision import Types, recast, widen_when_called
 from covey.models.probe import probe_training
-from covey.models.processors import reads_pictures
 from covey.models.quantized import compute_in, four_bit_layers_in_fp32
 from covey.models.sight_probe import give_sight, keeping_the_trial, probe_sight, viewer_of
 from covey.models.towers import tower_names, unused_weights
@@ -56,7 +56,7 @@ def network_of(
 ) -> Network:
     """longest: the most tokens that a row can have, if that is known."""
     pictures = datasets.encoder.pictures
-    model = _policy(given, loader, sees=pictures is not None)
+    model = _policy(given, loader, pictures)
     network = Network(model, args.temperature, compute_type(args, engine.world.device))
     _warn_of_slow_bf16(network, engine.world.device)
     if has_critic and given.value_model is None:
@@ -89,6 +89,7 @@ def _give_sight(network: Network, pictures: PictureEncoder, is_certain: bool) ->
         if is_certain:
             raise UsageError(network.policy.refusal) from error
         return
+    viewer = dataclasses.replace(viewer, is_in_case=pictures.is_in_case)
     give_sight(network.policy, viewer, "model")
     if network.critic and tower_names(network.critic.model):
         give_sight(network.critic, viewer, "value model")
@@ -161,12 +162,13 @@ def widen_to_sync(engine: Engine, reference: Network, narrowed: Types, masters: 
         recast(reference, dict.fromkeys(followed, torch.float32))
 
 
-def _policy(given: Arguments, loader: Loader, sees: bool) -> Any:
+def _policy(given: Arguments, loader: Loader, pictures: PictureEncoder | None) -> Any:
     model: Any = loader.causal(given.model, given.peft_config)
     # A seed must keep giving an adapter the same start, and a tower's layers draw before the decoder's. So a tower is
     # adapted just where peft is handed it by `AutoModelForCausalLM` or by the user.
     is_causal = MODEL_FOR_CAUSAL_LM_MAPPING.get(type(unwrapped(model).config), None) is type(model)
-    is_for_pictures = sees and reads_pictures(given.tokenizer)  # and not just ready for a reply that may have one
+    is_for_pictures = pictures is not None and not pictures.is_in_case
+    sees = pictures is not None
     return adapted(model, given.peft_config, is_name(given.model) and not (is_causal or is_for_pictures), sees)
 
 

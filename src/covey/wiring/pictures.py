@@ -21,34 +21,43 @@ def first_datasets(
     """They are read as text until a picture turns up, so that a run on text pays nothing for the question."""
     config = loader.config(given.model)
     placeholders = placeholders_of(config)
-    read = (context, shows_bars, bool(placeholders))
-    where = "A prompt"
+    is_bare = given.tokenizer is not None and not reads_pictures(given.tokenizer) and not args.processor_kwargs
+    read = (context, shows_bars, bool(placeholders), is_bare)
+    found = UnexpectedPicture("A prompt")
     if not expects_pictures:
         tokenizer = given.tokenizer or loader.tokenizer(given.model, "processing_class")
         try:
             datasets = Datasets(args, dataclasses.replace(given, tokenizer=tokenizer), *read)
-        except UnexpectedPicture as found:
-            where = found.where
+        except UnexpectedPicture as error:
+            found = error
         else:
-            if placeholders and (given.has_turns or datasets.may_have_pictures):
-                datasets.encoder.pictures = _in_case(args, given, loader, placeholders)
+            may_come = given.has_turns or datasets.may_have_pictures
+            is_asked_for = reads_pictures(given.tokenizer) or bool(args.processor_kwargs)
+            if placeholders and not is_bare and (may_come or (is_asked_for and given.train_dataset is None)):
+                is_needed = bool(args.processor_kwargs) or (is_asked_for and may_come)
+                datasets.encoder.pictures = _in_case(args, given, loader, placeholders, is_needed)
             if not args.processor_kwargs:
                 return datasets
             if datasets.processor is None:
                 raise UsageError("processor_kwargs would do nothing, as the prompts have no pictures.")
             with_it = dataclasses.replace(given, tokenizer=datasets.processor)  # so that its settings are saved
             return Datasets(args, with_it, *read, datasets.encoder.pictures)
-    if not placeholders:
-        sees = any(getattr(config, name, None) for name in ("vision_config", "image_token_id"))
-        fault = "takes pictures in a way that Covey does not know" if sees else "reads text only"
-        raise UsageError(
-            f"{where} has a picture, but {name_of(given.model) or 'the model'} ({config.model_type}) {fault}. "
-            "Use a vision-language model such as SmolVLM, or remove the picture."
-        )
-    processor = _processor(args, given, loader)
-    loader.needs_towers = True
-    pictures = PictureEncoder(processor, placeholders)
-    return Datasets(args, dataclasses.replace(given, tokenizer=processor), *read, pictures, has_pictures=True)
+    try:
+        if not placeholders:
+            sees = any(getattr(config, name, None) for name in ("vision_config", "image_token_id"))
+            fault = "takes pictures in a way that Covey does not know" if sees else "reads text only"
+            raise UsageError(
+                f"{found.where} has a picture, but {name_of(given.model) or 'the model'} ({config.model_type}) "
+                f"{fault}. Use a vision-language model such as SmolVLM, or remove the picture."
+            )
+        processor = _processor(args, given, loader)
+        loader.needs_towers = True
+        pictures = PictureEncoder(processor, placeholders)
+        return Datasets(args, dataclasses.replace(given, tokenizer=processor), *read, pictures, has_pictures=True)
+    except UsageError as error:
+        if found.hint:
+            error.args = (f"{error} {found.hint}",)
+        raise
 
 
 def see_alike(loader: Loader, one: Any, other: Any) -> bool:
@@ -66,7 +75,7 @@ def edited_datasets(args: TrainerConfig, given: Arguments, before: Datasets, sho
     pictures = before.encoder.pictures
     if pictures and _image_processor(given.tokenizer) is not _image_processor(before.processing_class):
         raise UsageError("A trainer keeps the processor that it was made with. Pass processing_class at first.")
-    read = (before.context, shows_bars, before.encoder.finder.model_sees)
+    read = (before.context, shows_bars, before.encoder.finder.model_sees, before.encoder.finder.wants_pixels)
     try:
         datasets = Datasets(args, given, *read)
     except UnexpectedPicture:
@@ -81,13 +90,14 @@ def _image_processor(given: Any) -> Any:
     return getattr(given, "image_processor", None)
 
 
-def _in_case(args: TrainerConfig, given: Arguments, loader: Loader, placeholders: list[int]) -> PictureEncoder | None:
+def _in_case(
+    args: TrainerConfig, given: Arguments, loader: Loader, placeholders: list[int], is_needed: bool
+) -> PictureEncoder | None:
     """A reply or a later row may have a picture. Without a processor the run goes on, as it may well have none."""
-    is_bare = given.tokenizer is not None and not reads_pictures(given.tokenizer)
-    if (is_bare and not args.processor_kwargs) or not loader.has_towers(given.model, given.peft_config):
+    if not loader.has_towers(given.model, given.peft_config):
         return None
     try:
-        return PictureEncoder(_processor(args, given, loader), placeholders)
+        return PictureEncoder(_processor(args, given, loader), placeholders, is_in_case=not is_needed)
     except UsageError as error:
         if args.processor_kwargs:
             raise

@@ -50,6 +50,7 @@ class Datasets:
         context: int | None,
         shows_bars: bool,
         model_sees: bool = False,
+        wants_pixels: bool = False,
         pictures: PictureEncoder | None = None,
         has_pictures: bool = False,
     ) -> None:
@@ -74,7 +75,7 @@ class Datasets:
             tools=tools_of(given),
             may_be_blank=not _needs_prompts(given),
             pictures=pictures,
-            finder=PictureFinder(model_sees, has_pictures),
+            finder=PictureFinder(model_sees, has_pictures, args.hide_image_column, wants_pixels),
         )
         self.train: PromptStream | None = None
         if rows := training_rows(args, given):
@@ -93,16 +94,16 @@ class Datasets:
     def may_have_pictures(self) -> bool:
         return any(stream.may_have_pictures for stream in filter(None, (self.train, *self.held_out.values())))
 
-    def open_held_out(self, dataset: Any) -> dict[str, PromptStream]:
+    def open_held_out(self, dataset: Any, name: str = "eval_dataset") -> dict[str, PromptStream]:
         """By the infix of their metrics: none for one dataset, and the names for a dict of them."""
-        named = {f"{name}_": part for name, part in dataset.items()} if isinstance(dataset, dict) else {"": dataset}
+        named = {f"{key}_": part for key, part in dataset.items()} if isinstance(dataset, dict) else {"": dataset}
         streams = {}
         for infix, part in named.items():
             if part is not None:
                 rows = open_rows(
                     part,
                     prompt_column=self.prompt_column,
-                    name="eval_dataset",
+                    name=name,
                     needs_prompts=not self.encoder.may_be_blank,
                 )
                 rows = replace(rows, choices=self.choices)

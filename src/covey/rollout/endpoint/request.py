@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 from pydantic_core import from_json
 
-from covey.data.messages import is_slot, text_in
+from covey.data.messages import as_slot, is_slot, slots_in, text_in
 from covey.trace import Message
 
 MODEL = "policy"
@@ -66,10 +66,12 @@ def _content(content: Any) -> Any:
 
 def _part(part: Any) -> dict[str, Any]:
     match part:
-        case {"type": "image_url", "image_url": {"url": str(url), **options}} if url.startswith("data:"):
-            return {"type": "image", "image": url, "detail": options.get("detail")}
         case {"type": "image_url"}:
-            raise ValueError('a picture must be {"url": "data:..."}, as Covey fetches no URL and opens no file')
+            url = (as_slot(part) or {}).get("image")
+            options = part.get("image_url")
+            if not (isinstance(url, str) and url.startswith("data:") and isinstance(options, dict)):
+                raise ValueError('a picture must be {"url": "data:..."}, as Covey fetches no URL and opens no file')
+            return {"type": "image", "image": url, "detail": options.get("detail")}
         case {"text": str(text)}:
             return {"type": "text", "text": text}
     raise ValueError("only text and image_url parts are supported")
@@ -182,8 +184,7 @@ class ChatRequest(Sampling):
     @property
     def pictures(self) -> list[dict[str, Any]]:
         """The parts that hold one."""
-        contents = [each.content for each in self.messages if isinstance(each.content, list)]
-        return [part for content in contents for part in content if is_slot(part)]
+        return slots_in(map(vars, self.messages))
 
     @property
     def template_options(self) -> dict[str, Any]:
