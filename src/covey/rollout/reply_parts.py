@@ -7,7 +7,7 @@ from typing import Any
 
 from covey.data.images import is_encoded, is_picture, is_pillow_image, picture
 from covey.data.limits import MAX_NESTING, PICTURE_FILE
-from covey.data.messages import as_slot
+from covey.data.messages import as_slot, is_slot
 from covey.errors import EpisodeError, UsageError
 
 Parts = list[dict[str, Any]]
@@ -62,7 +62,8 @@ def parts_of(reply: Any, source: str, can_see: bool, prints_arrays: bool = False
     items = reply if isinstance(reply, list | tuple) else [reply]
     found = [_picture_in(item) for item in items]
     if not can_see:
-        if any(is_pillow_image(value) or (hasattr(value, "ndim") and not prints_arrays) for value in found):
+        is_meant = any(is_slot(item) and "image" in item for item in items)
+        if is_meant or any(is_pillow_image(value) or (hasattr(value, "ndim") and not prints_arrays) for value in found):
             raise UsageError(f"{source} returned a picture, but {CANNOT_SEE}")
         return None
     if all(value is None for value in found):
