@@ -46,11 +46,16 @@ def stand_ins(tmp_path, monkeypatch):
         stand_in(name)
     stand_in(SENTIMENT, ["NEGATIVE", "POSITIVE"])
     write_rows("prompts.jsonl")
-    vision.saved("HuggingFaceTB/SmolVLM-256M-Instruct", "idefics3", letters=string.printable)
     Path("charts").mkdir()
     vision.picture().save("charts/a.png")
     Path("charts/rows.jsonl").write_text(json.dumps({"prompt": "How many bars?", "image": "a.png", "answer": "4"}))
     Path("sums.csv").write_text("Question;Answer\n1 + 1;2\n")
+
+
+def stand_in_that_sees(example):
+    """Only where it is named, since a test that builds it may be skipped."""
+    if (name := "HuggingFaceTB/SmolVLM-256M-Instruct") in example:
+        vision.saved(name, "idefics3", letters=string.printable)
 
 
 def blocks(page, language):
@@ -60,6 +65,7 @@ def blocks(page, language):
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name)
 def test_python_snippets_run(page):
     Path("page.py").write_text("\n".join(blocks(page, "python")))
+    stand_in_that_sees(Path("page.py").read_text())
     runpy.run_path("page.py")
 
 
@@ -70,6 +76,7 @@ def commands(page):
 
 @pytest.mark.parametrize("page", [page for page in PAGES if commands(page)], ids=lambda page: page.name)
 def test_commands_run(page):
+    stand_in_that_sees(str(commands(page)))
     for words in commands(page):
         assert main(words) == 0, words
 

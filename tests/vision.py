@@ -65,16 +65,22 @@ class QwenForStills(transformers.Qwen3VLProcessor):
         super().__init__(image_processor, tokenizer, chat_template=chat_template)
 
 
+def image_processor(name, **options):
+    try:
+        return getattr(transformers, f"{name}ImageProcessorPil")(**options)
+    except ImportError as error:
+        if "torchvision" not in str(error).lower():
+            raise
+        pytest.skip(f"{name}'s processor needs torchvision under transformers {transformers.__version__}")
+
+
 def processor(family="llava", letters=LETTERS):
     """A picture is 16 tokens in LLaVA, 4 in Gemma 3, 4 a tile in Idefics3, and 1 for each 8 x 8 pixels in Qwen."""
     if family == "idefics3":
         tiles = [f"<row_{row}_col_{column}>" for row in (1, 2) for column in (1, 2)]
         marks = ["<image>", "<fake_token_around_image>", "<end_of_utterance>", "<global-img>", *tiles]
         sizes = {"size": {"longest_edge": 32}, "max_image_size": {"longest_edge": 16}}
-        try:
-            parts = (transformers.Idefics3ImageProcessorPil(**sizes), tokenizer(marks, letters))
-        except ImportError:
-            pytest.skip("Idefics3's processor needs torchvision under transformers 5.17")
+        parts = (image_processor("Idefics3", **sizes), tokenizer(marks, letters))
         return transformers.Idefics3Processor(*parts, image_seq_len=4, chat_template=template("<image>"))
     if family == "llava":
         sizes = {"size": {"shortest_edge": 16}, "crop_size": {"height": 16, "width": 16}}

@@ -247,7 +247,7 @@ def processor(family):
         own = type("StandIn", (StandIn,), {"made_of": staticmethod(family.stand_in)})
         return own(transformers.SiglipImageProcessorPil(**_SIZE), words, chat_template=vision.template(family.slot))
     name, sizes = family.image_processor
-    pictures = getattr(transformers, f"{name}ImageProcessorPil")(**sizes)
+    pictures = vision.image_processor(name, **sizes)
     name, options = family.processor
     whole = getattr(transformers, f"{name}Processor")
     absent = dict.fromkeys(set(whole.get_attributes()) - {"image_processor", "tokenizer"})
