@@ -4,7 +4,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from covey.trace import TEACHER_COLUMN
+from covey.errors import UsageError
+from covey.trace import TEACHER_COLUMN, teacher_name
 
 Kept = TypeVar("Kept")
 
@@ -19,6 +20,19 @@ def listed(value: Any) -> list[Any]:
 def _by_name(value: Any) -> dict[Any, Any]:
     """Where users may give none, one or a dict. A lone one has the name None."""
     return dict(value) if isinstance(value, Mapping) else {} if value is None else {None: value}
+
+
+def init_kwargs_by_teacher(teacher_model: Any, init_kwargs: Any) -> dict[Any, dict[str, Any]]:
+    """`teacher_model_init_kwargs`, which a dict of teachers has by id, for each of `Arguments.teachers`."""
+    teachers = _by_name(teacher_model)
+    options = {None: init_kwargs or {}} if None in teachers else init_kwargs or {}
+    by_name = {teacher_name(key): each for key, each in options.items() if isinstance(each, Mapping)}
+    if len(by_name) < len(options) or by_name.keys() - set(map(teacher_name, teachers)):
+        raise UsageError(
+            f"With several teachers, teacher_model_init_kwargs must hold a dictionary for each of {list(teachers)} "
+            f"that needs one, but its keys are {list(options)}."
+        )
+    return {key: dict(by_name.get(teacher_name(key), {})) for key in teachers}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,7 +73,7 @@ class Arguments:
 
     @property
     def choices(self) -> dict[str, list[Any]]:
-        """The columns that are there for Covey alone, each with the values that a row may have."""
+        """The columns that are there for Covey alone, each with the values that a row may have, as text or not."""
         return {TEACHER_COLUMN: list(self.teacher_model)} if isinstance(self.teacher_model, Mapping) else {}
 
     @property

@@ -10,6 +10,7 @@ Score = float | list[float] | None  # for the completion, for each of its tokens
 Ids = tuple[int, ...]
 
 TEACHER_COLUMN = "teacher_id"  # picks a row's teacher, where there are several
+LONE = ""  # the name of a teacher that is in no dict
 
 
 @dataclass(frozen=True)
@@ -231,3 +232,8 @@ def segments_of(
         )
         segments.append(segment)
     return tuple(segments[1:])
+
+
+def teacher_name(key: Any) -> str:
+    """Teachers' ids are matched as text, since JSON has no other keys. A lone one's is None."""
+    return LONE if key is None else str(key)

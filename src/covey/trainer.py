@@ -53,7 +53,6 @@ class Trainer(TrainerSurface):
     _config: ClassVar[type[TrainerConfig]]
     _algorithm: ClassVar[type[Algorithm[Any]]]
     _before_loading: Any = None  # for a dry run
-    _teacher_model: Any  # on its way from the constructor of a trainer that takes one
 
     model: Any  # these two, and the others that TRL's trainers have, are set by `Attributes`
     state: TrainerState
@@ -85,6 +84,7 @@ class Trainer(TrainerSurface):
         **older: Any,
     ) -> None:
         refuse_overrides(self)
+        teacher_model = older.pop("teacher_model", None) if self._algorithm.has_teacher else None
         main = respelt(self, older, args=args, model=model, ref_model=ref_model, processing_class=processing_class)
         self.args = self._config() if main["args"] is None else main["args"]
         self._check_config()
@@ -102,7 +102,7 @@ class Trainer(TrainerSurface):
             scheduler=optimizers[1],
             ref_model=main["ref_model"],
             value_model=value_model,
-            teacher_model=vars(self).pop("_teacher_model", None),
+            teacher_model=teacher_model,
             peft_config=peft_config,
             quantization_config=quantization_config,
             tools=tools,
@@ -410,9 +410,9 @@ class DistillationTrainer(Trainer):
         environment_factory: Callable[[], Any] | Mapping[str, Callable[[], Any]] | None = None,
         **others: Any,
     ) -> None:
-        self._teacher_model = teacher_model
         super().__init__(
             model,
+            teacher_model=teacher_model,
             args=args,
             train_dataset=train_dataset,
             eval_dataset=eval_dataset,

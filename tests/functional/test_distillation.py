@@ -42,6 +42,19 @@ def test_worked_numbers(dtype):
     assert of_logits(skewed, skewed, dtype, beta=0.5)[0] == pytest.approx(0, abs=1e-7)
 
 
+@pytest.mark.parametrize("beta", [1 - 1e-9, 1 - 1e-7, 1e-50])
+def test_a_beta_that_fp32_would_round_is_still_a_mixture(beta):
+    found, exact = (of_logits([0.0, 0.0], [3.0, 0.0], dtype, beta=beta) for dtype in (torch.float32, torch.float64))
+    assert found[0] == pytest.approx(exact[0], abs=1e-6)
+    assert found[1] == pytest.approx(exact[1], rel=1e-4, abs=1e-12)
+
+
+@pytest.mark.parametrize("temperature", [0.0, -1.0, math.nan])
+def test_a_temperature_that_is_not_positive_is_refused(temperature):
+    with pytest.raises(ValueError, match="must be above 0"):
+        of_logits([0.0], [0.0], temperature=temperature)
+
+
 @pytest.mark.parametrize("dtype", TYPES)
 def test_tokens_that_cannot_occur(dtype):
     never = -math.inf

@@ -12,7 +12,7 @@ from covey.config.algorithms import LOSS_TYPES
 from covey.learn.learner import Learner, Minibatch
 from covey.rollout.rewards import RewardRule, Rewards
 from covey.run import schema
-from covey.run.evaluation import _losses_of, pass_at
+from covey.run.evaluation import losses_of, pass_at
 from covey.run.metrics import describe
 from covey.run.stored_pictures import PictureReader, PictureWriter
 from covey.trace import Scores
@@ -94,7 +94,7 @@ def test_a_penalty_gives_a_failure_no_score_and_the_batchs_spread_is_the_survivo
 def test_the_balance_loss_leaves_out_even_their_prompts():
     trainer = balanced(max_tokens_per_microbatch=25)
     start = copy.deepcopy(trainer.model)
-    at_rest = _losses_of(trainer._run, GROUPS)
+    at_rest = losses_of(trainer._run, GROUPS).metrics
     metrics = episodes.step(trainer, GROUPS)
     without = plain.grpo(start, ROLLOUTS, advantages_of(rewards_of(KEPT)))
     expected, loss = plus_balance_step(start, without, whole_rows(ROLLOUTS))

@@ -8,7 +8,7 @@ import torch
 
 from covey.learn.batch import Batch
 from covey.rollout.rewards import RewardRule, Rewards
-from covey.run.evaluation import _losses_of
+from covey.run.evaluation import losses_of
 from covey.trace import Scores, Segment, Trace, Turn
 from tests import plain, tiny
 from tests.learn import episodes
@@ -119,7 +119,7 @@ def test_a_warning_comes_once_exactly_when_a_cut_off_is_preferred(kind, options,
 
 def test_evaluation_and_single_turns_get_no_such_warning(said):
     trainer = tiny.trainer(reward_funcs=lambda completion_ids: list(map(len, completion_ids)))
-    _losses_of(trainer._run, [group(CUT, LOST)])
+    losses_of(trainer._run, [group(CUT, LOST)])
     metrics = trainer.update(trainer.sample())
     assert 0 < metrics["completions/clipped_ratio"] < 1 and SHARE not in metrics and "cut off" not in said.text
     assert not any("turns" in row for each in trainer._run.shown_groups for row in each["completions"])

@@ -18,8 +18,8 @@ def stuck(changes, steps=100):
     return changed(healthy(steps), {"reward": lambda _: rng.gauss(0.3, 0.03)} | changes)
 
 
-def ever(lines, **config):
-    return {finding.key for end in range(len(lines) + 1) for finding in diagnose(lines[:end], config)}
+def ever(lines, has_teacher=False, **config):
+    return {finding.key for end in range(len(lines) + 1) for finding in diagnose(lines[:end], config, has_teacher)}
 
 
 def every_tenth(lines):
@@ -164,6 +164,12 @@ def distilled(divergence, **others):
 
 def test_distillation_is_judged_by_its_divergence_and_not_by_a_reward_that_is_only_logged():
     constant = {"reward": 0.0, "rewards/f/mean": 0.0, "rewards/f/std": 0.0}
-    assert ever(distilled(lambda step: 1 / step)) == ever(distilled(lambda step: 1 / step, **constant)) == set()
-    assert ever(distilled(lambda step: 1 / step, **constant), reward_coef=0.5) == {"reward_constant"}
-    assert ever(distilled(lambda step: 0.3 + step / 100)) == {"divergence_rises"}
+    assert ever(distilled(lambda step: 1 / step), True) == set()
+    assert ever(distilled(lambda step: 1 / step, **constant), True) == set()
+    assert ever(distilled(lambda step: 1 / step, **constant), True, reward_coef=0.5) == {"reward_constant"}
+    assert ever(distilled(lambda step: 0.3 + step / 100), True) == {"divergence_rises"}
+
+
+def test_a_users_metric_called_divergence_changes_no_finding():
+    lines = stuck({"rewards/f/mean": 0.0, "rewards/f/std": 0.0})
+    assert ever(changed(lines, {"divergence": lambda step: step})) == ever(lines) >= {"reward_constant"}

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import dataclasses
 import json
 import math
 from pathlib import Path
@@ -15,6 +16,8 @@ import covey
 from covey import DistillationConfig, UsageError
 from covey.cli import main
 from covey.models.network import Capability
+from covey.run import evaluation
+from covey.run.callbacks import best_metric_of
 from tests import plain, plain_balance, plain_distillation, tiny
 from tests.engines.mock_vllm import MockServer
 from tests.rollout import test_tool_updates as tools
@@ -241,6 +244,104 @@ def test_a_folder_with_no_tokenizer_is_taken_on_trust_aloud(tmp_path, said):
     assert "No tokenizer came with the teacher" in said.text
 
 
+@pytest.mark.parametrize("size", [12, 20])
+def test_a_token_that_only_the_teachers_tokenizer_adds_is_no_conflict(size, tmp_path):
+    teacher = tiny.teacher("qwen2", vocab_size=size)
+    folder = tiny.saved(tmp_path, teacher)
+    assert len(transformers.AutoTokenizer.from_pretrained(folder)) > len(tiny.tokenizer())
+    check_update(tiny.distiller(teacher_model=folder), teacher)
+
+
+def test_a_token_that_the_user_adds_needs_a_teacher_resized_for_it(tmp_path, said):
+    words = tiny.tokenizer()
+    words.add_special_tokens({"pad_token": "[PAD]"})
+    given = {"model": tiny.model(vocab_size=13), "processing_class": words}
+    teacher = transformers.AutoModelForCausalLM.from_pretrained(tiny.saved(tmp_path / "a", tiny.teacher()))
+    for unfit in teacher, tiny.saved(tmp_path / "padded", tiny.teacher(vocab_size=16)):
+        with pytest.raises(UsageError, match=r"12 is '\[PAD\]' to the student"):
+            tiny.distiller(teacher_model=unfit, **given)
+    teacher.resize_token_embeddings(13)
+    check_update(tiny.distiller(teacher_model=teacher, **given), teacher)
+    assert "added tokens, such as '[PAD]'" in said.text
+
+
+def test_a_folder_with_no_head_is_refused(tmp_path):
+    with pytest.raises(UsageError, match=r"lm_head\.weight, so it would teach from random"):
+        tiny.distiller(teacher_model=tiny.saved(tmp_path, tiny.teacher(tie_word_embeddings=False).model))
+
+
+def test_a_student_that_would_teach_itself_is_refused_before_it_gets_an_adapter():
+    given = itself()
+    names = list(given["model"].state_dict())
+    with pytest.raises(UsageError, match="Pass a copy"):
+        tiny.distiller(**given, peft_config=LoraConfig())
+    assert list(given["model"].state_dict()) == names and all(x.requires_grad for x in given["model"].parameters())
+
+
+@pytest.mark.parametrize(("in_the_dict", "elsewhere"), [(str, int), (int, str)])
+def test_ids_match_as_text(in_the_dict, elsewhere, tmp_path):
+    names = {in_the_dict(key): tiny.saved(tmp_path, tiny.teacher()) for key in (0, 1)}
+    rows = [{"prompt": "a", "teacher_id": elsewhere(1)}]
+    options = {elsewhere(0): {"dtype": "bfloat16"}}
+    trainer = tiny.distiller(teacher_model=names, train_dataset=rows, teacher_model_init_kwargs=options)
+    assert trainer.teacher_models[in_the_dict(0)].lm_head.weight.dtype == torch.bfloat16
+    assert trainer.update(trainer.sample())["teacher/1/token_frac"] == 1
+
+
+def test_scale_rewards_may_be_a_flag():
+    def update(scale):
+        trainer = tiny.distiller(**MIXED, scale_rewards=scale)
+        return trainer.update(trainer.sample())["grad_norm"]
+
+    assert update(False) == update("none") != update(True)
+
+
+def test_an_evaluation_in_chunks_is_a_mean_over_tokens(monkeypatch):
+    trainer = tiny.distiller(teacher_model=two_teachers(), train_dataset=ROUTED, stop_token="g")
+    whole = trainer.evaluate(ROUTED)
+    assert whole["eval_completions/min_length"] < whole["eval_completions/max_length"]
+    monkeypatch.setattr(evaluation, "_ROWS_PER_PROCESS", 2)
+    assert trainer.evaluate(ROUTED) == pytest.approx(whole, rel=1e-4)
+
+
+@pytest.mark.parametrize("kind", ["GRPO", "RLOO", "PPO"])
+def test_other_algorithms_leave_distillations_names_to_their_users(kind, tmp_path, said):
+    @dataclasses.dataclass
+    class Config(getattr(covey, f"{kind}Config")):
+        teacher_model_name_or_path: str = "no/such"
+        teacher_model_init_kwargs: str = "mine"
+        reward_coef: float = 0.0
+
+    class Trainer(getattr(covey, f"{kind}Trainer")):
+        def __init__(self, reward):
+            self._teacher_model = "mine"
+            args = Config(str(tmp_path), max_completion_length=4, use_cpu=True)
+            super().__init__(tiny.model(), reward, args, tiny.rows(), processing_class=tiny.tokenizer())
+            self.reward_coef = 2.0
+
+    trainer = Trainer(tiny.count_a)
+    trainer.args.teacher_model_revision = "v2"
+    assert trainer.update(trainer.sample())["grad_norm"] > 0
+    assert (trainer._teacher_model, trainer.args.reward_coef) == ("mine", 0)
+    assert "teacher" not in said.text and "only logged" not in said.text
+    with pytest.raises(UsageError, match="There is no reward"):
+        Trainer(None)
+
+
+def test_a_rewards_metric_called_divergence_is_not_a_teachers(tmp_path, said):
+    def reward(completion_ids, log_metric, **_):
+        log_metric("divergence", 1.0)
+        return tiny.count_a(completion_ids)
+
+    trainer = tiny.trainer("grpo", tmp_path, reward_funcs=reward, max_steps=1)
+    assert trainer.evaluate(tiny.rows())["eval_divergence"] == 1
+    trainer.train()
+    page = (tmp_path / "report.html").read_text()
+    assert "held-out divergence" not in said.text and "from the teacher" not in page and "reward_coef" not in page
+    for config, is_greater in (covey.GRPOConfig, True), (DistillationConfig, False):
+        assert best_metric_of(config(metric_for_best_model="divergence", eval_strategy="epoch"))[1] is is_greater
+
+
 def itself():
     return dict.fromkeys(("model", "teacher_model"), tiny.model())
 
@@ -262,6 +363,11 @@ REFUSED = {
     "needs num_generations": lambda: {"reward_coef": 1.0},
     "There is no reward": lambda: MIXED | {"reward_funcs": None},
     "epsilon, missing_eos_penalty would do nothing": lambda: {"epsilon": 0.1, "missing_eos_penalty": 1.0},
+    ": epsilon, missing_eos_penalty would": lambda: {"epsilon": 0, "missing_eos_penalty": 0.0},
+    "sampling_mode would do nothing": lambda: {"vllm_importance_sampling_mode": "sequence_mask"},
+    "ref_model_mixup_alpha needs a reference": lambda: MIXED | {"ref_model_mixup_alpha": 0.0},
+    "no output embeddings": lambda: {"teacher_model": tiny.classifier()},
+    "with its head": lambda: {"teacher_model": tiny.teacher().model},
     "set reward_coef above 0": lambda: {"objective": lambda ratio: ratio},
 }
 

@@ -26,8 +26,16 @@ class CommonOptions(Protocol):
     @property
     def _kl_weight(self) -> float: ...
 
+    @property
+    def _learns_from_rewards(self) -> bool: ...
+
 
 Options = TypeVar("Options", bound=CommonOptions)
+
+
+def scale_of(scale_rewards: Any) -> str:
+    """The option is also given as a flag."""
+    return {True: "group", False: "none"}.get(scale_rewards, scale_rewards)
 
 
 @dataclass(frozen=True)
@@ -78,8 +86,7 @@ class Algorithm(abc.ABC, Generic[Options]):
 
     @property
     def learns_from_rewards(self) -> bool:
-        """If not, there need be none, and any that there are only get logged."""
-        return self.objective.policy_coef != 0
+        return self.options._learns_from_rewards
 
     @property
     def compares_only_siblings(self) -> bool:

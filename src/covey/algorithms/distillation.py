@@ -2,7 +2,7 @@
 
 from typing import Any, Protocol
 
-from covey.algorithms.base import Algorithm, CommonOptions, Estimate, Metrics
+from covey.algorithms.base import Algorithm, CommonOptions, Estimate, Metrics, scale_of
 from covey.functional._advantages import group_advantages
 from covey.learn.batch import Batch, Measurements
 from covey.rollout.rewards import Rewards
@@ -10,7 +10,7 @@ from covey.rollout.rewards import Rewards
 
 class DistillationOptions(CommonOptions, Protocol):
     reward_coef: float
-    scale_rewards: str
+    scale_rewards: Any
 
 
 class Distillation(Algorithm[DistillationOptions]):
@@ -27,7 +27,7 @@ class Distillation(Algorithm[DistillationOptions]):
         return self.options.scale_rewards != "batch"
 
     def own_estimate(self, batch: Batch, measured: Measurements, rewards: Rewards) -> Estimate:
-        advantages = group_advantages(rewards.to_go, self.options.scale_rewards)
+        advantages = group_advantages(rewards.to_go, scale_of(self.options.scale_rewards))
         return Estimate(advantages if self.learns_from_rewards else 0 * advantages)
 
     def step_metrics(self, found: Metrics) -> Metrics:

@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Any, Protocol
 
-from covey.algorithms.base import Algorithm, CommonOptions, Estimate
+from covey.algorithms.base import Algorithm, CommonOptions, Estimate, scale_of
 from covey.functional._advantages import group_advantages, standardise_over_batch
 from covey.functional._objective import Objective
 from covey.learn.batch import Batch, Measurements
@@ -37,5 +37,5 @@ class GRPO(Algorithm[GRPOOptions]):
         if self.options.multi_objective_aggregation == "normalize_then_sum":
             scores = rewards.combined(group_advantages)
             return Estimate(standardise_over_batch(scores), scores=scores[..., 0])
-        scale = {True: "group", False: "none"}.get(self.options.scale_rewards, self.options.scale_rewards)
+        scale = scale_of(self.options.scale_rewards)
         return Estimate(group_advantages(rewards.to_go, scale))

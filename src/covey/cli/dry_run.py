@@ -95,5 +95,5 @@ def _show_one_group(run: Run) -> None:
     show_completions("Its group", completion_rows(group_records(groups, rewards)))
     metrics = rewards.metrics()
     if run.measurer.teachers:
-        metrics["divergence"] = losses_of(run, groups).get("divergence", np.nan)
+        metrics["divergence"] = losses_of(run, groups).metrics.get("divergence", np.nan)
     _show(*(f"{name}: {value:.4g}" for name, value in metrics.items()))

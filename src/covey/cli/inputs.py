@@ -41,7 +41,7 @@ def check(inputs: Inputs, model: ModelConfig, args: TrainerConfig, has_prompts: 
             or inputs.environment
             or inputs.environment_factory
             or inputs.agent
-            or not getattr(args, "reward_coef", 1)
+            or not args._learns_from_rewards
         ),
     }
     if missing := [flag for flag, value in needs.items() if not value]:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import covey
+from covey.arguments import init_kwargs_by_teacher
 from covey.cli import inputs, policy, prompts
 from covey.compat.mixture import DatasetMixtureConfig
 from covey.config.algorithms import DistillationConfig
@@ -80,8 +81,6 @@ def _teachers_options(model: ModelConfig, args: DistillationConfig, named: set[s
     if not teachers:
         raise UsageError("Give --teacher_model_name_or_path.")
     shared = {name: getattr(model, name) for name in ("dtype", "attn_implementation") if name in named}
-    own: Any = args.teacher_model_init_kwargs or {}
-    if not isinstance(teachers, dict):
-        return shared | own or None
-    each = dict.fromkeys(teachers if shared else (), shared) | own
-    return {key: shared | options if isinstance(options, dict) else options for key, options in each.items()} or None
+    own = init_kwargs_by_teacher(teachers, args.teacher_model_init_kwargs)
+    each = {key: shared | options for key, options in own.items() if shared or options}
+    return each.get(None, each) or None

@@ -58,6 +58,8 @@ class Attributes:
 
     def show(self, run: Run, config: TrainerConfig, given: Arguments) -> None:
         values = {name: getattr(config, option) for name, option in _OPTIONS.items() if hasattr(config, option)}
+        if not run.algorithm.has_teacher:  # then any such option is a subclass's own
+            values.pop("reward_coef", None)
         values |= {name: getattr(given, argument) for name, argument in _ARGUMENTS.items()}
         values |= _from_the_run(run, config, given)
         if teachers := run.measurer.teachers:

@@ -10,6 +10,10 @@ from covey.config.fields import option
 LOSS_TYPES = ("dapo", "grpo", "dr_grpo", "bnpo", "luspo", "cispo", "sapo", "vespo")
 
 
+def _scale_rewards() -> Any:
+    return option("group", "Whose spread divides the advantages.", ("group", "batch", "none", True, False), also=bool)
+
+
 @dataclass(kw_only=True)
 class GroupConfig(TrainerConfig):
     """GRPO and RLOO"""
@@ -33,7 +37,7 @@ class GRPOConfig(GroupConfig):
     """The options of GRPOTrainer."""
 
     loss_type: str = option("dapo", "The token term, and how it is averaged.", LOSS_TYPES)
-    scale_rewards: str = option("group", "Whose spread divides.", ("group", "batch", "none", True, False), also=bool)
+    scale_rewards: str = _scale_rewards()
     multi_objective_aggregation: str = option(
         "sum_then_normalize", "How several rewards combine.", ("sum_then_normalize", "normalize_then_sum")
     )
@@ -95,9 +99,11 @@ class PPOConfig(TrainerConfig):
 
 # These act on the rewards' term of the loss.
 _OF_THE_REWARDS = (
-    *("scale_rewards", "epsilon", "epsilon_high", "non_eos_penalty", "missing_eos_penalty", "dynamic_sampling"),
-    "vllm_importance_sampling_correction",
+    *("scale_rewards", "epsilon", "epsilon_high", "non_eos_penalty", "penalty_reward_value", "missing_eos_penalty"),
+    *("dynamic_sampling", "dynamic_sampling_max_factor", "vllm_importance_sampling_mode"),
+    *("vllm_importance_sampling_clip_min", "vllm_importance_sampling_clip_max"),
 )
+_OF_THE_REFERENCE = ("sync_ref_model", "ref_model_sync_steps", "ref_model_mixup_alpha")
 
 
 @dataclass(kw_only=True)
@@ -116,8 +122,9 @@ class DistillationConfig(TrainerConfig):
     reward_coef: float = option(
         0.0, "The weight of GRPO's term in the loss. At 0 rewards are only logged.", NOT_NEGATIVE
     )
-    scale_rewards: str = option("group", "Whose spread divides the advantages.", ("group", "batch", "none"))
+    scale_rewards: str = _scale_rewards()
 
+    _has_teacher: ClassVar[bool] = True
     _misleading: ClassVar[dict[str, str]] = dict.fromkeys(
         ("kl_coef", "init_kl_coef"), "there is no reference, and beta picks the divergence"
     )
@@ -127,14 +134,19 @@ class DistillationConfig(TrainerConfig):
         return 0.0
 
     @property
-    def _main_metric(self) -> str:
-        return "reward" if self.reward_coef else "loss"
+    def _learns_from_rewards(self) -> bool:
+        return self.reward_coef != 0
 
     def _conflicts(self) -> list[str]:
-        values = {name: getattr(self, name) for name in _OF_THE_REWARDS}
-        idle = [name for name, value in values.items() if value and value != getattr(DistillationConfig, name)]
+        def changed(names: tuple[str, ...]) -> list[str]:
+            return [name for name in names if getattr(self, name) != getattr(DistillationConfig, name)]
+
+        idle = changed(_OF_THE_REWARDS)
+        if self.vllm_importance_sampling_correction:  # False asks for what happens anyway
+            idle.append("vllm_importance_sampling_correction")
+        for_a_reference = ", ".join(changed(_OF_THE_REFERENCE))
         rules: dict[str, Any] = {
-            "sync_ref_model needs a reference, and distillation has none": self.sync_ref_model,
+            f"{for_a_reference} needs a reference, and distillation has none": for_a_reference,
             "reward_coef needs num_generations of 2 or more, as a completion is judged against its siblings": (
                 self.reward_coef and self.num_generations < 2
             ),

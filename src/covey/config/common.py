@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 from types import NoneType
-from typing import Any
+from typing import Any, ClassVar
 
 from covey.compat.training_arguments import TrainingArgumentsSurface
 from covey.config.fields import Options, option
@@ -231,7 +231,9 @@ class Output(Options):
     per_device_eval_batch_size: int | None = option(None, "The most rows decoded at once in it.", COUNT, free=True)
     pass_threshold: float = option(1.0, "The reward that counts as a pass for pass@k.", free=True)
     metric_for_best_model: str | None = option(None, "Keep the checkpoint that is best by this metric.", free=True)
-    greater_is_better: bool | None = option(None, "Its direction; true but for a loss or a divergence.", free=True)
+    greater_is_better: bool | None = option(
+        None, "Its direction; true but for a loss or a teacher's divergence.", free=True
+    )
     load_best_model_at_end: bool = option(False, "End with the best checkpoint's weights.", free=True)
     push_to_hub: bool = option(False, "Upload the final model.", free=True)
     hub_strategy: str = option("end", "Whether it also uploads at each checkpoint, and what.", UPLOADS, free=True)
@@ -240,10 +242,12 @@ class Output(Options):
     hub_revision: str | None = option(None, "The branch to upload to.", free=True)
     hub_token: str | None = option(None, "By default the one you are logged in with.", free=True)
 
+    _has_teacher: ClassVar[bool] = False
+
     @property
-    def _main_metric(self) -> str:
-        """By which checkpoints are ranked, unless another is named."""
-        return "reward"
+    def _learns_from_rewards(self) -> bool:
+        """If not, there need be none, and any that there are only get logged."""
+        return True
 
 
 SECTIONS = (LengthAndBatch, Prompts, Sampling, Learning, Optimizer, ModelAndDevice, ScalingOut, Output)

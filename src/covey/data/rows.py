@@ -68,7 +68,7 @@ class Rows:
         if self.features is not None and isinstance(row.get("prompt"), list):
             row["prompt"] = with_fillers_marked(row["prompt"], self.features.get(self.prompt_column))
         for column, allowed in (self.choices or {}).items():
-            if (found := row.get(column)) not in allowed:
+            if (found := row.get(column)) is None or str(found) not in map(str, allowed):
                 raise UsageError(f"{where} has {found!r:.60} in its {column!r} column, which must be one of {allowed}.")
         return where, dict.fromkeys(self.columns) | row
 

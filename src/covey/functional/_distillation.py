@@ -88,7 +88,8 @@ def chunked_distillation_loss(
 
     beta: 1 is KL(s, t) and 0 is KL(t, s). Between them it is beta KL(t, m) + (1 - beta) KL(s, m), where
         m = beta t + (1 - beta) s (Agarwal et al. 2024). Each model's logits are as in `token_logprobs`.
-    hidden: [..., H]. weight: [V, H]. mask: [...]. The teacher may have another H, and a V with other padding.
+    hidden: [..., H]. weight: [V, H]. mask: [...]. The teacher may have another H, and a V with other padding:
+        only the outputs that both have are compared, however few, so an id must be the same token to both.
     num_items_in_batch: the tokens to divide by, when this call is part of a larger step.
     Returns (loss, each token's divergence, [...]). Only the loss has a gradient, and only for the student.
     """

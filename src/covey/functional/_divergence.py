@@ -68,8 +68,13 @@ def by_torch(student: Logits, teacher: Logits, beta: float, factors: Tensor, out
     return values
 
 
+def _is_near_an_end(beta: float) -> bool:
+    """The kernels take beta in fp32, where such a one loses the digits of 1 - beta, or turns into a plain KL's."""
+    return 0 < min(beta, 1 - beta) < 1e-3
+
+
 def _by_c(student: Logits, teacher: Logits, beta: float, factors: Tensor, out: Tensor | None) -> Tensor:
-    if student.transform.softcap is not None or teacher.transform.softcap is not None:
+    if student.transform.softcap is not None or teacher.transform.softcap is not None or _is_near_an_end(beta):
         return by_torch(student, teacher, beta, factors, out)
     scales = student.transform.slope, teacher.transform.slope
     return blocks.divergence(student.raw, teacher.raw, out, factors, *scales, beta)
@@ -78,6 +83,8 @@ def _by_c(student: Logits, teacher: Logits, beta: float, factors: Tensor, out: T
 def _by_triton(student: Logits, teacher: Logits, beta: float, factors: Tensor, out: Tensor | None) -> Tensor:
     from covey.functional._triton import divergence
 
+    if _is_near_an_end(beta):
+        return by_torch(student, teacher, beta, factors, out)
     return divergence(*student, *teacher, beta, factors, out)
 
 

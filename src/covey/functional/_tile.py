@@ -23,6 +23,10 @@ class LogitTransform:
     scale: float = 1.0
     softcap: float | None = None
 
+    def __post_init__(self) -> None:
+        if not self.temperature > 0:
+            raise ValueError(f"temperature is {self.temperature}, but must be above 0.")
+
     @property
     def slope(self) -> float:
         """Where there is no cap, or at 0."""

@@ -19,9 +19,8 @@ from covey.learn.passes import Passes
 from covey.models.forest import Reading
 from covey.models.network import IDLE, Backbone, Network
 from covey.pictures import PictureToken
-from covey.trace import TEACHER_COLUMN, Prompt
+from covey.trace import LONE, TEACHER_COLUMN, Prompt, teacher_name
 
-LONE = ""  # the name of a teacher that is in no dict
 _SUM = "divergence from "
 _COUNT = "tokens of "
 
@@ -41,7 +40,7 @@ class Teacher:
 class Teachers:
     """The learner asks them about each micro-batch just before the student's pass, so nothing of theirs is stored."""
 
-    by_name: Mapping[str, Teacher]  # each one's key as text, or LONE
+    by_name: Mapping[str, Teacher]  # by `teacher_name`
     are_sharded: bool
     device: torch.device  # the student's. A teacher with a device map may end on another
 
@@ -51,10 +50,10 @@ class Teachers:
 
     def name_for(self, prompt: Prompt) -> str:
         key = prompt.columns.get(TEACHER_COLUMN)
-        for name, teacher in self.by_name.items():
-            if teacher.key is None or teacher.key == key:
-                return name
-        raise self._unknown(key)
+        name = LONE if LONE in self.by_name else teacher_name(key)
+        if name not in self.by_name:
+            raise self._unknown(key)
+        return name
 
     def _unknown(self, key: Any) -> UsageError:
         known = [teacher.key for teacher in self.by_name.values()]
@@ -102,6 +101,18 @@ class Teachers:
             metrics[f"teacher/{name}/jsd"] = sums[name] / (tokens[name] or math.nan)
             metrics[f"teacher/{name}/token_frac"] = tokens[name] / max(all_tokens, 1)
         return metrics
+
+    def pooled(self, parts: Sequence[tuple[Mapping[str, float], int]]) -> dict[str, float]:
+        """The metrics of several rollouts as those of one. parts: each one's means, and its number of tokens."""
+        totals: Counter[str] = Counter()
+        counts: Counter[str] = Counter()
+        shares = {f"teacher/{name}/jsd": f"teacher/{name}/token_frac" for name in self.by_name}
+        for metrics, tokens in parts:
+            for name, mean in metrics.items():
+                count = round(tokens * metrics[shares[name]]) if name in shares else tokens
+                totals.update({name: mean * count if count else 0})
+                counts[name] += count
+        return {name: total / (counts[name] or math.nan) for name, total in totals.items()}
 
     @torch.no_grad()
     def measure(self, student: Network, passes: Passes, batch: Batch, beta: float) -> dict[str, float]:

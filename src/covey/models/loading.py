@@ -93,6 +93,7 @@ class Loader:
     holding: spans each load of weights, and decides where they lie.
     adopt: is given each model that the user has loaded.
     needs_towers: the prompts have pictures, so a model's text-only class will not do.
+    needs_every_weight: the model will not train, so a weight that its files lack would stay random.
     """
 
     trust_remote_code: bool = False
@@ -100,6 +101,7 @@ class Loader:
     holding: Callable[[], AbstractContextManager[None]] = nullcontext
     adopt: Callable[[nn.Module], None] = lambda _: None
     needs_towers: bool = False
+    needs_every_weight: bool = False
     _sources: dict[tuple[str, bool], _Source] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -234,6 +236,11 @@ class Loader:
             del loaded
             torch.set_rng_state(seeded)  # the missing weights were drawn from it
             return self._load_causal(name, transformers.AutoModelForCausalLM)
+        if self.needs_every_weight and (missing := sorted(info["missing_keys"])):
+            raise UsageError(
+                f"{source.base} lacks {len(missing):,} of the weights of {type(loaded).__name__}, such as "
+                f"{missing[0]}, so it would teach from random ones. Name a whole language model."
+            )
         return load_adapter(loaded, source.adapter, is_trainable=True) if source.adapter else loaded
 
     def leftovers(self, given: Any, loaded: Any) -> Leftovers:

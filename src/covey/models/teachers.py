@@ -17,7 +17,7 @@ from covey.models.inputs import Inputs
 from covey.models.linears import is_plain
 from covey.models.loading import Loader, is_name, name_of
 from covey.models.mapping import give_back_freed_memory
-from covey.models.network import Network
+from covey.models.network import Network, unwrapped
 from covey.models.precision import matrices
 from covey.models.probe import fault_in_trial, logprobs_of, sample_ids
 from covey.pictures import Pictures
@@ -35,18 +35,46 @@ def check_vocabulary(title: str, model: Any, loader: Loader, tokenizer: Any, stu
     advice = "Distillation compares the two token by token, so use a teacher with the student's tokenizer."
     if (own := _own_tokenizer(model, loader)) is not None:
         theirs = {place: token for token, place in own.get_vocab().items()}
-        if differing := sorted(place for place in ours | theirs if ours.get(place) != theirs.get(place)):
+        only_ours = _added_past(tokenizer, theirs)
+        idle = _added_past(own, ours) | {place for place in only_ours if place >= students_size}  # no row holds these
+        # The tokenizer where a model came from knows nothing of the tokens that it has been resized for since.
+        resized_for = set() if is_name(model) else {place for place in only_ours - idle if place < size}
+        excused = idle | resized_for
+        if differing := sorted(x for x in ours | theirs if ours.get(x) != theirs.get(x) and x not in excused):
             first = differing[0]
             to_student, to_teacher = (repr(each[first]) if first in each else "no token" for each in (ours, theirs))
             raise UsageError(
                 f"The tokenizers of the student and {title} disagree on {len(differing):,} ids: {first} is "
                 f"{to_student} to the student and {to_teacher} to the teacher. {advice}"
             )
+        if resized_for:
+            log.warning(
+                f"The stored tokenizer of {title} lacks {len(resized_for):,} of the student's added tokens, such as "
+                f"{ours[min(resized_for)]!r}. It has embeddings at their ids, which are taken on trust to be theirs."
+            )
     if size < min(students_size, max(ours) + 1):
         raise UsageError(f"The student's vocabulary has {max(ours) + 1:,} ids, but that of {title} {size:,}. {advice}")
     if own is None:
         say = log.info if size == students_size and not is_name(model) else log.warning
         say(f"No tokenizer came with {title}, so it is taken on trust to have the student's.")
+
+
+def _added_past(tokenizer: Any, others: dict[int, str]) -> set[int]:
+    """The ids of its added tokens that come after all those of another tokenizer."""
+    last = max(others, default=-1)
+    added = tokenizer.get_added_vocab() if hasattr(tokenizer, "get_added_vocab") else {}
+    return {place for place in added.values() if place > last}
+
+
+def has_head(model: nn.Module) -> bool:
+    """A classifier or a bare decoder has none."""
+    core = unwrapped(model)
+    return hasattr(core, "get_output_embeddings") and core.get_output_embeddings() is not None
+
+
+def shares_layers(one: nn.Module, other: nn.Module) -> bool:
+    """Those with weights."""
+    return any(list(layer.parameters(recurse=False)) for layer in set(one.modules()) & set(other.modules()))
 
 
 def _own_tokenizer(model: Any, loader: Loader) -> Any:

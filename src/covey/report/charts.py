@@ -65,7 +65,7 @@ class Chart:
     series: list[Series]
 
 
-def run_charts(curves: Curves, x: Axis) -> list[Chart]:
+def run_charts(curves: Curves, x: Axis, has_teacher: bool) -> list[Chart]:
     """The charts of one run's page, less those with nothing logged."""
     charts = []
     for title, note, labels in LAYOUT:
@@ -75,10 +75,8 @@ def run_charts(curves: Curves, x: Axis) -> list[Chart]:
             for name in curves.names:
                 if fnmatchcase(name, pattern) and (curve := _with_interval(curves, name, x)):
                     series.append(Series(label.format(name[len(prefix) :].removesuffix(suffix)), curve, len(series)))
-        if title in _WITH_A_TEACHER and "divergence" in curves.names:
-            note = _WITH_A_TEACHER[title]
-        if series:
-            charts.append(Chart(title, note, series))
+        if series and (has_teacher or title != "Divergence"):
+            charts.append(Chart(title, _WITH_A_TEACHER.get(title, note) if has_teacher else note, series))
     return charts
 
 

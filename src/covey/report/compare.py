@@ -49,14 +49,16 @@ def write_report(runs: list[Path], output: Path, *, x: Axis = "step", metrics: l
         if x == "time" and page.curves.names and "elapsed" not in page.curves.names:
             raise UsageError(f"{page.run.folder} has no 'elapsed' in its metrics, so no wall time. Use --x step.")
     logged = list(dict.fromkeys(name for page in pages for name in page.curves.names))
+    has_teacher = any(page.run.has_teacher for page in pages)
+    titles = {name: title for name, title in TITLES.items() if has_teacher or not name.endswith("divergence")}
     if not metrics and suffix != ".html":
-        metrics = [name for name in ("reward", "divergence") if name in logged] or ["reward"]
+        metrics = [name for name in ("reward", "divergence") if name in logged and name in titles] or ["reward"]
     _check_metrics(metrics or [], logged)
     by_folder = {page.run.folder: page for page in pages}
     labelled = {label: [by_folder[r.folder] for r in group] for label, group in bands([p.run for p in pages]).items()}
     per_function = [name for name in logged if name.startswith("rewards/") and name.endswith("/mean")]
-    names = metrics or [*TITLES, *(per_function if len(per_function) > 1 else [])]
-    charts = [chart for name in names if (chart := _chart(name, labelled, x)).series]
+    names = metrics or [*titles, *(per_function if len(per_function) > 1 else [])]
+    charts = [chart for name in names if (chart := _chart(name, titles, labelled, x)).series]
     if metrics and not charts:
         raise UsageError(f"No line with {', '.join(metrics)} has 'elapsed', so there is no wall time. Use --x step.")
     _warn_of_short_runs(labelled)
@@ -86,12 +88,12 @@ def _check_metrics(metrics: list[str], logged: list[str]) -> None:
         raise UsageError("\n".join(problems))
 
 
-def _chart(name: str, labelled: Bands, x: Axis) -> Chart:
+def _chart(name: str, titles: dict[str, str], labelled: Bands, x: Axis) -> Chart:
     series = []
     for color, (label, pages) in enumerate(labelled.items()):
         if curves := [curve for page in pages if (curve := page.curves.get(name, x))]:
             series.append(Series(f"{label} ({len(curves)} runs)" if len(pages) > 1 else label, band(curves), color))
-    return Chart(TITLES.get(name, name), name if name in TITLES else "", series)
+    return Chart(titles.get(name, name), name if name in titles else "", series)
 
 
 def _main_curve(page: RunPage) -> Curve | None:

@@ -22,9 +22,9 @@ class Finding:
     advice: str
 
 
-def diagnose(history: list[Line], config: dict[str, Any]) -> list[Finding]:
+def diagnose(history: list[Line], config: dict[str, Any], has_teacher: bool = False) -> list[Finding]:
     """The findings that hold at the end of `history`, the lines of metrics.jsonl so far."""
-    run = _Run(history, config)
+    run = _Run(history, config, has_teacher)
     rules = (_failures, _ties, _constant_reward, _cut_off, _cut_off_wins, _entropy, _kl, _ratio, _sampler, _held_out)
     return [finding for rule in (*rules, _divergence) if (finding := rule(run))] if run.last else []
 
@@ -53,13 +53,13 @@ def _training(lines: list[Line]) -> list[Line]:
 class _Run:
     """The two ends of a history, and how the reward moved between them."""
 
-    def __init__(self, history: list[Line], config: dict[str, Any]) -> None:
+    def __init__(self, history: list[Line], config: dict[str, Any], has_teacher: bool) -> None:
         self.history = history
         self.config = config
         self.first = _training(history[: 2 * WINDOW])[:WINDOW]
         self.last = _training(history[-2 * WINDOW :])[-WINDOW:]
         self.step = self.last[-1]["step"] if self.last else 0
-        self.has_teacher = any("divergence" in line for line in self.last)  # so it learns whatever the rewards are
+        self.has_teacher = has_teacher  # so it learns whatever the rewards are
         self.learns_from_rewards = not self.has_teacher or bool(config.get("reward_coef"))
         # Measured in steps, since one line may already be the mean of many.
         self.start = [line for line in self.first if line["step"] < self.first[0]["step"] + 3]
@@ -197,7 +197,7 @@ def _divergence(run: _Run) -> Finding | None:
     now = run.typical("divergence")
     before = _mean(run.start, "divergence")
     # A reward draws the student away on purpose, and one that starts as its teacher can only move off.
-    if not (run.settled and now > 1.5 * before + 0.05) or (run.learns_from_rewards and run.rose):
+    if not (run.has_teacher and run.settled and now > 1.5 * before + 0.05) or (run.learns_from_rewards and run.rose):
         return None
     return Finding(
         "divergence_rises",

@@ -26,6 +26,11 @@ class Run:
     given: dict[str, str] = field(default_factory=dict)  # the data, the rewards and the hooks
     changes: list[Any] = field(default_factory=list)
 
+    @property
+    def has_teacher(self) -> bool:
+        """If not, a metric called `divergence` is the user's own."""
+        return self.algorithm == "distillation"
+
 
 def read_run(folder: Path) -> Run:
     path = folder / "run.json"

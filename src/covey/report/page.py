@@ -43,7 +43,7 @@ class RunPage:
     def _diagnose(self) -> None:
         for seen in self._findings.values():
             seen["current"] = False
-        for finding in diagnose(self._history, self.run.config):
+        for finding in diagnose(self._history, self.run.config, self.run.has_teacher):
             step = self._history[-1]["step"]
             first = self._findings.get(finding.key, {}).get("first", step)
             self._findings[finding.key] = {**asdict(finding), "first": first, "last": step, "current": True}
@@ -58,7 +58,7 @@ class RunPage:
         groups = sample_groups(run.folder)
         write_page(
             path,
-            charts or run_charts(self.curves, x),
+            charts or run_charts(self.curves, x, run.has_teacher),
             x,
             title=str(run.config.get("run_name") or run.folder.resolve().name),
             subtitle=f"{run.algorithm.upper()} · {run.model}",
@@ -76,7 +76,7 @@ class RunPage:
 
     def _figures(self) -> list[tuple[str, str]]:
         figures = [("Step", f"{self._history[-1]['step'] if self._history else 0:,}")]
-        for name in ("reward", "eval_reward", "divergence", "eval_divergence"):
+        for name in ("reward", "eval_reward", *(("divergence", "eval_divergence") if self.run.has_teacher else ())):
             title = name.replace("eval_", "held-out ").capitalize()
             if curve := self.curves.get(name, "step"):
                 start = f"{curve.mean[0]:.3g} → " if len(curve.x) > 1 else ""

@@ -18,10 +18,11 @@ _FLAGS = ("should_log", "should_evaluate", "should_save", "should_epoch_stop", "
 def best_metric_of(output: Output) -> tuple[str | None, bool | None]:
     """The metric that ranks checkpoints, if any does, and whether more of it is better."""
     wants_best = output.load_best_model_at_end or output.save_strategy == "best"
-    name = output.metric_for_best_model or (output._main_metric if wants_best else None)
+    main = "reward" if output._learns_from_rewards else "loss"
+    name = output.metric_for_best_model or (main if wants_best else None)
     if name is None or output.greater_is_better is not None:
         return name, output.greater_is_better
-    return name, not name.endswith(("loss", "divergence", "/jsd"))
+    return name, not name.endswith(("loss", "divergence", "/jsd") if output._has_teacher else "loss")
 
 
 class Callbacks:

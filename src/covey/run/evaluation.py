@@ -41,6 +41,15 @@ class Trial:
     first_error: BaseException | None  # of a judge, that cost a group
 
 
+@dataclass(frozen=True)
+class Losses:
+    """Those of some groups, and what they are means over."""
+
+    metrics: Metrics
+    prompts: int
+    tokens: int
+
+
 def prompt_means(rewards: np.ndarray) -> np.ndarray:
     """NaN for a prompt that has no reward."""
     return np.ma.masked_invalid(rewards).mean(1).filled(np.nan)
@@ -91,7 +100,7 @@ def evaluate(run: Run, prompts: PromptStream) -> Evaluation:
     groups: list[ScoredGroup] = []
     logged = RunningMeans()
     first_error = None
-    losses: list[Metrics] = []  # for each prompt, those of its chunk
+    losses: list[Losses] = []
     # A user's estimator may keep a running baseline, which held-out rewards must not move.
     algorithm = run.algorithm
     has_loss = algorithm.estimator is None and (group_size > 1 or algorithm.has_critic or algorithm.has_teacher)
@@ -101,7 +110,7 @@ def evaluate(run: Run, prompts: PromptStream) -> Evaluation:
         while chunk := list(itertools.islice(remaining, chunk_size)):
             trial = sample_and_score(run, chunk, group_size, len(groups), output.per_device_eval_batch_size)
             if has_loss and not all(causes_of(trial.groups)):
-                losses += [losses_of(run, trial.groups)] * len(chunk)
+                losses.append(losses_of(run, trial.groups))
             for group in trial.groups:
                 groups.append(_bare(group, is_logged=len(groups) < logged_groups(group_size)))
             logged.add(trial.logged)
@@ -111,9 +120,7 @@ def evaluate(run: Run, prompts: PromptStream) -> Evaluation:
     tell_of_failures(groups, run.scorer.said, first_error)
     rewards = Rewards(groups, run.reward_rule)
     totals = rewards.totals.numpy()
-    metrics = logged.means() | describe(groups, rewards)
-    for name in sorted({name for each in losses for name in each}):
-        metrics[name] = float(prompt_means(np.array([[each.get(name, math.nan) for each in losses]]))[0])
+    metrics = logged.means() | describe(groups, rewards) | _mean_losses(run, losses)
     if not rewards.are_absent:
         metrics["reward_ci_low"], metrics["reward_ci_high"] = interval(prompt_means(totals))
         for k in sorted({1 << power for power in range(group_size.bit_length())} | {group_size}):
@@ -121,7 +128,16 @@ def evaluate(run: Run, prompts: PromptStream) -> Evaluation:
     return Evaluation(metrics | {"prompts": len(totals)}, totals, group_records(groups, rewards))
 
 
-def losses_of(run: Run, groups: list[ScoredGroup]) -> Metrics:
+def _mean_losses(run: Run, chunks: list[Losses]) -> Metrics:
+    """A divergence is a mean over tokens. Otherwise a chunk counts by its prompts."""
+    if run.measurer.teachers:
+        return run.measurer.teachers.pooled([(chunk.metrics, chunk.tokens) for chunk in chunks])
+    by_prompt = [chunk.metrics for chunk in chunks for _ in range(chunk.prompts)]
+    names = sorted({name for chunk in chunks for name in chunk.metrics})
+    return {name: float(prompt_means(np.array([[x.get(name, math.nan) for x in by_prompt]]))[0]) for name in names}
+
+
+def losses_of(run: Run, groups: list[ScoredGroup]) -> Losses:
     """What a step on these groups would log as its losses. The run is left as it was."""
     with random_state_kept(run.world.device), run.signals.interruptible():
         try:
@@ -129,7 +145,7 @@ def losses_of(run: Run, groups: list[ScoredGroup]) -> Metrics:
         finally:
             run.measurer.passes.take_token_counts()
         experience, _ = copy.copy(run.algorithm).estimate(batch, measured, Rewards(groups, run.reward_rule))
-        return run.learner.losses_at_rest(experience)
+        return Losses(run.learner.losses_at_rest(experience), len(groups), int(experience.batch.mask.sum()))
 
 
 def _bare(group: ScoredGroup, is_logged: bool) -> ScoredGroup:
@@ -156,7 +172,7 @@ def evaluate_and_log(run: Run, streams: dict[str, PromptStream], prefix: str, ba
             found = found | compare(result, evaluate(baseline, baseline.open_held_out(stream.rows)[""]))
         metrics |= {f"{prefix}_{infix}{name}": value for name, value in found.items()}
         records += result.records
-        if "divergence" in found:
+        if run.algorithm.has_teacher and "divergence" in found:
             log.info(
                 f"Step {run.step}: held-out {infix}divergence {found['divergence']:.4g} ({found['prompts']} prompts)"
             )

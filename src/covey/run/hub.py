@@ -38,7 +38,7 @@ def model_card(
     if teachers:
         names = (teacher if teacher and not Path(teacher).exists() else "a local model" for teacher in teachers)
         figures |= {"reward_coef": config["reward_coef"], "teacher": ", ".join(names)}
-    for metric in ("reward", "eval_reward", "divergence", "eval_divergence"):
+    for metric in ("reward", "eval_reward", *(("divergence", "eval_divergence") if teachers else ())):
         if values := [line[metric] for line in state.log_history if line.get(metric) is not None]:
             figures[f"{metric}, first and last logged"] = f"{values[0]:.4g}, {values[-1]:.4g}"
     lines = [

@@ -101,7 +101,7 @@ class Logbook:
             if rows := completion_rows(groups)[: 8 if most is None else most]:
                 show_completions(f"Step {step}, {split}", rows)
             trackers.log_completions(self.callbacks.handler.callbacks, step, groups, self.output.log_unique_prompts)
-        for finding in diagnose(self.state.log_history, vars(self.output)):
+        for finding in diagnose(self.state.log_history, vars(self.output), self.output._has_teacher):
             self.warn_once(finding.key, f"{finding.message} {finding.advice}")
 
     def close_with(self, summary: Metrics, totals: dict[str, int]) -> None:

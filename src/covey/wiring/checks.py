@@ -15,12 +15,15 @@ from covey.console import log
 from covey.errors import UsageError
 from covey.generate import options as sampling
 from covey.models.loading import is_name
+from covey.models.teachers import has_head, shares_layers
 from covey.rollout.reward_model import RewardModel, is_reward_model
+from covey.trace import LONE, teacher_name
 from covey.wiring.agents import own_reward_names
 from covey.wiring.vllm import tell_of_unused_options
 
 # A script may well keep a value of its own under a plain word, such as `target`.
-_CONFIGS = (GRPOConfig, RLOOConfig, PPOConfig, DistillationConfig)
+# Nor are distillation's names here: a script for GRPO may have a teacher of its own making.
+_CONFIGS = (GRPOConfig, RLOOConfig, PPOConfig)
 _ANY_ALGORITHMS = {field.name for config in _CONFIGS for field in dataclasses.fields(config) if "_" in field.name}
 
 
@@ -63,16 +66,20 @@ def tell_of_unused(args: TrainerConfig, given: Arguments) -> None:
         tell_of_unused_options(args)
     if given.ref_model is not None and not args.beta:
         log.warning("ref_model is not used, as beta (kl_coef) is 0. Raise that, or leave ref_model out.")
-    if given.teachers and given.rewards and not getattr(args, "reward_coef", 0):
+    if given.rewards and not args._learns_from_rewards:
         say = log.warning if args.num_generations > 1 else log.info
         say("The rewards are only logged, as reward_coef is 0.")
-    if getattr(args, "teacher_model_name_or_path", None) not in (None, given.teacher_model):
+    if _named_teacher(args) not in (None, given.teacher_model):
         log.warning("teacher_model_name_or_path is not used, as the trainer was given another teacher_model.")
     if given.optimizer is not None:
         first = given.optimizer.param_groups[0]
         default = type(args).__dataclass_fields__["learning_rate"].default
         if args.learning_rate not in (default, rate := first.get("initial_lr", first["lr"])):
             log.warning(f"learning_rate is not used, as the optimizer that you passed has its own, {rate}.")
+
+
+def _named_teacher(args: TrainerConfig) -> Any:
+    return args.teacher_model_name_or_path if isinstance(args, DistillationConfig) else None
 
 
 def completed(args: TrainerConfig, given: Arguments) -> Arguments:
@@ -89,7 +96,7 @@ def completed(args: TrainerConfig, given: Arguments) -> Arguments:
     if len(tokenizers) == 1:  # one serves every reward model
         tokenizers = tokenizers * len(rewards)
     value_model = getattr(args, "value_model_path", None) if given.value_model is None else given.value_model
-    teacher = getattr(args, "teacher_model_name_or_path", None) if given.teacher_model is None else given.teacher_model
+    teacher = _named_teacher(args) if given.teacher_model is None else given.teacher_model
     return dataclasses.replace(
         given,
         model=model,
@@ -147,28 +154,36 @@ def check(args: TrainerConfig, algorithm: type[Algorithm[Any]], given: Arguments
     if broken := [rule for rule, is_broken in rules.items() if is_broken]:
         raise UsageError(" ".join(broken))
     has_prompts = given.train_dataset is not None or None in given.factories
-    needs_a_reward = has_prompts and getattr(args, "reward_coef", None) != 0
+    needs_a_reward = has_prompts and args._learns_from_rewards
     if not own_reward_names(given) and not rewards and needs_a_reward:  # last, as it calls the factories
         or_a_method = ", or give the environment a get_reward()" if given.factories else ""
         raise UsageError(f"There is no reward. Pass reward_funcs or reward_model{or_a_method}.")
 
 
-def _rules_for_teachers(args: Any, given: Arguments) -> dict[str, Any]:
+def _rules_for_teachers(args: TrainerConfig, given: Arguments) -> dict[str, Any]:
     teachers = given.teachers
+    loaded = [each for each in teachers.values() if isinstance(each, torch.nn.Module)]
     are_models = all(is_name(each) or isinstance(each, torch.nn.Module) for each in teachers.values())
-    names = {"" if key is None else str(key) for key in teachers}
+    is_adapted_in_place = given.peft_config is not None and isinstance(given.model, torch.nn.Module)
+    names = set(map(teacher_name, teachers))
     return {
         "Pass teacher_model, or set teacher_model_name_or_path.": not teachers,
         "teacher_model must be a model, a model's name, or a dict of those by teacher_id.": not are_models,
+        "A teacher must be a language model with its head, but this one has no output embeddings.": (
+            not all(map(has_head, loaded))
+        ),
+        "The student and a teacher share layers, which peft_config would change for both. Pass a copy.": (
+            is_adapted_in_place and any(shares_layers(given.model, each) for each in loaded)
+        ),
         "Each teacher in a dict needs an id of its own, which is not None or empty.": (
-            isinstance(given.teacher_model, Mapping) and (len(names) < len(teachers) or "" in names)
+            isinstance(given.teacher_model, Mapping) and (len(names) < len(teachers) or LONE in names)
         ),
         "A dict of teachers needs a dataset, whose teacher_id column picks among them.": (
             given.choices and given.train_dataset is None and None in given.factories
         ),
         "Distillation has no reference, so it takes no ref_model.": given.ref_model is not None,
         "advantage_estimator and objective make the rewards' term of the loss, so set reward_coef above 0.": (
-            (given.advantage_estimator or given.objective) and not args.reward_coef
+            (given.advantage_estimator or given.objective) and not args._learns_from_rewards
         ),
     }
 

@@ -1,15 +1,15 @@
 """The teachers: from the config's options to frozen networks."""
 
-from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from covey.arguments import Arguments
+from covey.arguments import Arguments, init_kwargs_by_teacher
+from covey.config.algorithms import DistillationConfig
 from covey.config.common import TrainerConfig
 from covey.config.fields import snapshot
 from covey.console import log
 from covey.data.picture_ids import PictureEncoder
 from covey.errors import UsageError
-from covey.learn.teachers import LONE, Teacher, Teachers
+from covey.learn.teachers import Teacher, Teachers
 from covey.models.loading import Loader, context_of, fingerprint, is_name, name_of
 from covey.models.network import Network, unwrapped
 from covey.models.processors import placeholders_of
@@ -17,6 +17,7 @@ from covey.models.roles import probe_frozen
 from covey.models.teachers import check_vocabulary, narrow_without_loss, process_alike, second_handle
 from covey.models.towers import drop_weights, unused_weights
 from covey.parallel.engine import Engine
+from covey.trace import teacher_name
 from covey.wiring.models import loader_of, place_reference, set_quantised_types
 from covey.wiring.prompts import Datasets
 
@@ -35,32 +36,30 @@ class Source(NamedTuple):
 
 
 def sources_of(args: TrainerConfig, given: Arguments, engine: Engine) -> list[Source]:
+    if not isinstance(args, DistillationConfig):
+        return []
     sources = []
     for key, options in _options_by_teacher(args, given).items():
         model = given.teachers[key]
         own_args = snapshot(args)
         own_args.model_init_kwargs = options
-        sources.append(Source(key, model, own_args, loader_of(own_args, Arguments(model=model, rewards=[]), engine)))
+        loader = loader_of(own_args, Arguments(model=model, rewards=[]), engine)
+        loader.needs_every_weight = True
+        sources.append(Source(key, model, own_args, loader))
     return sources
 
 
-def _options_by_teacher(args: TrainerConfig, given: Arguments) -> dict[Any, dict[str, Any]]:
+def _options_by_teacher(args: DistillationConfig, given: Arguments) -> dict[Any, dict[str, Any]]:
     """For `from_pretrained`."""
     teachers = given.teachers
-    options = getattr(args, "teacher_model_init_kwargs", None) or {}
-    revision = getattr(args, "teacher_model_revision", None)
-    options = {None: options} if None in teachers else options
-    if any(key not in teachers or not isinstance(each, Mapping) for key, each in options.items()):
-        raise UsageError(
-            f"With several teachers, teacher_model_init_kwargs must hold a dictionary for each of {list(teachers)} "
-            f"that needs one, but its keys are {list(options)}."
-        )
+    options = init_kwargs_by_teacher(given.teacher_model, args.teacher_model_init_kwargs)
+    revision = args.teacher_model_revision
     if any(each and not is_name(teachers[key]) for key, each in options.items()):
         raise UsageError("teacher_model_init_kwargs does not apply to a teacher that is already loaded. Pass its name.")
     if revision and not any(map(is_name, teachers.values())):
         raise UsageError("teacher_model_revision does not apply to a teacher that is already loaded. Pass its name.")
     named = {"revision": revision} if revision else {}
-    return {key: named | dict(options.get(key, {})) if is_name(model) else {} for key, model in teachers.items()}
+    return {key: named | options[key] if is_name(model) else {} for key, model in teachers.items()}
 
 
 def check_teachers(sources: list[Source], student: Any, loader: Loader, datasets: Datasets) -> None:
@@ -113,7 +112,7 @@ def shared_context(sources: list[Source], context: int | None) -> int | None:
 
 def load_teachers(sources: list[Source], student: Network, engine: Engine, longest: int | None) -> Teachers | None:
     """Before the student is sharded. longest: the most tokens that a row can have, if that is known."""
-    loaded = {LONE if each.key is None else str(each.key): _load(each, student, engine, longest) for each in sources}
+    loaded = {teacher_name(each.key): _load(each, student, engine, longest) for each in sources}
     return Teachers(loaded, engine.shards_weights, engine.world.device) if loaded else None
 
 
