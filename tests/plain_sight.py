@@ -47,7 +47,7 @@ class Seeing(torch.nn.Module):
         (prompt,) = (x for x in self.prompts if x["input_ids"][0].tolist() == starts[: x["input_ids"].shape[1]])
         inputs = {name: x.to(self.device) for name, x in prompt.items()}
         length = inputs["input_ids"].shape[1]
-        for name in {"token_type_ids", "mm_token_type_ids", "attention_mask"} & inputs.keys():
+        for name in {"token_type_ids", "mm_token_type_ids", "moe_mm_token_type_ids", "attention_mask"} & inputs.keys():
             inputs[name] = torch.cat([inputs[name], torch.full_like(ids[:, length:], name == "attention_mask")], 1)
         if (across := inputs.get("cross_attention_mask")) is not None:
             inputs["cross_attention_mask"] = torch.cat([across, *[across[:, -1:]] * (len(starts) - length)], 1)

@@ -26,6 +26,8 @@ _QWEN_TOWER |= {"out_hidden_size": 32}
 _QWEN_MARKS = ["<|image_pad|>", "<|video_pad|>", "<|vision_start|>", "<|vision_end|>"]
 _QWEN_IDS = {"video_token_id": 5, "vision_start_token_id": 6, "vision_end_token_id": 7}
 _QWEN_SIZES = {"patch_size": 4, "size": {"shortest_edge": 64, "longest_edge": 1600}}
+_ERNIE_NAMES = ("image", "video", "image_start", "image_end", "video_start", "video_end")
+_ERNIE_MARKS = {f"{name}_token": f"<{name}>" for name in _ERNIE_NAMES}
 _TILES = ["<image>", "<fake_token_around_image>", "<end_of_utterance>", "<global-img>"]
 _TILES += [f"<row_{row}_col_{column}>" for row in (1, 2) for column in (1, 2)]
 
@@ -201,6 +203,20 @@ FAMILIES = {
         ["<|image|>", "<|video|>", "<|begin_of_image|>", "<|end_of_image|>", "<|begin_of_video|>", "<|end_of_video|>"],
         slot="<|begin_of_image|><|image|><|end_of_image|>",
     ),
+    "ernie4_5_vl_moe": Family(
+        "ERNIE 4.5 VL",
+        "three position axes, experts for pictures",
+        {"moe_intermediate_size": [16, 16], "moe_k": 2, "moe_num_experts": 4, "mlp_layer_types": ["dense", "sparse"]}
+        | {"rope_parameters": _AXES["rope_parameters"] | {"mrope_section": [1, 1, 2]}},
+        {"depth": 2, "hidden_size": 16, "intermediate_size": 24, "num_heads": 2, "patch_size": 4},
+        {"video_token_id": 5, "image_start_token_id": 6, "image_end_token_id": 7}
+        | {"video_start_token_id": 8, "video_end_token_id": 9},
+        ("Ernie4_5_VLMoe", {}),
+        ("Ernie4_5_VLMoe", _QWEN_SIZES),
+        list(_ERNIE_MARKS.values()),
+        _ERNIE_MARKS,
+        "<image_start><image><image_end>",
+    ),
     "gemma3": Family("Gemma 3", "a picture attends both ways", {"sliding_window": 3}),
     "gemma4": Family(
         "Gemma 4",
@@ -237,6 +253,17 @@ PALIGEMMA = Family(
     {"projection_dim": 32, "hidden_size": 32},
     ("PaliGemma", {}),
     ("Siglip", _SIZE | {"image_seq_length": 16}),
+)
+
+# In a row with pictures, its wrapper swaps the embeddings of five more ids.
+OVIS2 = Family(
+    "Ovis2",
+    "",
+    {"model_type": "qwen2"},
+    _SQUARE | {"vocab_size": 20, "hidden_stride": 2},
+    {"hidden_size": 32, "visual_indicator_token_ids": [5, 6, 7, 8, 9], "vocab_size": 39},
+    marks=["<image>", "<a>", "<b>", "<c>", "<d>", "<e>"],
+    stand_in=lambda pixels: ({"pixel_values": pixels}, "<a>" + "<image>" * 4 + "<e>"),
 )
 
 

@@ -11,7 +11,6 @@ from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import Any
 
 _FIRST_VALUE = 2**62  # above every vocabulary, and still an int64 with a digest added
-_OF_THE_TEXT = ("input_ids", "attention_mask", "token_type_ids", "mm_token_type_ids")
 
 
 class Pictures:
@@ -53,7 +52,9 @@ class Pictures:
 
     def tensors(self, processor: Any) -> dict[str, Any]:
         """The model's arguments that describe the pictures, such as `pixel_values`."""
-        return {name: value for name, value in self.processed(processor).items() if name not in _OF_THE_TEXT}
+        processed = self.processed(processor)
+        of_the_text = {"input_ids", "attention_mask", *token_types(processed)}
+        return {name: value for name, value in processed.items() if name not in of_the_text}
 
     def marked(self, ids: Iterable[int], placeholders: Container[int]) -> list[int]:
         """The processor's ids for these pictures, with each placeholder as a `PictureToken`."""
@@ -80,6 +81,11 @@ class PictureToken(int):
 
     def __reduce__(self) -> tuple[type, tuple[int, Pictures, int]]:
         return PictureToken, (self.placeholder, self.pictures, self.index)
+
+
+def token_types(processed: Mapping[str, Any]) -> set[str]:
+    """The names of a processor's outputs that give each token a kind, with 0 for text."""
+    return {name for name in processed if name.endswith("token_type_ids")}
 
 
 def has_pictures(ids: Iterable[int]) -> bool:

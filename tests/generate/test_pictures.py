@@ -136,7 +136,6 @@ def test_generate_draws_the_same_with_siblings_in_one_batch(family):
         theirs = scene.sample(PlainGenerator(filters, [], 1.0, {}), requests)
     assert ids_of(theirs) == ids_of(scene.sample(paged(filters, stops=[]), requests))
     assert batches[0] == (1 if "qwen" in family else 3)  # whose pixels come patch by patch
-    assert batches[-1] == 1  # after a plain placeholder
     assert len({len(segment.ids) for segment in theirs}) > 1
 
 

@@ -12,8 +12,9 @@ from peft import LoraConfig
 from covey import UsageError
 from covey.models import towers
 from covey.models.forest import Reading
+from covey.models.inputs import Inputs
 from covey.models.network import Capability
-from covey.pictures import PictureToken
+from covey.pictures import Pictures, PictureToken
 from tests import plain, plain_algorithms, plain_sight, tiny, vision, vision_families
 from tests.run.test_resume import StopAt
 
@@ -106,6 +107,55 @@ def test_a_frozen_tower_runs_once_in_a_rollout(trains):
     runs = tower_runs(trainer)
     assert_grpo_step(trainer, ref=ref, beta=0.1, updates=[range(12)] * 2)
     assert runs == {"policy": SHOWN}
+
+
+def test_generate_runs_a_tower_that_trains_once_for_all_siblings_and_the_update_runs_it_afresh():
+    trainer = trainer_of("qwen3_vl", generation_kwargs={"no_repeat_ngram_size": 30})
+    runs = tower_runs(trainer)
+    assert_grpo_step(trainer)
+    assert runs == {"policy": SHOWN * 2}
+
+
+def test_a_drawn_mark_of_a_picture_is_a_word_in_the_update_too():
+    model, processor = vision_families.built("ovis2", vision_families.OVIS2)
+    trainer = trainer_of(model=model, processing_class=processor)
+    rollouts = trainer.sample(ROWS[:2])
+    assert any({5, 6, 7, 8, 9} & set(ids[:-1]) for _, ids, _ in plain.pairs(rollouts))
+    assert trainer.update(rollouts)[GAP] < 1e-4
+
+
+def test_a_frozen_tower_runs_once_on_a_lone_row_with_pictures_from_two_messages():
+    trainer = trainer_of("gemma3", model=only_training(vision.model("gemma3"), "language_model"))
+    policy, processor, ids = trainer._run.engine.network.policy, trainer.processing_class, ()
+    for seed in range(2):
+        pictures = Pictures([vision.picture(seed)], processor.boi_token)
+        ids += (*pictures.marked(pictures.processed(processor)["input_ids"][0].tolist(), {vision.PLACEHOLDER}), 20)
+    runs = tower_runs(trainer)
+    first, second = (policy.hidden(Inputs.padded([Reading(ids, [len(ids) - 1])], policy.device)) for _ in range(2))
+    assert torch.equal(first, second) and runs == {"policy": 1}
+
+
+@pytest.mark.parametrize("options", [{}, {"generation_kwargs": {"no_repeat_ngram_size": 30}}])
+def test_only_the_hidden_states_that_are_read_are_kept(options):
+    trainer = trainer_of(peft_config=lora(), **options)
+    sight = trainer._run.engine.network.policy.sight
+    rollouts = trainer.sample(ROWS)
+    assert trainer.sample(ROWS).completions  # from what is kept
+    outputs = [output for record in sight.records._by_digest.values() for output in record.outputs.values()]
+    assert [[torch.is_tensor(x) for x in output.hidden_states] for output in outputs] == [[False, True, False]] * SHOWN
+    trainer.model.config.vision_feature_layer = -1
+    with pytest.raises(TypeError, match="_NotKept"):
+        trainer.update(rollouts)
+
+
+def test_pixels_have_the_towers_type():
+    model, seen = vision.model(), set()
+    model.model.language_model.bfloat16()
+    model.lm_head.bfloat16()
+    trainer = trainer_of(model=model)
+    model.model.vision_tower.register_forward_pre_hook(lambda _, given: seen.add(given[0].dtype))
+    trainer.update(trainer.sample(ROWS))
+    assert seen == {torch.float32}
 
 
 def test_two_questions_about_one_picture_share_it_and_two_pictures_share_nothing():

@@ -16,6 +16,7 @@ from covey.models.loading import context_of
 from covey.models.network import Batching, Network, dropout_mode, unwrapped
 from covey.models.overrides import overridden
 from covey.models.sight import Viewer
+from covey.models.tower_outputs import Records
 from covey.pictures import has_pictures, pictures_in, plain_ids
 from covey.trace import Ids, Segment
 
@@ -42,6 +43,7 @@ class PlainGenerator:
         self.warpers = [getattr(transformers, _WARPERS[key])(options[key]) for key in _WARPERS if key in options]
         self.tokens_computed = 0
         self._waiting: list[Job] = []
+        self._records = Records()  # its own, so that no pass with a gradient is answered from them
         self._row_budget = Budget("local_rollout_forward_batch_size")
         self._queue = RequestQueue(self._step, LINGER)
 
@@ -52,8 +54,11 @@ class PlainGenerator:
         self.tokens_computed = 0
         # The checkpoint's own generation config would change what is sampled, but not what is trained on.
         blank = overridden("generation_config", [(unwrapped(network.policy.model), transformers.GenerationConfig())])
-        with blank, dropout_mode(network, False):
-            yield
+        try:
+            with blank, dropout_mode(network, False):
+                yield
+        finally:
+            self._records.clear()
 
     async def generate(self, request: Request) -> Segment:
         return await self._queue.submit(request)
@@ -133,7 +138,7 @@ class PlainGenerator:
 
         def run() -> None:
             text = nullcontext({"input_ids": ids, "attention_mask": mask})
-            with sight.own_arguments(first) if sight else text as arguments:
+            with sight.own_arguments(first, self._records) if sight else text as arguments:
                 model.generate(**arguments, **hooks)
 
         with unwrapped(model).register_forward_hook(lambda _, __, out: raw_logits.append(out.logits[:, -1].clone())):
@@ -146,10 +151,7 @@ class PlainGenerator:
 
 
 def _can_be_repeated(context: Ids, viewer: Viewer) -> bool:
-    """`generate` may repeat each entry of a tensor's first axis in turn, which would mix up several pictures or tiles.
-
-    A placeholder that is a plain token is hidden from the model in a batch of one row only.
-    """
+    """`generate` may repeat each entry of a tensor's first axis in turn, and so mix up several pictures or tiles."""
     first, *others = pictures_in(context)
     has_one_entry = all(isinstance(x, Tensor) and len(x) == 1 for x in first.tensors(viewer.processor).values())
-    return has_one_entry and not others and viewer.placeholders.isdisjoint(context)
+    return has_one_entry and not others

@@ -24,6 +24,7 @@ from covey.learn.teachers import Teachers
 from covey.models.forest import Reading
 from covey.models.network import IDLE
 from covey.models.overrides import overridden
+from covey.models.towers import picture_weights
 from covey.parallel.ddp import DDP
 from covey.parallel.engine import Engine
 from covey.pictures import has_pictures
@@ -81,7 +82,8 @@ class Learner:
             sums = self._accumulate(minibatch, minibatch.rows)
         self.before_optimizer_step()
         fed = (branch.ids for row in minibatch.rows for branch in batch.rows[row])
-        norm = self.engine.step(had_pictures=self.engine.network.policy.sight is None or any(map(has_pictures, fed)))
+        towers_rest = self.engine.network.policy.sight is not None and not any(map(has_pictures, fed))
+        norm = self.engine.step(resting=picture_weights(self.engine.network) if towers_rest else ())
         metrics = _metrics(sums, step_tokens=int(batch.mask[minibatch.rows].sum())) | {"grad_norm": norm}
         return self.teachers.averaged(metrics) if self.teachers else metrics
 

@@ -1,5 +1,6 @@
 """The processor's output for a whole row, of which it has seen only the prompt, or each reply alone."""
 
+import weakref
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -8,11 +9,11 @@ import torch
 
 from covey.errors import TrainingError
 from covey.models.forest import shared_length
-from covey.pictures import Pictures, PictureToken, pictures_in, plain_ids
+from covey.pictures import Pictures, PictureToken, pictures_in, plain_ids, token_types
 from covey.trace import Ids
 
-TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")
 _UNSEEN = -1
+_JOINED: weakref.WeakKeyDictionary[Pictures, Pictures] = weakref.WeakKeyDictionary()  # by the last of their parts
 
 
 def all_pictures(ids: Ids) -> Pictures:
@@ -23,19 +24,24 @@ def all_pictures(ids: Ids) -> Pictures:
     starts = [place for place, token in enumerate(ids) if isinstance(token, PictureToken) and token.index == 0]
     words = ["" if not start or isinstance(ids[start - 1], PictureToken) else "a" for start in starts]
     text = "".join(word + pictures.text for word, pictures in zip(words, shown, strict=True))
-    return Pictures([image for pictures in shown for image in pictures.images], text)
+    images = tuple(image for pictures in shown for image in pictures.images)
+    joined = _JOINED.get(shown[-1])
+    if joined is None or (joined.text, joined.images) != (text, images):
+        _JOINED.pop(shown[-2], None)  # the episode has gone on, and memory would grow with the square of its turns
+        joined = _JOINED[shown[-1]] = Pictures(images, text)
+    return joined
 
 
-def for_row(ids: Ids, processed: Mapping[str, Any], placeholders: Collection[int]) -> dict[str, Any]:
-    """A token that the processor never saw is text, and attends across to what the one before it does."""
+def for_row(ids: Ids, processed: Mapping[str, Any], placeholders: Collection[int]) -> tuple[dict[str, Any], list[int]]:
+    """And the places of tokens that the processor never saw. Each is text, and attends across as the one before it."""
     sources = _sources(ids, processed["input_ids"][0].tolist(), placeholders)
-    by_token = dict.fromkeys(TOKEN_TYPES, sources) | {"cross_attention_mask": np.maximum.accumulate(sources)}
+    by_token = dict.fromkeys(token_types(processed), sources) | {"cross_attention_mask": np.maximum.accumulate(sources)}
     row = torch.tensor([plain_ids(ids)])
     arguments = {**processed, "input_ids": row, "attention_mask": torch.ones_like(row)}
     for name in by_token.keys() & processed.keys():
         then_zeros = torch.cat([processed[name], torch.zeros_like(processed[name][:, :1])], 1)
         arguments[name] = then_zeros[:, by_token[name]]
-    return arguments
+    return arguments, np.flatnonzero(sources == _UNSEEN).tolist()
 
 
 def _sources(ids: Ids, theirs: list[int], placeholders: Collection[int]) -> np.ndarray:

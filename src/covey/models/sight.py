@@ -19,10 +19,10 @@ from torch.utils._pytree import tree_map, tree_map_only
 
 from covey.models.inputs import Inputs
 from covey.models.interception import Arguments, arguments_of, by_name
-from covey.models.own_rows import TOKEN_TYPES, all_pictures, for_row
+from covey.models.own_rows import all_pictures, for_row
 from covey.models.positions import offset_table, offsets_of
 from covey.models.tower_outputs import Records, is_random, state_of
-from covey.pictures import Pictures, PictureToken, has_pictures
+from covey.pictures import Pictures, PictureToken, has_pictures, token_types
 from covey.trace import Ids
 
 
@@ -45,6 +45,7 @@ class Findings:
     towers: Sequence[str]  # the outermost modules that text does not reach
     encoder: str | None = None  # the first of their parts to be called, which is given the pixels
     weights: frozenset[str] = frozenset()  # that pictures reach and text does not
+    unread: frozenset[int] = frozenset()  # the encoder's hidden states that the wrapper has no use for
     merged: Sequence[str] = ()  # the language model's arguments that pictures change, other than positions and masks
     reads_embeddings: bool = True  # a placeholder's features depend on embeddings of ids
     has_axes: bool = False  # its positions have several
@@ -163,36 +164,42 @@ class Sight:
     # One row, by the model's own forward
 
     @contextmanager
-    def own_arguments(self, ids: Sequence[int]) -> Iterator[Arguments]:
+    def own_arguments(self, ids: Sequence[int], for_sampling: Records | None = None) -> Iterator[Arguments]:
         """For one call of the model, or of its `generate`, inside the block."""
         if not has_pictures(ids):
             row = torch.tensor([ids], device=self._device)
             yield {"input_ids": row, "attention_mask": torch.ones_like(row)}
             return
         pictures = all_pictures(tuple(ids))
-        arguments = self._taken(
-            for_row(tuple(ids), pictures.processed(self.viewer.processor), self.viewer.placeholders)
-        )
-        with self.answering()(pictures), self._as_words(ids, arguments["input_ids"]):
+        processed, unseen = for_row(tuple(ids), pictures.processed(self.viewer.processor), self.viewer.placeholders)
+        arguments = self._taken(processed)
+        with self.answering(for_sampling)(pictures), self._as_words(ids, unseen, arguments["input_ids"]):
             yield arguments
 
     @contextmanager
-    def _as_words(self, ids: Sequence[int], row: Tensor) -> Iterator[None]:
-        """The model would count a placeholder that is a plain token. So the wrapper gets another id there, and the
-        language model gets what the wrapper makes of the true one in a row with no pictures.
+    def _as_words(self, ids: Sequence[int], unseen: list[int], row: Tensor) -> Iterator[None]:
+        """Beside pictures a wrapper may embed some ids differently, though they were drawn as words. So at those places
+        the language model gets what it makes of them in a text. It would count a placeholder, so it gets another id.
         """
-        placeholders = self.viewer.placeholders
-        if not (places := [place for place, token in enumerate(ids) if token in placeholders]):
+        if not unseen:
             yield
             return
+        placeholders = self.viewer.placeholders
         of_text = arguments_of(self.decoder, lambda: self.model(input_ids=row.clone(), use_cache=False))
-        row[:, places] = min(set(range(len(placeholders) + 1)) - placeholders)
+        drawn = [place for place in unseen if ids[place] in placeholders]
+        row[:, drawn] = min(set(range(len(placeholders) + 1)) - placeholders)
+        places = row.new_tensor(unseen)
 
         def restore(_: nn.Module, args: tuple[Any, ...], keywords: Arguments) -> tuple[tuple[()], Arguments]:
             given = by_name(self.decoder, args, keywords)
             for name in given.keys() & of_text.keys() - {"attention_mask", "position_ids"}:
-                if all(isinstance(x, Tensor) and is_by_token(x, len(ids)) for x in (given[name], of_text[name])):
-                    given[name] = given[name].index_copy(1, row.new_tensor(places), of_text[name][:, places])
+                own, plain = given[name], of_text[name]
+                if not (isinstance(own, Tensor) and isinstance(plain, Tensor) and is_by_token(plain, len(ids))):
+                    continue
+                if own.shape[1:] == plain.shape[1:]:  # `generate` repeats the row, and then feeds a token at a time
+                    words = plain[:, places].expand(len(own), -1, *plain.shape[2:])
+                    if drawn or not torch.equal(own[:, places], words):  # else it would only cost a second gradient
+                        given[name] = own.index_copy(1, places, words)
             return (), given
 
         with self.decoder.register_forward_pre_hook(restore, with_kwargs=True):
@@ -214,13 +221,16 @@ class Sight:
         return {name for part in holders for name in inspect.signature(type(part).forward).parameters}
 
     def _taken(self, processed: Mapping[str, Any]) -> Arguments:
-        """On the device and in the weights' type, less the token types of a model that has no use for them."""
-        dtype = next(self.embeddings.parameters()).dtype
+        """On the device and in the tower's type, less the token types of a model that has no use for them."""
+        parts = self.encoder.modules() if self.encoder is not None else ()
+        # A linear layer may be quantized, or be held in the type of autocast.
+        weights = (x for part in parts if not isinstance(part, nn.Linear) for x in part.parameters(recurse=False))
+        dtype = next(filter(Tensor.is_floating_point, weights), next(self.embeddings.parameters())).dtype
 
         def placed(x: Tensor) -> Tensor:
             return x.to(self._device, dtype if x.is_floating_point() else x.dtype)
 
-        unused = set(TOKEN_TYPES) - self._parameters | {"labels"}
+        unused = token_types(processed) - self._parameters | {"labels"}
         return {name: tree_map_only(Tensor, placed, x) for name, x in processed.items() if name not in unused}
 
     @property
@@ -233,12 +243,13 @@ class Sight:
             return bool(self.keeps)
         return not any(weight.requires_grad for weight in self.encoder.parameters())
 
-    def answering(self) -> Callable[[Pictures], AbstractContextManager[None]]:
-        """For as long as the weights stand still."""
+    def answering(self, for_sampling: Records | None = None) -> Callable[[Pictures], AbstractContextManager[None]]:
+        """For as long as the weights stand still. for_sampling: where even a tower that trains keeps its outputs."""
         encoder = self.encoder
-        if encoder is None or not self.keeps_outputs or is_random(encoder):
+        records = self.records if self.keeps_outputs else for_sampling
+        if encoder is None or records is None or is_random(encoder):
             return lambda _: nullcontext()
-        return functools.partial(self.records.answering, encoder, weights=state_of(encoder))
+        return functools.partial(records.answering, encoder, weights=state_of(encoder), unread=self.found.unread)
 
 
 @dataclass(frozen=True)

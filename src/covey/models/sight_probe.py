@@ -15,12 +15,13 @@ from covey.errors import UsageError
 from covey.models.attention import Unsupported, attends, kinds_of, windows_of
 from covey.models.forest import Reading
 from covey.models.inputs import Inputs
-from covey.models.interception import Arguments, arguments_of, first_called
+from covey.models.interception import Arguments, arguments_of, first_called, output_of
 from covey.models.network import Backbone, Capability, Network, layers_of, unwrapped
 from covey.models.overrides import overridden
 from covey.models.positions import offset_table
 from covey.models.probe import fault_in_trial, logprobs_of, mismatch, sample_ids
 from covey.models.sight import Findings, Sight, Viewer, is_by_token
+from covey.models.tower_outputs import hidden_states_of, without_states
 from covey.models.towers import Reads, tower_names, unused_weights
 from covey.pictures import Pictures, pictures_in
 from covey.trace import Ids
@@ -88,6 +89,7 @@ def _probe(backbone: Backbone, output: Callable[[Inputs], Tensor], role: str) ->
     subject = f"The {role}, {_name(backbone)},"
     if fault := fault_in_trial(backbone, lambda: _find_weights(sight)):
         return _refuse(backbone, sight.viewer, f"{subject} cannot be shown this processor's pictures, as {fault}.")
+    fault_in_trial(backbone, lambda: _find_unread(sight))  # after a fault, all are kept
     on_text = dict(backbone.lacks)
     fault = fault_in_trial(backbone, lambda: _find_arguments(backbone, sight))
     if not fault and backbone.has(Capability.SHARED_PREFIXES):
@@ -144,6 +146,28 @@ def _find_weights(sight: Sight) -> None:
     idle |= {weight for tower in towers if called.isdisjoint(tower.modules()) for weight in tower.parameters()}
     idle -= reached
     found.weights -= {name for name, weight in sight.model.named_parameters() if weight in idle}
+
+
+def _find_unread(sight: Sight) -> None:
+    """LLaVA asks its tower for every layer's hidden state, and reads one. So each in turn is withheld."""
+    if (encoder := sight.encoder) is None:
+        return
+    pictures = _trial_pictures(sight)
+    answering = sight.answering()
+
+    def handed(*withheld: int) -> list[Tensor]:
+        with answering(pictures), encoder.register_forward_hook(lambda _, __, out: without_states(out, withheld)):
+            arguments = sight.handed(pictures.processed(sight.viewer.processor))
+        return [x for x in tree_leaves(arguments) if isinstance(x, Tensor)]
+
+    count = len(hidden_states_of(output_of(encoder, handed)))
+    with_all = handed() if count else []
+    unread = set()
+    for layer in range(count):
+        with suppress(Exception):
+            if _are_equal(handed(layer), with_all):
+                unread.add(layer)
+    sight.found.unread = frozenset(unread)
 
 
 @contextmanager

@@ -2,7 +2,7 @@
 
 import itertools
 import weakref
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Collection, Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
+from transformers.utils import ModelOutput
 
 from covey.memory import free_bytes
 from covey.models.casts import autocast_type
@@ -52,7 +53,9 @@ class Records:
         return sum(record.size for record in self._by_digest.values())
 
     @contextmanager
-    def answering(self, tower: nn.Module, pictures: Pictures, weights: Hashable) -> Iterator[None]:
+    def answering(
+        self, tower: nn.Module, pictures: Pictures, weights: Hashable, unread: Collection[int]
+    ) -> Iterator[None]:
         """Has the tower answer from the record, or add to it. weights: its `state_of`."""
         record = self[pictures]
         own_forward = tower.forward
@@ -68,7 +71,7 @@ class Records:
                 return _copied(record.outputs[source], given[0].device)
             with torch.no_grad():
                 output = own_forward(*args, **keywords)
-            self._keep(record, source, output)
+            self._keep(record, source, without_states(output, unread))
             return output
 
         with overridden("forward", [(tower, forward)]):
@@ -79,6 +82,22 @@ class Records:
         if self.size + _bytes_of(output) <= _SHARE_OF_MEMORY * free_bytes(host):
             record.outputs[source] = _copied(output, host)
             record.size += _bytes_of(output)
+
+
+class _NotKept:
+    """Stands for a hidden state. It is neither a tensor nor None, so whatever reads it fails."""
+
+
+def hidden_states_of(output: Any) -> tuple[Any, ...]:
+    states = output.get("hidden_states") if isinstance(output, ModelOutput) else None
+    return states if isinstance(states, tuple) else ()
+
+
+def without_states(output: Any, layers: Collection[int]) -> Any:
+    if not (layers and (states := hidden_states_of(output))):
+        return output
+    kept = tuple(_NotKept() if layer in layers else state for layer, state in enumerate(states))
+    return type(output)(**{**output, "hidden_states": kept})
 
 
 def state_of(tower: nn.Module) -> Hashable:

@@ -8,7 +8,6 @@ from torch import Tensor, nn
 
 from covey.models.network import Network
 from covey.models.precision import Types, matrices
-from covey.models.towers import picture_weights
 from covey.parallel.engine import MakeOptimizer, State, trained_weights
 from covey.parallel.masters import Masters
 from covey.parallel.reduction import Reduction
@@ -76,8 +75,8 @@ class DDP:
     def discard_gradient(self) -> None:
         self.masters.discard_gradient()
 
-    def step(self, had_pictures: bool = True) -> float:
-        return self.masters.step(self.max_norm, resting=() if had_pictures else picture_weights(self.network))
+    def step(self, resting: Collection[str] = ()) -> float:
+        return self.masters.step(self.max_norm, resting)
 
     def can_gather(self, beside: int) -> bool:
         return True

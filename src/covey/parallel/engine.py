@@ -57,10 +57,10 @@ class Engine(Protocol):
     def discard_gradient(self) -> None:
         """So that a step's passes can start again, where the engine allows that."""
 
-    def step(self, had_pictures: bool = True) -> float:
+    def step(self, resting: Collection[str] = ()) -> float:
         """Clips and applies the gradient, unless it is not finite. Returns its norm before clipping.
 
-        had_pictures: if no row had one, the towers have no gradient. So they neither decay nor go on by momentum.
+        resting: the weights that this step gave no gradient. They neither decay nor go on by momentum.
         """
 
     def can_gather(self, beside: int) -> bool:

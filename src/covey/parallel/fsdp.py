@@ -9,7 +9,6 @@ from torch import Tensor, nn
 
 from covey.models.network import Network
 from covey.models.precision import Types, kept_in_fp32, matrices
-from covey.models.towers import picture_weights
 from covey.parallel.anchor import anchored
 from covey.parallel.engine import MakeOptimizer, State, trained_weights
 from covey.parallel.masters import Masters
@@ -58,8 +57,8 @@ class FSDP2:
     def discard_gradient(self) -> None:
         self.masters.discard_gradient()
 
-    def step(self, had_pictures: bool = True) -> float:
-        return self.masters.step(self.max_norm, resting=() if had_pictures else picture_weights(self.network))
+    def step(self, resting: Collection[str] = ()) -> float:
+        return self.masters.step(self.max_norm, resting)
 
     def can_gather(self, beside: int) -> bool:
         return self.gatherer.fits(beside)

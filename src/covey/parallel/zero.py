@@ -130,7 +130,7 @@ class ZeRO:
     def discard_gradient(self) -> None:
         """DeepSpeed clears it in each step, and a pass in lockstep is never tried twice."""
 
-    def step(self, had_pictures: bool = True) -> float:
+    def step(self, resting: Collection[str] = ()) -> float:
         """A flat partition is stepped as a whole, so a tower with no gradient cannot rest."""
         self.engine.step()
         return math.nan if self.engine.optimizer.overflow else float(self.engine.get_global_grad_norm())
