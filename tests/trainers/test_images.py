@@ -347,7 +347,9 @@ def test_bf16_is_close(options):
 
 def test_a_model_that_treats_pictures_in_an_unknown_way_runs_its_own_forward():
     class Brightening(transformers.LlavaModel):
-        """With a picture, it changes the words too."""
+        """With a picture, it changes the words too. Not those that it draws, as `generate` gives it no picture then."""
+
+        prompts = ()  # for the plain loop, which has to be told where the drawn words begin
 
         def forward(self, input_ids=None, pixel_values=None, **others):
             hook = self.language_model.register_forward_pre_hook(
@@ -355,9 +357,11 @@ def test_a_model_that_treats_pictures_in_an_unknown_way_runs_its_own_forward():
                 with_kwargs=True,
                 prepend=True,
             )
-            brightness = (
-                0 if pixel_values is None else pixel_values.mean() * (input_ids > vision.PLACEHOLDER)[..., None]
-            )
+            sees = pixel_values is not None or bool(others.get("mm_encoder_outputs"))  # which `generate` makes first
+            brightness = 0.5 * sees * (input_ids > vision.PLACEHOLDER)[..., None]
+            for prompt in self.prompts:
+                if torch.equal(prompt, input_ids[:, : prompt.shape[1]]):
+                    brightness[:, prompt.shape[1] :] = 0
             with hook:
                 return super().forward(input_ids=input_ids, pixel_values=pixel_values, **others)
 
@@ -367,9 +371,10 @@ def test_a_model_that_treats_pictures_in_an_unknown_way_runs_its_own_forward():
     lacks = trainer._run.engine.network.policy.lacks
     assert lacks[Capability.SHARED_PREFIXES].startswith("with pictures") and Capability.TILED_HEAD not in lacks
     start = seeing(model, trainer)
+    start.inner.model.prompts = [prompt["input_ids"] for prompt in start.prompts]
     rollouts = trainer.sample(ROWS)
     rewards = trainer.score(rollouts)
-    trainer.update(rollouts)
+    assert trainer.update(rollouts)[GAP] < 1e-4
     assert any(vision.PLACEHOLDER in row.ids[:-1] for row in rollouts.completions[:8])
     expected = plain.grpo(start, rollouts, plain.grpo_advantages(rewards, 4), temperature=3.0)
     plain_sight.assert_same_update(start.inner, model, expected.inner)
