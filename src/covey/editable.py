@@ -48,6 +48,7 @@ class _Played:
     forks: dict[int, trace.Ids] = field(default_factory=dict)  # where a branch starts, the tokens that it follows
     rewards: dict[str, float | None] = field(default_factory=dict)
     content: str | list[Message] | None = None  # of its prompt, if that is not its group's
+    ending: trace.Ending | None = None
 
 
 @dataclass
@@ -141,7 +142,7 @@ def handed_out(groups: Sequence[trace.Group], sampler: Sampler) -> Rollouts:
             counts=dict(episode.counts),
             environment_reward=episode.environment_reward,
             failure=episode.failure,
-            _played=_Played(turns, _forks_of(episode), dict(episode.rewards), content),
+            _played=_Played(turns, _forks_of(episode), dict(episode.rewards), content, episode.ending),
             _hold=_Hold(episode.lease, sampler.desk) if episode.lease else None,
         )
 
@@ -178,16 +179,18 @@ def taken_back(rollouts: Rollouts, placeholders: Container[int]) -> list[ScoredG
     def episode(prompt: Prompt, row: Completion, place: int) -> Trace:
         written = itertools.chain(row.written, itertools.repeat(True))
         ids = restored(row.ids, written, placeholders, f"A completion of group {place}")
+        turns = _turns_of(row)
         return Trace(
             _segments_of(prompt_ids(_prompt_of(prompt, row), place), replace(row, ids=ids)),
             row.text,
             row.finished,
-            _turns_of(row),
+            turns,
             row.columns,
             row.counts,
             rewards=row._played.rewards,
             content=row._played.content,
             failure=row.failure,
+            ending=row._played.ending if turns is row._played.turns else None,
             lease=row._hold.lease if row._hold else None,
         )
 

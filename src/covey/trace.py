@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
+from enum import Enum
 from typing import Any, Protocol
 
 Message = dict[str, Any]
@@ -59,6 +60,21 @@ class Turn:
     message: Message
     reward: float | None = None
     end: int | None = None  # of a turn by the policy: how many of the trace's tokens come up to its last
+    chat: list[Message] | None = None  # that it answers, if an agent made that up in its own way
+
+
+class Ending(Enum):
+    """Why an episode of several turns ended, in the words of the log."""
+
+    DONE = "The environment said that the game was over."
+    NO_CALL = "The policy called no tool."
+    UNREADABLE_CALL = "The policy's tool call could not be read."
+    RETURNED = "The agent returned."
+    MOST_TURNS = "It had all the replies that max_tool_calling_iterations allows."
+    LENGTH = "It was cut off by max_completion_length, or by the end of the model's context."
+    TURN_LENGTH = "The turn was cut off by max_turn_length."
+    NO_ROOM = "The reply was too long for what was left of max_completion_length, or of the model's context."
+    REFUSED = "The agent's next call was refused: it had met a limit on its tokens, its calls or its context."
 
 
 class Lease(Protocol):
@@ -90,6 +106,7 @@ class Trace:
     rewards: Mapping[str, float | None] = field(default_factory=dict)  # its own, by name, beside those of its turns
     content: str | list[Message] | None = None  # of its prompt, if that is not its group's
     failure: str | None = None  # the cause, if it failed. It is then neither scored nor trained on
+    ending: Ending | None = None  # if it is known
     lease: Lease | None = None  # only on the process that played it
 
     @property

@@ -34,8 +34,8 @@ from covey.models.overrides import overridden
 from covey.rollout.rewards import Rewards
 from covey.rollout.scoring import tell_of_failures
 from covey.run import evaluation, hub, saving
+from covey.run.group_records import group_records
 from covey.run.hooks import Hooks, OpenRunHooks, Owner
-from covey.run.metrics import group_records
 from covey.run.opening import opened, start_schedule
 from covey.run.randomness import random_state_kept
 from covey.run.sampling import sample_now
@@ -347,7 +347,7 @@ class Trainer(TrainerSurface):
         prompts = list(itertools.islice(stream.each(), min(8, run.output.num_completions_to_print or 5)))
         trial = evaluation.sample_and_score(run, prompts, group_size=1)
         tell_of_failures(trial.groups, run.scorer.said, trial.first_error)
-        rows = completion_rows(group_records(trial.groups, Rewards(trial.groups, run.reward_rule)))
+        rows = completion_rows(group_records(trial.groups, Rewards(trial.groups, run.reward_rule), run.tokenizer))
         show_completions(f"Step {run.step}", rows)
         return rows
 

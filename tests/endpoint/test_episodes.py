@@ -88,7 +88,7 @@ def test_reward_functions_get_the_conversation(tmp_path):
     line = trainer.state.log_history[0]
     assert [line[name] for name in ("reward", "rewards/agent/mean", "turns/mean")] == [11, 1, 3]
     logged = json.loads(Path(tmp_path, "completions.jsonl").read_text().splitlines()[0])["completions"][0]["turns"]
-    assert [turn["text"] for turn in logged] == ["ok", "more", "ok", "last", "ok"]
+    assert [turn["text"] for turn in logged] == ["ok", "more", "ok", "be", "in short", "last", "ok"]
 
 
 def test_a_reward_model_that_reads_ids_gets_the_last_call():

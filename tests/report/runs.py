@@ -70,13 +70,20 @@ def append(path, records):
         file.writelines(json.dumps(record) + "\n" for record in records)
 
 
-def write_run(folder, lines=(), groups=(), algorithm="grpo", model="org/tiny", **config):
+def write_run(folder, lines=(), groups=(), algorithm="grpo", model="org/tiny", described=None, **config):
     folder.mkdir(parents=True)
     config = {"seed": 0, "output_dir": str(folder), "run_name": None, "beta": 0.04, **config}
     record = {"format_version": 1, "algorithm": algorithm, "model": model, "config": config, "versions": {"covey": "1"}}
-    (folder / "run.json").write_text(json.dumps(record))
+    (folder / "run.json").write_text(json.dumps(record | (described or {})))
     append(folder / "metrics.jsonl", lines)
     append(folder / "completions.jsonl", groups)
+    return folder
+
+
+def save_checkpoints(folder, *steps):
+    for step in steps:
+        (folder / f"checkpoint-{step}").mkdir()
+        (folder / f"checkpoint-{step}" / "covey_state.json").write_text("{}")
     return folder
 
 

@@ -5,7 +5,7 @@ from matplotlib.image import imread
 
 from covey.errors import UsageError
 from covey.report.compare import write_report
-from tests.report.runs import drawn, group, page_data, write_run
+from tests.report.runs import drawn, evaluation, group, page_data, write_run
 
 
 def lines(*rewards, pace=1.0):
@@ -29,10 +29,70 @@ def test_by_time_runs_are_interpolated_where_all_have_data(tmp_path):
     assert (series["x"], series["low"], series["high"]) == ([2, 3, 4], [0, 1, 2], [2, 4, 6])
 
 
-def test_a_short_seed_ends_its_band_with_a_warning(tmp_path, said):
-    runs = [write_run(tmp_path / "long", lines(1, 1, 1, 1)), write_run(tmp_path / "short", lines(3, 3), seed=1)]
-    assert compared(tmp_path, runs)["Reward"]["GRPO (2 runs)"]["mean"] == [2, 2]
-    assert "stops at step 2" in said.text
+def page_of(tmp_path, runs):
+    compared(tmp_path, runs)
+    return page_data(tmp_path / "out" / "page.html")
+
+
+def made_from(**rewards):
+    return {"given": {"tokenizer": "t"} | {f"reward {name}": code for name, code in rewards.items()}}
+
+
+def test_a_short_seed_is_drawn_apart_and_the_page_says_so(tmp_path, said):
+    each = {"a": lines(1, 1, 1, 1), "b": lines(3, 3, 3, 3), "short": lines(9, 9)}
+    runs = [write_run(tmp_path / name, each[name], seed=s, described=made_from(f="1")) for s, name in enumerate(each)]
+    means = {label: series["mean"] for label, series in compared(tmp_path, runs)["Reward"].items()}
+    assert means == {"GRPO (2 runs)": [2, 2, 2, 2], "GRPO (short, to step 2)": [9, 9]}
+    (caution,) = page_of(tmp_path, runs)["cautions"]
+    assert "short ends at step 2" in caution and caution in said.text
+
+
+@pytest.mark.parametrize(
+    ("rewards", "labels"),
+    [
+        ([{"f": "1"}, {"g": "1"}], ["reward f", "reward g"]),
+        ([{"f": "1"}, {"f": "2"}], ["reward f, version 1", "reward f, version 2"]),
+        ([{"f": "1"}, {"f": "1", "g": "1"}], ["run0", "reward g"]),
+    ],
+)
+def test_runs_with_other_rewards_are_no_seeds_of_one_experiment(tmp_path, rewards, labels):
+    runs = [write_run(tmp_path / f"run{s}", lines(s), seed=s, described=made_from(**r)) for s, r in enumerate(rewards)]
+    assert list(compared(tmp_path, runs)["Reward"]) == labels
+    assert ["not all have the same reward" in each for each in page_of(tmp_path, runs)["cautions"]] == [True]
+
+
+def test_nor_are_those_of_the_first_release_which_recorded_only_the_names(tmp_path):
+    logs = [[{"step": 1, "reward": 1, f"rewards/{name}/mean": 1}] for name in "ffg"]
+    runs = [write_run(tmp_path / str(seed), each, seed=seed) for seed, each in enumerate(logs)]
+    assert list(compared(tmp_path, runs)["Reward"]) == ["reward f (2 runs)", "reward g"]
+    unrecorded, unlike = page_of(tmp_path, runs)["cautions"]
+    assert "record neither" in unrecorded and "the same reward" in unlike
+
+
+def test_one_seed_twice_and_other_held_out_prompts_are_pointed_out(tmp_path):
+    given = [{"given": {"eval_dataset, rows": rows}} for rows in "889"]
+    runs = [write_run(tmp_path / str(i), [evaluation(1, 1)], described=each) for i, each in enumerate(given)]
+    seeds, prompts = page_of(tmp_path, runs)["cautions"]
+    assert "the same seed" in seeds and "the same held-out prompts" in prompts
+
+
+def test_the_table_of_results_has_seeds_means_and_ranges(tmp_path):
+    def run(seed, beta):
+        logged = [evaluation(0, 0.1), *lines(seed, 2 * seed, pace=30), evaluation(2, seed / 10) | {"elapsed": 60}]
+        return write_run(tmp_path / f"{seed}-{beta}", logged, seed=seed, beta=beta, described=made_from(f="1"))
+
+    page = page_of(tmp_path, [run(1, 0), run(2, 0), run(6, 0), run(1, 1)])
+    assert page["cautions"] == []
+    assert dict(zip(page["results"]["head"], page["results"]["rows"][0], strict=True)) == {
+        "": "beta=0",
+        "Seeds": "1, 2, 6",
+        "Reward, first": "3 (1 to 6)\nstep 1",
+        "Reward, last": "6 (2 to 12)\nstep 2",
+        "Held-out reward, first": "0.1 (0.1)\nstep 0",
+        "Held-out reward, last": "0.3 (0.1 to 0.6)\nstep 2",
+        "Training time": "0:01:00",
+    }
+    assert page["results"]["rows"][1][:4] == ["beta=1", "1", "1\nstep 1", "2\nstep 2"]
 
 
 @pytest.mark.parametrize(

@@ -4,8 +4,14 @@ import sys
 
 import pytest
 
-from covey.report.findings import diagnose, essential
-from tests.report.runs import healthy, with_evaluations
+from covey.report import findings
+from covey.report.findings.history import History
+from covey.report.findings.trend import MOST_POINTS
+from tests.report.runs import evaluation, healthy, save_checkpoints, with_evaluations
+
+
+def diagnose(lines, config, folder=None):
+    return findings.diagnose(History(lines), config, folder=folder)
 
 
 def changed(lines, changes):
@@ -19,7 +25,12 @@ def stuck(changes, steps=100):
 
 
 def ever(lines, has_teacher=False, **config):
-    return {finding.key for end in range(len(lines) + 1) for finding in diagnose(lines[:end], config, has_teacher)}
+    history, keys = History(), set()
+    for line in lines:
+        history.add(line)
+        found = findings.diagnose(history, config, has_teacher)
+        keys |= {each.key for cause in found for each in (cause, *cause.consequences)}
+    return keys
 
 
 def every_tenth(lines):
@@ -71,11 +82,19 @@ def test_learning_to_stop_under_a_penalty_is_healthy():
         ("episodes_fail", {"episodes/failed": 0.25}, "25%", "retries"),
         ("cut_off_preferred", {"episodes/cut_off_preferred": 0.01}, "cut off", "max_completion_length (now 64)"),
         ("groups_tie", {"frac_reward_zero_std": 0.93}, "93%", "dynamic_sampling"),
-        ("reward_constant", {"rewards/a/b/mean": 0, "rewards/a/b/std": 0}, "'a/b' gave every completion 0", "funcs"),
+        (
+            "one_reward_constant",
+            {"rewards/a/b/mean": 0, "rewards/a/b/std": 0},
+            "'a/b' gave every completion 0",
+            "funcs",
+        ),
         ("completions_cut_off", {"completions/clipped_ratio": 0.85}, "85%", "max_completion_length (now 64)"),
         ("entropy_collapsed", {"entropy": lambda s: 2 if s < 30 else 0.02}, "from 2 to 0.02", "learning_rate"),
         ("kl_runaway", {"kl": lambda s: 0.01 if s < 30 else 4}, "4 nats", "beta"),
         ("ratio_far_from_one", {"ratio/abs_log_mean": 0.9}, "0.9", "num_iterations"),
+        ("too_stale", {"staleness/max": 2, "clip_ratio/region_mean": 0.3}, "30%", "max_staleness"),
+        ("idle", {"time/idle": 1.5}, "75%", "max_staleness=1"),
+        ("updates_skipped", {"skipped_steps": lambda s: s // 4}, "so far", "learning_rate"),
         ("sampler_mismatch", {"sampling/sampling_logp_difference/mean": 0.4}, "0.4", "use_vllm"),
     ],
 )
@@ -91,7 +110,80 @@ def test_each_fault_gives_its_finding_alone(key, changes, figure, setting, logge
 def test_stalling_part_way_does_not_pass_for_solving():
     stalled = {"reward": lambda s: min(0.45, 0.1 + 0.02 * s), "reward_std": 0.5, "frac_reward_zero_std": 0.95}
     lines = changed(healthy(120), stalled | {"entropy": lambda s: 2 * 0.9**s})
-    assert [finding.key for finding in diagnose(lines, {})] == ["groups_tie", "entropy_collapsed"]
+    (finding,) = diagnose(lines, {})
+    assert [each.key for each in (finding, *finding.consequences)] == ["entropy_collapsed", "groups_tie"]
+
+
+@pytest.mark.parametrize("every", [1, 3])
+def test_a_constant_reward_is_told_before_the_ties_that_it_causes(every):
+    """With several steps to a rollout, only the first has a reward."""
+    constant = {"reward": 1, "rewards/f/mean": 1, "rewards/f/std": 0, "frac_reward_zero_std": 1}
+    lines = [{"step": step + 1} | (constant if step % every == 0 else {}) for step in range(30)]
+    for end in range(10, 30):
+        (finding,) = diagnose(lines[:end], {})
+        assert [each.key for each in (finding, *finding.consequences)] == ["reward_constant", "groups_tie"]
+        assert "num_generations" not in str(finding)
+
+
+def test_one_constant_reward_of_two_does_not_explain_ties():
+    lines = stuck({"rewards/f/mean": 1, "rewards/f/std": 0, "frac_reward_zero_std": 0.9})
+    assert [finding.key for finding in diagnose(lines, {})] == ["one_reward_constant", "groups_tie"]
+
+
+def test_staleness_is_the_cause_of_a_far_ratio_and_harmless_by_itself():
+    (finding,) = diagnose(stuck({"staleness/max": 4, "ratio/abs_log_mean": 0.9}), {"max_staleness": 4})
+    assert [each.key for each in (finding, *finding.consequences)] == ["too_stale", "ratio_far_from_one"]
+    assert ever(changed(healthy(), {"staleness/max": 4, "time/idle": 0.2})) == set()
+
+
+def course(reward, steps, noise=0.3, seed=0):
+    rng = random.Random(seed)
+    return [
+        {"step": s, "reward": reward(s) + rng.gauss(0, noise), "reward_std": 3 * noise} for s in range(1, steps + 1)
+    ]
+
+
+@pytest.mark.parametrize("logged", [list, every_tenth])
+@pytest.mark.parametrize(
+    ("reward", "steps", "onset", "slack"),
+    [
+        pytest.param(lambda s: min(9, 2 + 0.2 * s) if s <= 70 else 0.5, 120, 70, 0, id="a cliff"),
+        pytest.param(lambda s: max(0.5, min(9, 2 + 0.2 * s, 9 - 0.2 * (s - 70))), 150, 70, 12, id="a slide"),
+        pytest.param(lambda s: 9 - 0.085 * s, 100, 1, 25, id="from the start"),
+        pytest.param(lambda s: -1 if s <= 70 else -9.5, 120, 70, 0, id="below zero"),
+        pytest.param(lambda s: 9 if s <= 7000 else 0.5, 9000, 7000, 70, id="long ago in a long run"),
+    ],
+)
+def test_a_fall_in_reward_is_told_with_its_step(reward, steps, onset, slack, logged):
+    lines = logged(course(reward, steps))
+    (finding,) = diagnose(lines, {})
+    assert finding.key == "reward_fell"
+    assert abs(History(lines).trend.fall().last_good_step - onset) <= slack
+
+
+def test_a_fall_names_the_last_checkpoint_whose_weights_were_seen_to_be_good(tmp_path):
+    lines = course(lambda s: 9 if s <= 70 else 0.5, 100, noise=0)
+    assert "No checkpoint from before then" in diagnose(lines, {}, save_checkpoints(tmp_path, 70, 80))[0].advice
+    (finding,) = diagnose(lines, {"save_total_limit": 4}, save_checkpoints(tmp_path, 50, 60))
+    assert finding.message == "Reward has fallen, from 9 to 0.5. The fall began after step 70."
+    assert finding.advice.startswith("Go back to checkpoint-60, near which it was 9. Copy it")
+
+
+def test_a_fall_that_has_been_made_good_no_longer_holds():
+    lines = course(lambda s: 0.5 if 40 < s <= 60 else 9, 100)
+    assert ever(lines) == {"reward_fell"} and diagnose(lines, {}) == []
+
+
+@pytest.mark.parametrize("prompts", [1, 2, 8])
+@pytest.mark.parametrize("solved", [0.03, 0.5, 0.97])
+def test_the_luck_of_the_prompts_is_no_fall(prompts, solved):
+    """A prompt is either solved or not, so with few in a step the reward leaps about."""
+    for seed in range(3):
+        rng = random.Random(seed)
+        rewards = [sum(rng.random() < solved for _ in range(prompts)) / prompts for _ in range(300)]
+        assert (
+            ever([{"step": s, "reward": r, "reward_std": (r - r * r) ** 0.5} for s, r in enumerate(rewards)]) == set()
+        )
 
 
 def test_an_exploding_kl_is_reported_even_while_reward_rises():
@@ -108,8 +200,10 @@ def test_one_spike_is_not_a_finding():
     assert ever(lines) == set()
 
 
-def test_held_out_reward_falling_names_the_best_step():
-    (finding,) = diagnose(with_evaluations(healthy(), [0.4, 0.7, 0.6, 0.5, 0.45]), {})
+def test_held_out_reward_falling_names_the_best_step(tmp_path):
+    lines = with_evaluations(healthy(), [0.4, 0.7, 0.6, 0.5, 0.45])
+    assert "checkpoint-50." in diagnose(lines, {}, save_checkpoints(tmp_path, 20, 50, 100))[0].advice
+    (finding,) = diagnose(lines, {})
     assert finding.key == "held_out_falls"
     assert "from 0.7 at step 40 to 0.45" in finding.message
     assert "step 40" in finding.advice
@@ -119,7 +213,18 @@ def test_a_fall_within_the_intervals_or_shared_by_training_is_not_overfitting():
     scores = [0.4, 0.7, 0.6, 0.5, 0.45]
     assert ever(with_evaluations(healthy(), scores, half_width=0.15)) == set()
     both_fall = changed(healthy(), {"reward": lambda s: min(0.2 + 0.015 * s, 1 - 0.005 * s)})
-    assert ever(with_evaluations(both_fall, scores)) == set()
+    (finding,) = diagnose(with_evaluations(both_fall, scores), {})
+    assert [each.key for each in (finding, *finding.consequences)] == ["reward_fell", "held_out_fell"]
+
+
+def test_any_held_out_set_may_fall_even_between_two_evaluations_and_while_training_is_flat():
+    def named(line):
+        return {name.replace("eval_", "eval_hard_"): value for name, value in line.items()}
+
+    (finding,) = diagnose([named(evaluation(0, 0.8)), *stuck({}), named(evaluation(100, 0.4))], {})
+    assert finding.message == "The held-out hard reward fell from 0.8 at step 0 to 0.4."
+    other_rows = [evaluation(0, 0.8) | {"eval_prompts": 9}, *stuck({}), evaluation(100, 0.4) | {"eval_prompts": 7}]
+    assert diagnose(other_rows, {}) == []
 
 
 @pytest.mark.parametrize("seed", range(30))
@@ -129,23 +234,20 @@ def test_noise_in_held_out_reward_is_not_a_fall(seed):
     assert ever(lines) == set()
 
 
-def test_absent_and_null_metrics_say_nothing():
+def test_absent_and_null_metrics_say_only_that_there_is_no_reward():
     assert ever([{"step": step} for step in range(60)]) == set()
     lines = with_evaluations(healthy(), [0.5] * 5)
     for hole in (None, float("nan")):
-        assert ever([dict.fromkeys(line, hole) | {"step": line["step"]} for line in lines]) == set()
+        assert ever([dict.fromkeys(line, hole) | {"step": line["step"]} for line in lines]) == {"no_reward"}
 
 
-def test_the_essential_lines_give_the_same_findings():
-    lines = with_evaluations(changed(healthy(2000), {"ratio/abs_log_mean": 1}), [0.4, 0.7, 0.6, 0.5, 0.45])
-    assert len(essential(lines)) < 150
-    assert len(diagnose(lines, {})) == 2
-    assert diagnose(essential(lines), {}) == diagnose(lines, {})
-
-
-def test_the_middle_of_a_long_history_is_never_read():
-    lines = healthy()
-    assert diagnose(lines[:50] + [None] * 100_000 + lines[50:] * 200, {}) == []
+def test_a_history_is_bounded_reads_each_line_once_and_starts_again_after_a_resume():
+    lines = healthy(2000)
+    history = History().following(lines[:1000])
+    assert history.following([None] * 999 + lines[999:]) is history
+    assert history.count == 2000 and len(history.trend.points) < MOST_POINTS and len(history.last) == 10
+    assert history.following(lines[:5]).count == 5
+    assert history.following(healthy(2000, seed=1)).first == healthy(2000, seed=1)[:10]
 
 
 def test_what_training_imports_is_light():
@@ -172,4 +274,4 @@ def test_distillation_is_judged_by_its_divergence_and_not_by_a_reward_that_is_on
 
 def test_a_users_metric_called_divergence_changes_no_finding():
     lines = stuck({"rewards/f/mean": 0.0, "rewards/f/std": 0.0})
-    assert ever(changed(lines, {"divergence": lambda step: step})) == ever(lines) >= {"reward_constant"}
+    assert ever(changed(lines, {"divergence": lambda step: step})) == ever(lines) >= {"one_reward_constant"}

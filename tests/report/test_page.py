@@ -5,6 +5,7 @@ import pytest
 from covey.report import folder as reading
 from covey.report import page
 from covey.report.curves import MAX_POINTS
+from covey.report.groups import sample_groups
 from covey.report.page import LiveReport
 from tests.report.runs import append, drawn, evaluation, group, healthy, page_data, write_run
 
@@ -14,7 +15,7 @@ def rewards(*values, start=1):
 
 
 def refreshed(run, report=None):
-    (report or LiveReport(run)).refresh(force=True)
+    (report or LiveReport(run)).finish()
     return run / "report.html"
 
 
@@ -28,7 +29,52 @@ def test_the_page_draws_the_logged_values(tmp_path):
         },
         "Reward per function": {"a/[b]*": {"label": "a/[b]*", "color": 0, "x": [4], "mean": [2]}},
     }
-    assert ["Reward", "0.1 → 0.5"] in page_data(path)["figures"]
+    assert ["Reward", "0.1 → 0.5", "step 1 → step 3"] in page_data(path)["figures"]
+
+
+def test_each_headline_figure_says_which_steps_it_is_from(tmp_path):
+    lines = [*rewards(*range(1, 101)), evaluation(10, 6.89), evaluation(100, 8.9)]
+    late = page_data(refreshed(write_run(tmp_path / "late", sorted(lines, key=lambda line: line["step"]))))["figures"]
+    assert late[1:3] == [
+        ["Reward", "1 → 98", "step 1 → steps 96 to 100"],
+        ["Held-out reward", "6.89 → 8.9", "step 10 → step 100; not measured before training"],
+    ]
+    named = [{"step": step, "eval_hard_reward": step / 10, "eval_hard_baseline_reward": 0} for step in (0, 5)]
+    figures = page_data(refreshed(write_run(tmp_path / "named", named)))["figures"]
+    assert figures[1:] == [["Held-out hard reward", "0 → 0.5", "step 0 → step 5"]]
+
+
+def test_shading_is_explained(tmp_path):
+    lines = [*rewards(*range(1000)), evaluation(1000, 1) | {"eval_prompts": 1280}]
+    (chart,) = page_data(refreshed(write_run(tmp_path / "run", lines)))["charts"]
+    assert (
+        "mean of up to 2 logs" in chart["shading"]
+        and "95% interval of its mean, over 1,280 prompts" in chart["shading"]
+    )
+
+
+def test_failures_staleness_and_idleness_have_charts_where_there_are_any(tmp_path):
+    waiting = {"episodes/failed": 0.1, "staleness/max": 2, "time/idle": 1.5}
+    charts = drawn(refreshed(write_run(tmp_path / "a", [line | waiting for line in healthy(3)])))
+    assert charts["Episodes"]["failed"]["mean"] == [0.1] * 3 and charts["Staleness"]["staleness"]["mean"] == [2] * 3
+    assert charts["Idle time"]["idle"]["mean"] == [1.5] * 3 and "idle" not in charts["Time by stage"]
+    busy = drawn(refreshed(write_run(tmp_path / "b", [line | {"time/idle": 0.001} for line in healthy(3)])))
+    assert not {"Idle time", "Staleness"} & busy.keys()
+
+
+@pytest.mark.parametrize(
+    ("run", "words"),
+    [
+        ({"scale_rewards": True}, "mean of its group, divided by the group's standard deviation."),
+        ({"scale_rewards": "none"}, "less the mean of its group."),
+        ({"algorithm": "rloo"}, "the mean of the others"),
+        ({"algorithm": "ppo"}, "than the critic expected"),
+        ({"algorithm": "distillation"}, "have no advantage"),
+        ({"algorithm": "ppo", "described": {"given": {"advantage_estimator": "f"}}}, "advantage_estimator gave it"),
+    ],
+)
+def test_the_advantage_is_explained_as_this_run_computes_it(tmp_path, run, words):
+    assert words in page_data(refreshed(write_run(tmp_path / "run", **run)))["advantages"]
 
 
 def test_a_run_with_nothing_logged_has_a_page(tmp_path):
@@ -48,9 +94,9 @@ def test_a_torn_line_is_read_once_whole_and_old_lines_never_again(tmp_path, monk
         assert drawn(refreshed(run, report))["Reward"]["training"]["mean"] == [1, 2]
         print('ard": 3}', file=file)
     parsed = []
-    monkeypatch.setattr(reading, "_parse", lambda text: parsed.append(text) or json.loads(text or "{}"))
+    monkeypatch.setattr(reading, "parse", lambda text: parsed.append(text) or json.loads(text or "{}"))
     assert drawn(refreshed(run, report))["Reward"]["training"]["mean"] == [1, 2, 3]
-    assert [text for text in parsed if text] == [b'{"step": 3, "reward": 3}\n']
+    assert [text for text in parsed if b'"step"' in text] == [b'{"step": 3, "reward": 3}\n']
 
 
 @pytest.mark.parametrize("rewritten", [False, True])
@@ -78,7 +124,7 @@ def test_refreshing_waits_in_proportion_to_its_own_cost(tmp_path, monkeypatch):
     clock = [0.0]
     writes = []
 
-    def write(*_):
+    def write(*_, is_live):
         writes.append(clock[0])
         clock[0] += 0.5
 
@@ -88,7 +134,7 @@ def test_refreshing_waits_in_proportion_to_its_own_cost(tmp_path, monkeypatch):
     while clock[0] < 450:
         report.refresh()
         clock[0] += 0.5
-    report.refresh(force=True)
+    report.finish()
     assert writes == [0, 200, 400, 450]
 
 
@@ -96,8 +142,8 @@ def test_a_page_that_cannot_be_written_warns_once_and_leaves_nothing_behind(tmp_
     run = write_run(tmp_path / "run", rewards(1))
     (run / "report.html").mkdir()
     report = LiveReport(run)
-    report.refresh(force=True)
-    report.refresh(force=True)
+    report.finish()
+    report.finish()
     assert len(said.messages) == 1
     assert "Could not write" in said.text
     assert not list(run.glob(".*"))
@@ -120,7 +166,7 @@ def test_groups_come_from_both_ends_and_evenly_between(tmp_path):
     run = write_run(tmp_path / "run", groups=[group(step) for step in range(1000, 1900)])
     with (run / "completions.jsonl").open("a") as file:
         file.write('{"step": 1900, "spl')
-    steps = [sampled["step"] for sampled in reading.sample_groups(run)]
+    steps = [sampled["step"] for sampled in sample_groups(run)]
     assert steps == [1000, 1001, 1002, 1003, *range(1100, 1900, 100), 1897, 1898, 1899]
 
 
@@ -130,9 +176,11 @@ def test_a_long_episode_keeps_its_first_and_last_turns_and_a_failed_one_comes_la
     failed |= {"reward": None, "failure": "down " * 9000, "prompt": [{"role": "user", "content": "own"}]}
     long["turns"] = [{"role": "assistant", "text": f"{n} " + "x" * 9000, "reward": n} for n in range(50)]
     short["turns"] = [{"role": "assistant", "text": "c", "reward": 2}, {"role": "user", "text": "on", "reward": None}]
-    (sampled,) = reading.sample_groups(write_run(tmp_path / "run", groups=[logged]))
+    (sampled,) = sample_groups(write_run(tmp_path / "run", groups=[logged]))
     best, second, last = sampled["completions"]
-    assert best["turns"] == short["turns"] and last["prompt"] == "user: own" and last["failure"].startswith("down")
+    assert best["turns"] == [turn | {"number": n, "branch": 1} for n, turn in enumerate(short["turns"], 1)]
+    assert [turn.get("number") for turn in second["turns"]] == [*range(1, 11), None, *range(41, 51)]
+    assert last["prompt"] == "user: own" and last["failure"].startswith("down")
     assert [turn.get("reward") for turn in second["turns"]] == [*range(10), None, *range(40, 50)]
     assert "30 of 50 turns left out" in second["turns"][10]["text"] and len(json.dumps(sampled)) < 15_000
 
@@ -140,7 +188,7 @@ def test_a_long_episode_keeps_its_first_and_last_turns_and_a_failed_one_comes_la
 def test_a_large_group_keeps_its_best_and_worst_and_a_long_text_its_ends(tmp_path):
     chat = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hi"}]
     run = write_run(tmp_path / "run", groups=[group(1, chat, ["start" + "x" * 40_000 + "end"] * 20)])
-    (sampled,) = reading.sample_groups(run)
+    (sampled,) = sample_groups(run)
     assert sampled["prompt"] == "system: Be brief.\nuser: Hi"
     assert [c["reward"] for c in sampled["completions"]] == [*range(19, 11, -1), *range(7, -1, -1)]
     text = sampled["completions"][0]["text"]

@@ -37,7 +37,7 @@ def tampered(folder):
 
 
 def data_of(folder):
-    LiveReport(folder).refresh(force=True)
+    LiveReport(folder).finish()
     return page_data(folder / "report.html")
 
 

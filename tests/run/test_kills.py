@@ -9,7 +9,8 @@ import time
 import pytest
 from safetensors.torch import load_file
 
-from covey.run.checkpoints import checkpoints_in, verify
+from covey.checkpoint_names import checkpoints_in
+from covey.run.checkpoints import verify
 from tests.run.test_resume import logs
 
 pytestmark = pytest.mark.slow

@@ -7,15 +7,16 @@ import pytest
 
 from covey.rollout.rewards import RewardRule, Rewards
 from covey.run.files import to_json
-from covey.run.metrics import group_records
+from covey.run.group_records import group_records
 from covey.run.terminal import completion_rows, show_completions
 from covey.run.transcripts import text_of
+from tests import tiny
 from tests.learn.episodes import CAUSE, crashed, group, played, unjudged
 
 
 def records_of(*episodes):
     groups = [group(*episodes)]
-    return json.loads(to_json(group_records(groups, Rewards(groups, RewardRule({})))))
+    return json.loads(to_json(group_records(groups, Rewards(groups, RewardRule({})), tiny.tokenizer())))
 
 
 def after(content, episode):

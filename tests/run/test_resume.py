@@ -13,6 +13,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, TrainerCallback
 
 from covey import RewardError, TrainingError, UsageError
+from covey.checkpoint_names import checkpoints_in
 from covey.run import checkpoints, files
 from tests import tiny
 
@@ -258,7 +259,7 @@ def test_the_first_released_format_resumes(tmp_path):
 def test_resuming_before_the_first_log_keeps_the_checkpoint_where_it_is(tmp_path):
     again(tmp_path, None, logging_steps=10, callbacks=[StopAt(1)])
     again(tmp_path, logging_steps=10)
-    assert [path.name for path in checkpoints.checkpoints_in(tmp_path)] == [f"checkpoint-{n}" for n in (1, 2, 4)]
+    assert [path.name for path in checkpoints_in(tmp_path)] == [f"checkpoint-{n}" for n in (1, 2, 4)]
 
 
 def test_a_reward_that_fails_at_once_leaves_the_folder_free(tmp_path):

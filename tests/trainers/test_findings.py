@@ -5,11 +5,20 @@ import random
 import pytest
 
 from covey.report.findings import diagnose
+from covey.report.findings.history import History
 from tests import plain, tiny
 
 
 def constant(prompts):
     return [1.0] * len(prompts)
+
+
+def by_prompt_alone(prompts):
+    return [float(len(prompt)) for prompt in prompts]
+
+
+def soured(prompts, trainer_state):
+    return [random.random() + 9 * (trainer_state.global_step < 13) for _ in prompts]
 
 
 def lottery(prompts):
@@ -38,8 +47,10 @@ def split(held_out):
 
 
 RUNS = {
-    "groups_tie": {"reward_funcs": constant},
-    "reward_constant": {"reward_funcs": [constant, tiny.count_a]},
+    "groups_tie": {"reward_funcs": by_prompt_alone},
+    "reward_constant": {"reward_funcs": constant},
+    "one_reward_constant": {"reward_funcs": [constant, tiny.count_a]},
+    "reward_fell": {"reward_funcs": soured, "save_strategy": "steps", "save_steps": 5},
     "completions_cut_off": {"max_completion_length": 2, "mask_truncated_completions": True, "learning_rate": 1e-5},
     "entropy_collapsed": {"reward_funcs": lottery, "entropy_coef": -5.0, "learning_rate": 0.02, "max_steps": 40},
     "kl_runaway": {
@@ -65,15 +76,18 @@ def findings(folder, kind="grpo", **options):
     trainer = tiny.trainer(kind, folder, **{"max_steps": 24, "learning_rate": 3e-3} | options)
     trainer.train()
     history = trainer.state.log_history
-    return {
-        found.key: found for end in range(len(history), 0, -1) for found in diagnose(history[:end], vars(trainer.args))
-    }
+    earlier = (History(history[:end]) for end in range(len(history), 0, -1))
+    return {found.key: found for each in earlier for found in diagnose(each, vars(trainer.args))}
 
 
 @pytest.mark.parametrize("key", RUNS)
 def test_a_finding_fires_in_the_terminal(key, tmp_path, said):
     found = findings(tmp_path, **RUNS[key])[key]
     assert said.text.count(found.message) == 1
+    if key == "reward_fell":
+        assert "began after step 13. Go back to checkpoint-10," in said.text
+    if key == "reward_constant":
+        assert "As a result: Most groups tie" in said.text and "num_generations" not in said.text
 
 
 @pytest.mark.parametrize("kind", ["grpo", "rloo", "ppo"])

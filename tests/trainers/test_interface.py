@@ -21,7 +21,7 @@ EVERY_RUN = """
     completions/clipped_ratio clip_ratio/low_mean clip_ratio/high_mean clip_ratio/region_mean ratio/mean
     ratio/abs_log_mean sampling/sampling_logp_difference/mean sampling/sampling_logp_difference/max time/sample
     time/score time/estimate time/update tokens/computed tokens/padded tokens_per_second step epoch elapsed episode eps
-    skipped_steps episodes/failed """
+    time/idle skipped_steps episodes/failed """
 KL_IN_REWARD = """
     objective/kl objective/entropy objective/non_score_reward objective/rlhf_reward objective/scores policy/approxkl_avg
     policy/clipfrac_avg policy/entropy_avg loss/policy_avg val/ratio val/ratio_var val/num_eos_tokens """

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from covey.functional._advantages import as_one_group
 from covey.learn.batch import Batch
-from covey.report.findings import CUT_OFF_PREFERRED
+from covey.report.findings.of_episodes import CUT_OFF_PREFERRED
 from covey.rollout.rewards import Rewards
 
 _ROUNDING = 1e-9  # between two sums of the same rewards

@@ -14,7 +14,7 @@ from covey.pictures import PictureToken, has_pictures, plain_ids
 from covey.rollout.rewards import Rewards
 from covey.run.banner import opening_lines
 from covey.run.evaluation import losses_of, sample_and_score
-from covey.run.metrics import group_records
+from covey.run.group_records import group_records
 from covey.run.opening import start_schedule
 from covey.run.run import Run
 from covey.run.terminal import completion_rows, show_completions
@@ -92,7 +92,7 @@ def _show_one_group(run: Run) -> None:
     rewards = Rewards(groups, run.reward_rule)
     if rewards.failed.all():
         raise UsageError(f"Every episode of the first group failed: {rewards.causes[0]}")
-    show_completions("Its group", completion_rows(group_records(groups, rewards)))
+    show_completions("Its group", completion_rows(group_records(groups, rewards, run.tokenizer)))
     metrics = rewards.metrics()
     if run.measurer.teachers:
         metrics["divergence"] = losses_of(run, groups).metrics.get("divergence", np.nan)

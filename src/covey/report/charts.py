@@ -4,15 +4,17 @@ from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 
 from covey.report.curves import Axis, Curve, Curves
-from covey.report.findings import CUT_OFF_PREFERRED
+from covey.report.findings.history import held_out_sets
+from covey.report.findings.of_episodes import CUT_OFF_PREFERRED
 
 # Okabe and Ito's palette, which colour-blind readers can tell apart.
 COLORS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#7f7f7f")
 X_TITLES = {"step": "Step", "time": "Wall time (s)"}
+_STAGES = ("sample", "score", "estimate", "update")
 
 # Title, how to read it, and each metric's label. A pattern's label is what its star matched.
 LAYOUT: list[tuple[str, str, dict[str, str]]] = [
-    ("Reward", "This, not the loss, shows learning.", {"reward": "training", "eval_reward": "held-out"}),
+    ("Reward", "This, not the loss, shows learning.", {"reward": "training"}),
     (
         "Divergence",
         "Nats per token from the teacher. It should fall.",
@@ -31,6 +33,9 @@ LAYOUT: list[tuple[str, str, dict[str, str]]] = [
         "Shares that went wrong.",
         {"episodes/failed": "failed", CUT_OFF_PREFERRED: "cut off, and ranked above one that ended"},
     ),
+    ("Turns", "Per episode.", {"turns/mean": "by the policy", "tools/call_frequency": "tool calls"}),
+    ("Idle time", "Seconds per step that the model waits.", {"time/idle": "idle", "step_time": "the whole step"}),
+    ("Staleness", "Steps from a rollout's start to its update.", {"staleness/max": "staleness"}),
     ("KL", "Nats per token from the reference.", {"kl": "kl"}),
     ("KL per completion", "Nats, summed over tokens.", {"objective/kl": "objective/kl"}),
     ("Entropy", "Nats per token.", {"entropy": "entropy"}),
@@ -41,7 +46,7 @@ LAYOUT: list[tuple[str, str, dict[str, str]]] = [
     ("Loss", "Near 0 is normal: advantages average to 0.", {"loss": "loss"}),
     ("Gradient norm", "Before clipping.", {"grad_norm": "grad_norm"}),
     ("Sampler against trainer", "Gap in log-probs.", {"sampling/sampling_logp_difference/*": "{}"}),
-    ("Time by stage", "Seconds per step.", {"time/*": "{}"}),
+    ("Time by stage", "Seconds per step.", {f"time/{stage}": stage for stage in _STAGES}),
     ("Throughput", "Tokens per second.", {"tokens_per_second": "tokens_per_second"}),
     ("Learning rate", "As scheduled.", {"learning_rate": "learning_rate"}),
 ]
@@ -63,21 +68,38 @@ class Chart:
     title: str
     note: str
     series: list[Series]
+    shading: str = ""  # what it means, if there is any
 
 
 def run_charts(curves: Curves, x: Axis, has_teacher: bool) -> list[Chart]:
     """The charts of one run's page, less those with nothing logged."""
     charts = []
-    for title, note, labels in LAYOUT:
-        series: list[Series] = []
-        for pattern, label in labels.items():
-            prefix, _, suffix = pattern.partition("*")
-            for name in curves.names:
-                if fnmatchcase(name, pattern) and (curve := _with_interval(curves, name, x)):
-                    series.append(Series(label.format(name[len(prefix) :].removesuffix(suffix)), curve, len(series)))
-        if series and (has_teacher or title != "Divergence"):
-            charts.append(Chart(title, _WITH_A_TEACHER.get(title, note) if has_teacher else note, series))
+    for title, note, patterns in LAYOUT:
+        labels = _labels(curves, patterns) | (held_out_sets(curves.names) if title == "Reward" else {})
+        found = {name: curve for name in labels if (curve := _with_interval(curves, name, x))}
+        if found and _is_of_use(title, curves, has_teacher):
+            series = [Series(labels[name], curve, color) for color, (name, curve) in enumerate(found.items())]
+            shading = dict.fromkeys(_shading(curves, name, labels[name], curve) for name, curve in found.items())
+            note = _WITH_A_TEACHER.get(title, note) if has_teacher else note
+            charts.append(Chart(title, note, series, " ".join(filter(None, shading))))
     return charts
+
+
+def _labels(curves: Curves, patterns: dict[str, str]) -> dict[str, str]:
+    labels = {}
+    for pattern, label in patterns.items():
+        prefix, _, suffix = pattern.partition("*")
+        for name in curves.names:
+            if fnmatchcase(name, pattern):
+                labels[name] = label.format(name[len(prefix) :].removesuffix(suffix))
+    return labels
+
+
+def _is_of_use(title: str, curves: Curves, has_teacher: bool) -> bool:
+    if title == "Idle time":
+        idle, whole = (curves.get(name, "step") for name in ("time/idle", "step_time"))
+        return bool(idle and whole and idle.high.max() > 0.02 * whole.mean.mean())
+    return has_teacher or title != "Divergence"
 
 
 def _with_interval(curves: Curves, name: str, x: Axis) -> Curve | None:
@@ -85,3 +107,27 @@ def _with_interval(curves: Curves, name: str, x: Axis) -> Curve | None:
     if curve and low and high and len(curve.x) == len(low.x) == len(high.x):
         return replace(curve, low=low.low, high=high.high)
     return curve
+
+
+def _shading(curves: Curves, name: str, label: str, curve: Curve) -> str:
+    if f"{name}_ci_low" in curves.names:
+        return f"Shading round {label}: the 95% interval of its mean, over {prompts_in([curves], name)}."
+    return thinning(curve)
+
+
+def thinning(curve: Curve) -> str:
+    if curve.lines_per_point == 1:
+        return ""
+    return f"A point is the mean of up to {curve.lines_per_point:,} logs, and shading spans their lowest and highest."
+
+
+def prompts_in(runs: list[Curves], held_out_reward: str) -> str:
+    """Such as "128 prompts"."""
+    name = held_out_reward.removesuffix("reward") + "prompts"
+    counts = [count for curves in runs if (curve := curves.get(name, "step")) for count in (*curve.low, *curve.high)]
+    return f"{span(counts, ',.0f')} prompts" if counts else "its prompts"
+
+
+def span(values: list[float], spec: str = ".3g") -> str:
+    """Such as "3 to 5", or "3" if that is all."""
+    return " to ".join(dict.fromkeys(format(value, spec) for value in (min(values), max(values))))

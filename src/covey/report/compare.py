@@ -2,20 +2,22 @@
 
 from difflib import get_close_matches
 from pathlib import Path
+from statistics import fmean
 
 from covey.console import log
 from covey.errors import UsageError
 from covey.keeping import keep_unless_marked
-from covey.report.charts import Chart, Series
-from covey.report.curves import Axis, Curve, band
+from covey.report.bands import Band, bands_of, cautions
+from covey.report.charts import Chart, Series, prompts_in, span, thinning
+from covey.report.curves import Axis, band
 from covey.report.document import MARK, write_page
-from covey.report.labels import bands, differing, settings
-from covey.report.page import RunPage
+from covey.report.findings.history import held_out_sets
+from covey.report.labels import differing, settings
+from covey.report.page import RunPage, all_clear, as_clock
 
 # What a comparison page shows unless told otherwise, and each one's title.
 TITLES = {
     "reward": "Reward",
-    "eval_reward": "Held-out reward",
     "divergence": "Divergence from the teacher",
     "eval_divergence": "Held-out divergence",
     "kl": "KL per token",
@@ -27,10 +29,10 @@ TITLES = {
     "clip_ratio/region_mean": "Share clipped",
     "loss/value_avg": "Value loss",
     "grad_norm": "Gradient norm",
+    "episodes/failed": "Share of episodes that failed",
     "step_time": "Seconds per step",
+    "time/idle": "Idle seconds per step",
 }
-
-Bands = dict[str, list[RunPage]]
 
 
 def write_report(runs: list[Path], output: Path, *, x: Axis = "step", metrics: list[str] | None = None) -> None:
@@ -50,18 +52,20 @@ def write_report(runs: list[Path], output: Path, *, x: Axis = "step", metrics: l
             raise UsageError(f"{page.run.folder} has no 'elapsed' in its metrics, so no wall time. Use --x step.")
     logged = list(dict.fromkeys(name for page in pages for name in page.curves.names))
     has_teacher = any(page.run.has_teacher for page in pages)
-    titles = {name: title for name, title in TITLES.items() if has_teacher or not name.endswith("divergence")}
+    held_out = {name: f"H{title[1:]} reward" for name, title in held_out_sets(logged).items()}
+    titles = {"reward": TITLES["reward"]} | held_out
+    titles |= {name: title for name, title in TITLES.items() if has_teacher or not name.endswith("divergence")}
     if not metrics and suffix != ".html":
         metrics = [name for name in ("reward", "divergence") if name in logged and name in titles] or ["reward"]
     _check_metrics(metrics or [], logged)
-    by_folder = {page.run.folder: page for page in pages}
-    labelled = {label: [by_folder[r.folder] for r in group] for label, group in bands([p.run for p in pages]).items()}
+    bands = bands_of(pages)
     per_function = [name for name in logged if name.startswith("rewards/") and name.endswith("/mean")]
     names = metrics or [*titles, *(per_function if len(per_function) > 1 else [])]
-    charts = [chart for name in names if (chart := _chart(name, titles, labelled, x)).series]
+    charts = [chart for name in names if (chart := _chart(name, titles, bands, x)).series]
     if metrics and not charts:
         raise UsageError(f"No line with {', '.join(metrics)} has 'elapsed', so there is no wall time. Use --x step.")
-    _warn_of_short_runs(labelled)
+    for caution in cautions(bands):
+        log.warning(caution)
     try:
         output.parent.mkdir(parents=True, exist_ok=True)
         keep_unless_marked(output, MARK.encode())
@@ -72,7 +76,7 @@ def write_report(runs: list[Path], output: Path, *, x: Axis = "step", metrics: l
         elif len(pages) == 1:
             pages[0].write(output, x, charts if metrics else None)
         else:
-            _write_comparison(output, charts, labelled, x)
+            _write_comparison(output, charts, bands, x)
     except OSError as error:
         raise UsageError(f"Could not write {output}: {error}") from error
 
@@ -88,41 +92,67 @@ def _check_metrics(metrics: list[str], logged: list[str]) -> None:
         raise UsageError("\n".join(problems))
 
 
-def _chart(name: str, titles: dict[str, str], labelled: Bands, x: Axis) -> Chart:
+def _chart(name: str, titles: dict[str, str], bands: list[Band], x: Axis) -> Chart:
     series = []
-    for color, (label, pages) in enumerate(labelled.items()):
-        if curves := [curve for page in pages if (curve := page.curves.get(name, x))]:
-            series.append(Series(f"{label} ({len(curves)} runs)" if len(pages) > 1 else label, band(curves), color))
-    return Chart(titles.get(name, name), name if name in titles else "", series)
+    shading = []
+    for color, each in enumerate(bands):
+        if curves := [curve for page in each.pages if (curve := page.curves.get(name, x))]:
+            label = f"{each.label} ({len(curves)} runs)" if len(each.pages) > 1 else each.label
+            series.append(Series(label, band(curves), color))
+            shading += ["Shading runs from the lowest run to the highest."] * (len(curves) > 1)
+    shading += [thinning(max((each.curve for each in series), key=lambda it: it.lines_per_point))] if series else []
+    note = name if name in titles else ""
+    if held_out_sets([name]):
+        note += f", over {prompts_in([page.curves for each in bands for page in each.pages], name)}"
+    return Chart(titles.get(name, name), note, series, " ".join(filter(None, dict.fromkeys(shading))))
 
 
-def _main_curve(page: RunPage) -> Curve | None:
-    return page.curves.get("reward", "step") or page.curves.get("divergence", "step")
+def _results(bands: list[Band]) -> dict[str, object]:
+    titles = {name: title for each in bands for page in each.pages for name, title in page.headline_metrics.items()}
+    columns = [(name, end) for name in titles for end in ("first", "last")]
+
+    def cell(each: Band, name: str, end: str) -> str:
+        if not (figures := [figure for page in each.pages if (figure := getattr(page.ends, end)(name))]):
+            return ""
+        values = [figure.value for figure in figures]
+        steps = [step for figure in figures for step in figure.steps]
+        spread = f" ({span(values)})" if len(values) > 1 else ""
+        some = f", {len(values)} of {len(each.pages)} runs" if len(values) < len(each.pages) else ""
+        return f"{fmean(values):.3g}{spread}\nstep{'s' * (min(steps) < max(steps))} {span(steps, ',')}{some}"
+
+    def row(each: Band) -> list[str]:
+        seconds = [page.seconds for page in each.pages if page.seconds is not None]
+        cells = [cell(each, name, end) for name, end in columns]
+        return [each.label, ", ".join(each.seeds), *cells, as_clock(fmean(seconds)) if seconds else ""]
+
+    head = ["", "Seeds", *(f"{titles[name]}, {end}" for name, end in columns), "Training time"]
+    return {
+        "title": "Results: the mean over runs, and their range",
+        "head": head,
+        "rows": list(map(row, bands)),
+        "open": True,
+    }
 
 
-def _warn_of_short_runs(labelled: Bands) -> None:
-    for label, pages in labelled.items():
-        ends = {page.run.folder: curve.x[-1] for page in pages if (curve := _main_curve(page))}
-        if ends and min(ends.values()) < 0.9 * max(ends.values()):
-            short = min(ends, key=ends.__getitem__)
-            log.warning(f"The band '{label}' stops at step {ends[short]:.0f}, where {short} ends. Other runs go on.")
-
-
-def _write_comparison(output: Path, charts: list[Chart], labelled: Bands, x: Axis) -> None:
-    leads = [pages[0].run for pages in labelled.values()]
-    pages = [page for group in labelled.values() for page in group]
+def _write_comparison(output: Path, charts: list[Chart], bands: list[Band], x: Axis) -> None:
+    leads = [each.lead for each in bands]
+    labels = [each.label for each in bands]
+    pages = [page for each in bands for page in each.pages]
     differences = [[name, *(settings(run).get(name, "") for run in leads)] for name in differing(leads)]
+    folders = [[each.label, "\n".join(str(page.run.folder) for page in each.pages)] for each in bands]
+    findings = [{**finding, "run": str(page.run.folder)} for page in pages for finding in page.findings]
     write_page(
         output,
         charts,
         x,
         title=f"{len(pages)} runs compared",
-        subtitle="A line is the mean over seeds. Its band runs from the lowest seed to the highest.",
-        figures=[],
-        findings=[{**finding, "run": str(page.run.folder)} for page in pages for finding in page.findings],
-        groups=[],
-        tables={
-            "Runs": [[label, "\n".join(str(p.run.folder) for p in group)] for label, group in labelled.items()],
-            "Settings that differ": [["", *labelled], *differences] if differences else [],
-        },
+        subtitle="A line is the mean of runs that differ only in their seeds, over the stretch that all of them cover.",
+        cautions=cautions(bands),
+        results=_results(bands),
+        findings=sorted(findings, key=lambda finding: not finding["current"]),
+        allClear=all_clear(pages),
+        tables=[
+            {"title": "Settings that differ", "head": ["", *labels], "rows": differences, "open": True},
+            {"title": "Runs", "rows": folders},
+        ],
     )

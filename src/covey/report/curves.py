@@ -16,6 +16,7 @@ class Curve:
     mean: np.ndarray
     low: np.ndarray
     high: np.ndarray
+    lines_per_point: int = 1  # at most
 
 
 class Curves:
@@ -59,7 +60,8 @@ class Curves:
         rows = rows[np.isfinite(rows[:, column])]
         if not len(rows):
             return None
-        return Curve(rows[:, column] / rows[:, COUNT], rows[:, VALUE] / rows[:, COUNT], rows[:, LOW], rows[:, HIGH])
+        counts = rows[:, COUNT]
+        return Curve(rows[:, column] / counts, rows[:, VALUE] / counts, rows[:, LOW], rows[:, HIGH], int(counts.max()))
 
 
 def _column(lines: list[dict[str, Any]], name: str) -> np.ndarray:
@@ -78,4 +80,5 @@ def band(curves: list[Curve]) -> Curve:
     def stacked(part: str) -> np.ndarray:
         return np.stack([np.interp(x, c.x, getattr(c, part), left=np.nan, right=np.nan) for c in curves])
 
-    return Curve(x, np.nanmean(stacked("mean"), 0), np.nanmin(stacked("low"), 0), np.nanmax(stacked("high"), 0))
+    low, high = np.nanmin(stacked("low"), 0), np.nanmax(stacked("high"), 0)
+    return Curve(x, np.nanmean(stacked("mean"), 0), low, high, max(curve.lines_per_point for curve in curves))

@@ -1,10 +1,11 @@
-"""Writes a page as one file. All data travels as JSON, which page.js puts on the page as text."""
+"""Writes a page as one file. All data travels as JSON, which the scripts in assets/ put on the page as text."""
 
 import json
 import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import asdict, replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ from covey.report.charts import COLORS, X_TITLES, Chart, Series
 from covey.report.curves import Axis
 
 MARK = "Covey report"  # near the start of every page and figure
+_SCRIPTS = ("base", "charts", "completions", "page")  # each uses those before it
 
 
 @contextmanager
@@ -33,15 +35,17 @@ def write_page(path: Path, charts: list[Chart], x: Axis, **content: Any) -> None
     content |= {
         "colors": COLORS,
         "xTitle": X_TITLES[x],
-        "charts": [{"title": c.title, "note": c.note, "series": [_series(s) for s in c.series]} for c in charts],
+        "charts": [
+            asdict(replace(chart, series=[])) | {"series": list(map(_series, chart.series))} for chart in charts
+        ],
     }
     # With no "<" in it, nothing in the data can end its script element.
     data = json.dumps(content, separators=(",", ":")).replace("<", "\\u003c")
-    here = Path(__file__).parent
+    here = Path(__file__).parent / "assets"
     with replacing(path) as partial, partial.open("wb") as page:
         page.write((here / "page.html").read_bytes())
         page.write(f'<script id="data" type="application/json">{data}</script>\n'.encode())
-        for script in (_plotly_script(), here / "page.js"):
+        for script in (_plotly_script(), *(here / f"{name}.js" for name in _SCRIPTS)):
             page.write(b"<script>")
             with script.open("rb") as source:
                 shutil.copyfileobj(source, page)

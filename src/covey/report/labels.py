@@ -53,7 +53,7 @@ def bands(runs: list[Run]) -> dict[str, list[Run]]:
     counts = Counter(labels)
     labelled = {}
     for number, (label, group) in enumerate(zip(labels, groups, strict=True), 1):
-        if (len(label) > MAX_LABEL and label not in names) or counts[label] > 1:
+        if not label or (len(label) > MAX_LABEL and label not in names) or counts[label] > 1:
             label = group[0].folder.resolve().name
         labelled[f"{label} ({number})" if label in labelled else label] = group
     return labelled
@@ -75,6 +75,11 @@ def _describe(run: Run, everyone: list[Run]) -> str:
     # Algorithms have different defaults, so only what varies within one is a choice that the user made.
     own = settings(run)
     kin = [other for other in everyone if other.algorithm == run.algorithm]
-    hidden = ("model", "model_name_or_path")
-    parts += [f"{name}={own.get(name)}" for name in differing(kin) if name not in hidden]
+    hidden = ("model", "model_name_or_path", "order of the rewards")
+    for name in differing(kin):
+        if name.startswith("reward ") and name in own:
+            versions = list(dict.fromkeys(filter(None, (settings(other).get(name) for other in kin))))
+            parts.append(f"{name}, version {versions.index(own[name]) + 1}" if len(versions) > 1 else name)
+        elif not (name in hidden or name.startswith("reward ")):
+            parts.append(f"{name}={own.get(name)}")
     return ", ".join(parts)

@@ -1,17 +1,22 @@
 """One run's page, kept current from inside the training process."""
 
-import json
+import time
 from dataclasses import asdict
 from pathlib import Path
 from time import perf_counter
 from typing import Any
 
 from covey.console import log
+from covey.report import explanations
 from covey.report.charts import Chart, run_charts
 from covey.report.curves import Axis, Curves
 from covey.report.document import write_page
-from covey.report.findings import diagnose, essential
-from covey.report.folder import MetricsTail, read_run, sample_groups
+from covey.report.ends import Ends
+from covey.report.findings import diagnose
+from covey.report.findings.evidence import MIN_STEPS
+from covey.report.findings.history import History, held_out_sets
+from covey.report.folder import MetricsTail, read_run
+from covey.report.groups import sample_groups
 from covey.report.thumbnails import embed
 
 TIME_SHARE = 0.0025  # of wall time; well under 1%, since each refresh may cost more than the last
@@ -24,37 +29,54 @@ class RunPage:
         self.run = read_run(folder)
         self.tail = MetricsTail(folder)
         self.curves = Curves()
-        self._history: list[dict[str, Any]] = []
+        self.ends = Ends()
+        self.step = 0
+        self._history = History()
         self._findings: dict[str, dict[str, Any]] = {}
-        self._lines = 0
 
     def update(self) -> None:
         for lines in self.tail.batches():
             self.curves.add(lines)
             for line in lines:
-                self._history.append(line)
-                self._lines += 1
+                self.step = line["step"]
+                self.ends.add(line)
+                self._history.add(line)
                 # A finding that came and went belongs on the page too. A long run is checked ever more sparsely.
-                if self._lines % (1 + self._lines // 100) == 0:
+                if self._history.count % (1 + self._history.count // 100) == 0:
                     self._diagnose()
-            self._history = essential(self._history)
         self._diagnose()
 
     def _diagnose(self) -> None:
         for seen in self._findings.values():
             seen["current"] = False
-        for finding in diagnose(self._history, self.run.config, self.run.has_teacher):
-            step = self._history[-1]["step"]
-            first = self._findings.get(finding.key, {}).get("first", step)
-            self._findings[finding.key] = {**asdict(finding), "first": first, "last": step, "current": True}
+        current = {}
+        for finding in diagnose(self._history, self.run.config, self.run.has_teacher, self.run.folder):
+            first = self._findings.pop(finding.key, {}).get("first", self.step)
+            current[finding.key] = {**asdict(finding), "first": first, "last": self.step, "current": True}
+            for consequence in finding.consequences:  # which still holds
+                self._findings.pop(consequence.key, None)
+        self._findings = current | self._findings
 
     @property
     def findings(self) -> list[dict[str, Any]]:
-        return sorted(self._findings.values(), key=lambda finding: not finding["current"])
+        """Those that hold come first."""
+        return list(self._findings.values())
 
-    def write(self, path: Path, x: Axis = "step", charts: list[Chart] | None = None) -> None:
+    @property
+    def headline_metrics(self) -> dict[str, str]:
+        """Those that tell whether it learnt, with their titles."""
+        titles = {"reward": "reward"} | {name: f"{it} reward" for name, it in held_out_sets(self.curves.names).items()}
+        if self.run.has_teacher:
+            titles = {"divergence": "divergence", "eval_divergence": "held-out divergence"} | titles
+        return {name: title[0].upper() + title[1:] for name, title in titles.items() if self.ends.last(name)}
+
+    @property
+    def seconds(self) -> float | None:
+        curve = self.curves.get("elapsed", "step")
+        return float(curve.high[-1]) if curve else None
+
+    def write(self, path: Path, x: Axis = "step", charts: list[Chart] | None = None, is_live: bool = False) -> None:
         run = self.run
-        settings = {name: json.dumps(value, ensure_ascii=False) for name, value in sorted(run.config.items())}
         groups = sample_groups(run.folder)
         write_page(
             path,
@@ -62,29 +84,42 @@ class RunPage:
             x,
             title=str(run.config.get("run_name") or run.folder.resolve().name),
             subtitle=f"{run.algorithm.upper()} · {run.model}",
+            written=time.time() if is_live else None,
             figures=self._figures(),
             findings=self.findings,
+            allClear=all_clear([self]),
             groups=groups,
+            advantages=explanations.advantages(run),
             thumbnails=embed(groups, run.folder),
-            tables={
-                "Settings": list(settings.items()),
-                "Made from": list(run.given.items()),
-                "Changes": [[str(change.get(key)) for key in ("step", "name", "was", "is")] for change in run.changes],
-                "Versions": list(run.versions.items()),
-            },
+            tables=explanations.settings_tables(run),
         )
 
-    def _figures(self) -> list[tuple[str, str]]:
-        figures = [("Step", f"{self._history[-1]['step'] if self._history else 0:,}")]
-        for name in ("reward", "eval_reward", *(("divergence", "eval_divergence") if self.run.has_teacher else ())):
-            title = name.replace("eval_", "held-out ").capitalize()
-            if curve := self.curves.get(name, "step"):
-                start = f"{curve.mean[0]:.3g} → " if len(curve.x) > 1 else ""
-                figures.append((title, f"{start}{curve.mean[-1]:.3g}"))
-        if curve := self.curves.get("elapsed", "step"):
-            minutes, seconds = divmod(round(curve.high[-1]), 60)
-            figures.append(("Training time", f"{minutes // 60}:{minutes % 60:02}:{seconds:02}"))
+    def _figures(self) -> list[tuple[str, str, str]]:
+        """Each is a title, a value, and what that is of."""
+        figures = [("Step", f"{self.step:,}", "")]
+        for name, title in self.headline_metrics.items():
+            ends = list(filter(None, (self.ends.first(name), self.ends.last(name))))
+            when = " → ".join(end.when for end in ends)
+            if name.startswith("eval_") and ends[0].steps[0]:
+                when += "; not measured before training"
+            figures.append((title, " → ".join(f"{end.value:.3g}" for end in ends), when))
+        if self.seconds is not None:
+            figures.append(("Training time", as_clock(self.seconds), ""))
         return figures
+
+
+def as_clock(seconds: float) -> str:
+    minutes, seconds = divmod(round(seconds), 60)
+    return f"{minutes // 60}:{minutes % 60:02}:{seconds:02}"
+
+
+def all_clear(pages: list[RunPage]) -> str:
+    """What a page says if it has no finding."""
+    if not any(page.curves.names for page in pages):
+        return "Nothing logged yet."
+    if min(page.step for page in pages) < MIN_STEPS:
+        return f"No findings yet. Most signs of trouble are looked for from step {MIN_STEPS} on."
+    return "No findings: none of the usual signs of trouble. Whether it learnt is in the figures and the charts."
 
 
 class LiveReport:
@@ -96,17 +131,24 @@ class LiveReport:
         self._due = float("-inf")
         self._warned = False
 
-    def refresh(self, force: bool = False) -> None:
-        start = perf_counter()
-        if start < self._due and not force:
-            return
+    def refresh(self) -> None:
+        """If that is due. A browser that has the page open reloads it."""
+        if (start := perf_counter()) >= self._due:
+            self._write(is_live=True)
+            self._due = start + (perf_counter() - start) / TIME_SHARE
+
+    def finish(self) -> None:
+        """For when no later refresh will come."""
+        self._write(is_live=False)
+
+    def _write(self, is_live: bool) -> None:
         try:
             if self._page is None or self._page.tail.rewritten():
                 self._page = RunPage(self._folder)
+            self._page.run = read_run(self._folder)  # which notes each change
             self._page.update()
-            self._page.write(self._folder / "report.html")
+            self._page.write(self._folder / "report.html", is_live=is_live)
         except Exception as error:  # No page is worth losing a run for.
             if not self._warned:
                 log.warning(f"Could not write {self._folder / 'report.html'}; training goes on. {error!r}")
             self._warned = True
-        self._due = start + (perf_counter() - start) / TIME_SHARE

@@ -8,7 +8,7 @@ from covey.errors import UsageError
 from covey.generate.protocol import Key, Request, Writer
 from covey.generate.text import StopStrings, decoded
 from covey.pictures import PictureToken, plain_ids
-from covey.trace import Lease, Prompt, Segment, Trace, Turn
+from covey.trace import Ending, Lease, Prompt, Segment, Trace, Turn
 
 
 @dataclass(frozen=True)
@@ -50,6 +50,7 @@ class Episode:
         self.length = 0
         self.finished = False  # the last turn ended by itself, and no reply has been left out for lack of room
         self.was_capped = False  # the last turn reached `max_turn_tokens`. It is not finished, but may be answered
+        self.ending: Ending | None = None  # why it ended, if it goes no further
 
     @property
     def room(self) -> int:
@@ -69,6 +70,7 @@ class Episode:
         ids = self.last.ids
         self.finished = self.is_at_stop_token or bool(request.stop_in(ids, first=len(ids) - 1))
         self.was_capped = not self.finished and len(ids) == rules.max_turn_tokens
+        self.ending = None if self.finished else Ending.TURN_LENGTH if self.was_capped else Ending.LENGTH
         return self.last
 
     @property
@@ -83,6 +85,7 @@ class Episode:
         """The same for a context with any parent. Only its own ids count towards the completion's length."""
         if self._room_after(context, self.length + len(context.ids)) <= 0:
             self.finished = self.was_capped = False
+            self.ending = Ending.NO_ROOM
             return False
         if context.ids:
             self._append(context)
@@ -111,6 +114,7 @@ class Episode:
             counts=dict(counts or {}),
             rewards=dict(rewards or {}),
             content=self.prompt.content,
+            ending=self.ending,
             lease=self.lease,
         )
 

@@ -43,12 +43,14 @@ class Desk:
         self.tasks = Tasks()
         self.playing: set[Key] = set()  # the episodes
         self.tokens_computed = 0  # by all its generators
+        self.seconds_waited = 0.0  # while it was open, with no turn to write
         self.clearings = 0
         self.witnesses: list[Segment] = []  # the first few turns since it last opened
         self._starting: set[Key] = set()  # episodes that have yet to ask for a turn
         self._generator: Generator | None = None
         self._is_open = False
         self._writing = 0  # requests that the generator has
+        self._waits_since = 0.0
         self._last_change = 0.0
         self._changes = _Waiters()
         self._opening = _Waiters()  # apart, so that an arrival does not wake every request before it
@@ -70,14 +72,20 @@ class Desk:
         self._tell()
         await self._opening.until(lambda: self._is_open)
         assert self._generator is not None
-        self._writing += 1
+        self._count_writing(+1)
         try:
             segment = await self._generator.generate(request)
         finally:
-            self._writing -= 1
+            self._count_writing(-1)
             self._tell()
         self.witnesses += [segment][: _WITNESSES - len(self.witnesses)]
         return segment
+
+    def _count_writing(self, change: int) -> None:
+        now = time.monotonic()
+        self.seconds_waited += 0.0 if self._writing else now - self._waits_since
+        self._waits_since = now
+        self._writing += change
 
     def forget(self, key: Key) -> None:
         if self._generator:
@@ -99,11 +107,13 @@ class Desk:
 
         self._generator = generator
         self._is_open = True
+        self._waits_since = time.monotonic()
         self.witnesses = []
         self._opening.wake()
         self._tell()
         try:
             self.tasks.run(serve())
+            self._count_writing(0)
             self.tokens_computed += generator.tokens_computed
         finally:
             self._generator = None

@@ -13,7 +13,7 @@ from covey.rollout.instances import Instance, Lease, play_leased, reward_of
 from covey.rollout.openings import Opener
 from covey.rollout.replies import Conversation
 from covey.rollout.reply_parts import NEEDS_A_CHAT, parts_of, printed, text_of
-from covey.trace import Message, Trace, Turn
+from covey.trace import Ending, Message, Trace, Turn
 
 if TYPE_CHECKING:  # so that `covey.Environment` does without torch
     from covey.rollout.agents import Episode
@@ -74,6 +74,7 @@ class EnvironmentAgent:
             episode.turns[-1] = Turn(message, reward, episode.length)
             episode.finished |= done  # a game that was played out is finished, even if its last turn was capped
             if done or replies_so_far == self.max_replies:
+                episode.ending = Ending.DONE if done else Ending.MOST_TURNS
                 break
             if conversation:
                 has_room = conversation.answer(self.chat.parse(segment, None) or message, replies)

@@ -166,7 +166,7 @@ class Sampler:
         try:
             return await self.agent(episode)
         except EpisodeError as error:
-            return replace(episode.trace(), failure=str(error) or repr(error))
+            return replace(episode.trace(), failure=str(error) or repr(error), ending=None)
         finally:
             self.desk.leave(episode.key)
             if episode.lease:

@@ -17,7 +17,7 @@ from covey.rollout.instances import Instance
 from covey.rollout.replies import Conversation
 from covey.rollout.reply_parts import BadPicture, Parts, parts_of, printed, text_of
 from covey.rollout.tool_arguments import as_hinted
-from covey.trace import Message, Trace, Turn
+from covey.trace import Ending, Message, Trace, Turn
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,9 @@ class ToolAgent:
         for replies_so_far in itertools.count():
             segment = await episode.write()
             message = self.chat.parse(segment, functions)
+            without_calls = Ending.NO_CALL
             if message is None:  # a malformed call stays text
+                without_calls = Ending.UNREADABLE_CALL
                 counts["tools/unreadable_frequency"] += 1
                 shown: Message = {"role": "assistant", "content": episode.text_of(segment.ids)}
                 message = shown
@@ -67,7 +69,11 @@ class ToolAgent:
                 shown = message | {"content": message["content"].strip()}
             episode.turns.append(Turn(shown, end=episode.length))
             calls = [call["function"] for call in message.get("tool_calls") or ()]
-            if not (calls and (episode.finished or episode.was_capped)) or replies_so_far == self.max_replies:
+            if not (calls and (episode.finished or episode.was_capped)):
+                episode.ending = episode.ending or without_calls
+                break
+            if replies_so_far == self.max_replies:
+                episode.ending = Ending.MOST_TURNS
                 break
             replies, failures = await self._answer(calls, methods)
             counts["tools/call_frequency"] += len(calls)

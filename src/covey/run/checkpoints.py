@@ -3,7 +3,6 @@
 import hashlib
 import json
 import os
-import re
 import shutil
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -14,6 +13,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
 from covey import keeping
+from covey.checkpoint_names import checkpoints_in, step_of
 from covey.errors import TrainingError, UsageError
 from covey.parallel.world import World
 from covey.run import files
@@ -23,24 +23,6 @@ FORMAT_VERSION = 2  # schema.py has what each version holds
 MANIFEST = "checkpoint.json"
 STATE = "covey_state.json"
 _OFTEN_WRITTEN_AGAIN = {"generation_config.json", "trainer_state.json"}  # by callbacks. No resume reads them
-
-
-def step_of(path: Path) -> int:
-    return int(path.name.rpartition("-")[2])
-
-
-def named_as_checkpoints(folder: Path) -> list[Path]:
-    """Oldest first, whoever wrote them."""
-    return sorted((p for p in folder.glob("checkpoint-*") if re.fullmatch(r"checkpoint-\d+", p.name)), key=step_of)
-
-
-def is_ours(path: Path) -> bool:
-    return any(path.glob("covey_state*"))
-
-
-def checkpoints_in(folder: Path) -> list[Path]:
-    """Covey's own, oldest first."""
-    return list(filter(is_ours, named_as_checkpoints(folder)))
 
 
 def digest_of(path: Path) -> str:

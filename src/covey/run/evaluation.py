@@ -15,7 +15,8 @@ from covey.errors import UsageError
 from covey.pictures import plain_ids
 from covey.rollout.rewards import Rewards
 from covey.rollout.scoring import Scoring, causes_of, tell_of_failures
-from covey.run.metrics import Metrics, RunningMeans, describe, group_records, logged_groups
+from covey.run.group_records import group_records, logged_groups
+from covey.run.metrics import Metrics, RunningMeans, describe
 from covey.run.randomness import EVALUATING, random_state_kept
 from covey.run.run import Run
 from covey.trace import Prompt, ScoredGroup, Segment, Trace, Turn
@@ -125,7 +126,7 @@ def evaluate(run: Run, prompts: PromptStream) -> Evaluation:
         metrics["reward_ci_low"], metrics["reward_ci_high"] = interval(prompt_means(totals))
         for k in sorted({1 << power for power in range(group_size.bit_length())} | {group_size}):
             metrics[f"pass@{k}"] = pass_at(k, totals >= output.pass_threshold, rewards.failed.numpy())
-    return Evaluation(metrics | {"prompts": len(totals)}, totals, group_records(groups, rewards))
+    return Evaluation(metrics | {"prompts": len(totals)}, totals, group_records(groups, rewards, run.tokenizer))
 
 
 def _mean_losses(run: Run, chunks: list[Losses]) -> Metrics:

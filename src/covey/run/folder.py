@@ -13,13 +13,14 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from covey import keeping
+from covey.checkpoint_names import checkpoints_in, named_as_checkpoints, step_of
 from covey.console import log
 from covey.errors import UsageError
 from covey.parallel.world import World
 from covey.report.folder import FORMAT_VERSION
 from covey.report.thumbnails import FILE as THUMBNAILS
 from covey.run import files, thumbnails
-from covey.run.checkpoints import checkpoints_in, digest_of, digests_in, is_final, named_as_checkpoints, step_of
+from covey.run.checkpoints import digest_of, digests_in, is_final
 from covey.run.model_files import model_files, weight_files
 
 _LOGS = ("run.json", "metrics.jsonl", "completions.jsonl", THUMBNAILS, "report.html")

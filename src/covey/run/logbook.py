@@ -10,6 +10,8 @@ from covey.config.common import Output
 from covey.console import warn_once
 from covey.models.overrides import overridden
 from covey.report.findings import diagnose
+from covey.report.findings.evidence import Finding
+from covey.report.findings.history import History
 from covey.report.page import LiveReport
 from covey.run import trackers
 from covey.run.callbacks import Callbacks
@@ -47,6 +49,7 @@ class Logbook:
         self._is_live = False
         self._is_closing = False
         self.lines_written = 0
+        self._history = History()
         self._said: set[str] = set()
 
     @property
@@ -55,6 +58,9 @@ class Logbook:
 
     def warn_once(self, key: str, message: str) -> None:
         warn_once(self._said, key, message)
+
+    def tell(self, finding: Finding) -> None:
+        self.warn_once(finding.key, str(finding))
 
     @contextmanager
     def live(self, folder: RunFolder) -> Iterator[None]:
@@ -69,7 +75,7 @@ class Logbook:
             self._is_live = False
             self._bar.close()
             if self._report:
-                self._report.refresh(force=True)
+                self._report.finish()
 
     def add_step(self, metrics: Metrics) -> None:
         self.elapsed += metrics["step_time"]
@@ -101,8 +107,10 @@ class Logbook:
             if rows := completion_rows(groups)[: 8 if most is None else most]:
                 show_completions(f"Step {step}, {split}", rows)
             trackers.log_completions(self.callbacks.handler.callbacks, step, groups, self.output.log_unique_prompts)
-        for finding in diagnose(self.state.log_history, vars(self.output), self.output._has_teacher):
-            self.warn_once(finding.key, f"{finding.message} {finding.advice}")
+        self._history = self._history.following(self.state.log_history)
+        path = self.folder.path if self.folder else None
+        for finding in diagnose(self._history, vars(self.output), self.output._has_teacher, path):
+            self.tell(finding)
 
     def close_with(self, summary: Metrics, totals: dict[str, int]) -> None:
         """Ends the history with the run's summary, and with any steps that no log has covered."""
@@ -121,7 +129,7 @@ class Logbook:
             history.append(line)
         if self.folder and self._report and self._may_write() and not self._is_closing:
             self.folder.write_metrics(line)
-            self._report.refresh(force=not self._is_live)  # after training, no later refresh will come
+            self._report.refresh() if self._is_live else self._report.finish()
         if self._is_closing:
             metrics = _Summary(metrics)
             metrics.last_line = {name: value for each in history for name, value in each.items()}

@@ -11,13 +11,10 @@ from typing import Any
 import torch
 
 from covey.algorithms.base import Metrics
-from covey.learn.batch import Experience
-from covey.rollout.rewards import Rewards, is_multi_turn
-from covey.run.transcripts import pictures_of, text_of
-from covey.trace import ScoredGroup, Turn, traces_of
+from covey.rollout.rewards import Rewards
+from covey.trace import ScoredGroup, traces_of
 
-LOGGED_GROUPS = 4
-LOGGED_COMPLETIONS = 16
+IDLE = "time/idle"  # a part of the stages, and no stage itself
 _STAGES = ("time/sample", "time/score", "time/estimate", "time/update")
 
 
@@ -45,7 +42,7 @@ class Meter:
 
     def _start(self) -> None:
         self.updates = RunningMeans()
-        self._values: Metrics = dict.fromkeys(_STAGES, 0.0) | {"tokens/sampled": 0}
+        self._values: Metrics = dict.fromkeys((*_STAGES, IDLE), 0.0) | {"tokens/sampled": 0}
 
     def note(self, metrics: Metrics) -> None:
         self._values |= metrics
@@ -60,6 +57,13 @@ class Meter:
         if self.device.type != "cpu":
             torch.accelerator.synchronize()
         self.count(f"time/{stage}", time.perf_counter() - start)
+
+    @contextmanager
+    def waiting(self) -> Iterator[None]:
+        """Whatever time this process does not spend computing in the block is idle."""
+        start, used = time.perf_counter(), time.process_time()
+        yield
+        self.count(IDLE, max(0.0, time.perf_counter() - start - (time.process_time() - used)))
 
     def state(self) -> dict[str, Any]:
         return {"values": dict(self._values), "updates": dict(self.updates.sums)}
@@ -96,53 +100,3 @@ def describe(groups: Sequence[ScoredGroup], rewards: Rewards) -> Metrics:
     if "tools/failures" in metrics:
         metrics["tools/failure_frequency"] = metrics.pop("tools/failures") / (metrics["tools/call_frequency"] or 1)
     return metrics
-
-
-def group_records(
-    groups: Sequence[ScoredGroup], rewards: Rewards, experience: Experience | None = None, every: bool = False
-) -> list[dict[str, Any]]:
-    """The first few groups, or every one, as completions.jsonl holds them, but with their `pictures` whole."""
-    group_size = len(groups[0].traces)
-
-    def advantage(row: int) -> float | None:
-        if experience is None or rewards.causes[row] is not None or rewards.rule.is_only_logged:
-            return None
-        return float(experience.advantages[row].sum() / experience.batch.mask[row].sum().clamp(min=1))
-
-    def completion(place: int, sibling: int) -> dict[str, Any]:
-        trace = groups[place].traces[sibling]
-        row = place * group_size + sibling
-        record = {
-            "text": trace.text,
-            "reward": float(rewards.totals[place, sibling]),
-            "rewards": {name: float(x[place, sibling, 0]) for name, x in rewards.by_function.items()},
-            "advantage": advantage(row),
-            "finished": trace.finished,
-            "extra": dict(groups[place].scores[sibling].extra),
-        }
-        if trace.content not in (None, groups[place].prompt.content):
-            record |= _prompt_record(trace.content)
-        if trace.turns and is_multi_turn(trace):
-            record["turns"] = [_turn_record(turn) for turn in trace.turns]
-        if rewards.causes[row] is not None:
-            record["failure"] = rewards.causes[row]
-        return record
-
-    siblings = range(group_size if every else min(group_size, LOGGED_COMPLETIONS))
-    return [
-        _prompt_record(group.prompt.content) | {"completions": [completion(place, sibling) for sibling in siblings]}
-        for place, group in enumerate(groups if every else groups[: logged_groups(group_size)])
-    ]
-
-
-def logged_groups(group_size: int) -> int:
-    return max(LOGGED_GROUPS, 8 // group_size)
-
-
-def _prompt_record(content: Any) -> dict[str, Any]:
-    return {"prompt": content} | pictures_of(content)
-
-
-def _turn_record(turn: Turn) -> dict[str, Any]:
-    record = {"role": str(turn.message.get("role")), "text": text_of(turn.message), "reward": turn.reward}
-    return record | pictures_of([turn.message])

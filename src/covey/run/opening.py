@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 
+from covey.checkpoint_names import checkpoints_in, named_as_checkpoints
+from covey.config.fields import defaults_left
 from covey.console import log
 from covey.errors import UsageError
 from covey.models.overrides import overridden
@@ -80,6 +82,7 @@ def describe(run: Run, folder: RunFolder, has_ended: bool = False) -> None:
         algorithm=run.algorithm.name,
         model=run.model_name,
         config=run.output.to_dict(),
+        defaults=defaults_left(run.output),
         given=run.record.made_from,
         changes=run.record.changes,
         ended_at=run.step if has_ended else None,
@@ -90,7 +93,7 @@ def _find_checkpoint(folder: RunFolder, resume: Resume) -> Path | None:
     if not resume:
         return None
     within = folder.path if resume is True else Path(resume)
-    found = checkpoints.checkpoints_in(within) or checkpoints.named_as_checkpoints(within)
+    found = checkpoints_in(within) or named_as_checkpoints(within)
     if resume is True and not found:
         if not folder.is_a_runs():
             raise UsageError(f"{folder.path} has no checkpoint to resume from. Check output_dir.")

@@ -21,7 +21,9 @@ from covey.learn.schedule import Schedule
 from covey.models.leftovers import Leftovers
 from covey.parallel.engine import Engine
 from covey.parallel.world import World
-from covey.report.findings import CUT_OFF_PREFERRED, cut_off_preferred
+from covey.report.findings.of_episodes import CUT_OFF_PREFERRED, cut_off_preferred
+from covey.report.findings.of_rewards import NO_REWARD
+from covey.report.findings.of_updates import SKIPPED
 from covey.rollout.rewards import RewardRule, Rewards
 from covey.rollout.sampler import Sampler
 from covey.rollout.scorer import Scorer
@@ -29,8 +31,9 @@ from covey.rollout.scoring import scored_now
 from covey.run.callbacks import Callbacks
 from covey.run.draw import Draw, Rollout
 from covey.run.folder import RunFolder
+from covey.run.group_records import group_records
 from covey.run.logbook import Logbook
-from covey.run.metrics import Meter, Metrics, describe, group_records
+from covey.run.metrics import Meter, Metrics, describe
 from covey.run.randomness import SPLITTING, random_state, set_random_state
 from covey.run.record import Record
 from covey.run.signals import Signals
@@ -161,7 +164,7 @@ class Run:
 
     @contextmanager
     def scoring(self) -> Iterator[None]:
-        with self.signals.interruptible(), self.meter.timing("score"):
+        with self.signals.interruptible(), self.meter.timing("score"), self.meter.waiting():
             yield
 
     def score(self, groups: Sequence[Group]) -> tuple[list[ScoredGroup], Metrics]:
@@ -216,14 +219,13 @@ class Run:
     def plan_steps(self, rollout: Rollout, experience: Experience, metrics: Metrics) -> None:
         """Takes a rollout in hand, in place of any other."""
         if rollout.rewards.totals.isnan().all() and not rollout.rewards.are_absent:
-            self.logbook.warn_once("no reward", "Every reward in a rollout was None, so it teaches nothing.")
+            self.logbook.tell(NO_REWARD)
         elif not experience.batch.mask.any():
             self.logbook.warn_once(
                 "no tokens", "Every completion in a rollout was masked. Raise max_completion_length."
             )
         if metrics.get(CUT_OFF_PREFERRED):
-            finding = cut_off_preferred(vars(self.output))
-            self.logbook.warn_once(finding.key, f"{finding.message} {finding.advice}")
+            self.logbook.tell(cut_off_preferred(vars(self.output)))
         batch = experience.batch
         draws = rollout.draw.number + 1 if rollout.draw and self.max_staleness else self.counters.draws
         key = (self.seed, SPLITTING, draws)
@@ -234,7 +236,9 @@ class Run:
         self._begun = rollout.begun
         if self.max_staleness:
             self.meter.note({"staleness/max": rollout.staleness})
-        self.shown_groups = group_records(rollout.groups, rollout.rewards, experience, self.output.log_completions)
+        self.shown_groups = group_records(
+            rollout.groups, rollout.rewards, self.tokenizer, experience, every=self.output.log_completions
+        )
         for prompt, trace in zip(prompts_of(rollout.drawn), traces_of(rollout.drawn), strict=True):
             self.counters.episodes += 1
             self.counters.tokens += len(prompt.ids) + trace.length
@@ -281,7 +285,7 @@ class Run:
                 f"{_MOST_SKIPS} updates in a row were skipped, as {cause}. The weights are those from before them. "
                 "Check the rewards' size and any objective of your own, lower learning_rate, or use bf16 for fp16."
             )
-        self.logbook.warn_once("skip", f"An update was skipped, as {cause}. skipped_steps counts these.")
+        self.logbook.warn_once(SKIPPED, f"An update was skipped, as {cause}. skipped_steps counts these.")
 
     def end_step(self) -> Metrics:
         metrics = self.meter.take()

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 
 from covey.run.keeping_outputs import tokens_to_keep
+from covey.run.metrics import IDLE
 from covey.run.randomness import SAMPLING
 from covey.run.run import Run
 from covey.trace import Group, Prompt, traces_of
@@ -13,10 +14,11 @@ from covey.trace import Group, Prompt, traces_of
 def generating(run: Run) -> Iterator[None]:
     """Round the calls in which the model computes. Every process must enter it."""
     desk = run.sampler.desk
-    before = desk.tokens_computed
+    computed, waited = desk.tokens_computed, desk.seconds_waited
     with run.sampling():
         yield
-    run.meter.count("tokens/computed", sum(run.world.gather(desk.tokens_computed - before)))
+    run.meter.count("tokens/computed", sum(run.world.gather(desk.tokens_computed - computed)))
+    run.meter.count(IDLE, desk.seconds_waited - waited)
 
 
 def count_sampled(run: Run, groups: list[Group]) -> None:

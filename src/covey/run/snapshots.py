@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+from covey.checkpoint_names import is_ours
 from covey.console import log
 from covey.errors import UsageError
 from covey.rollout.sampler import own_prompts
@@ -75,9 +76,9 @@ def _stored_draw(run: Run, draw: Draw, pictures: PictureWriter) -> dict[str, Any
 
 def _is_saved(path: Path, only_model: bool) -> bool:
     """Whether this run has saved or resumed this very step. One that cannot resume makes way for one that can."""
-    if checkpoints.is_ours(path) and not only_model and checkpoints.read_state(path).get("only_model"):
+    if is_ours(path) and not only_model and checkpoints.read_state(path).get("only_model"):
         checkpoints.discard(path)
-    return checkpoints.is_ours(path)
+    return is_ours(path)
 
 
 def announce(run: Run) -> None:

@@ -11,7 +11,7 @@ from rich.text import Text
 from tqdm import tqdm
 
 from covey.console import is_main_process, log, printable
-from covey.run.transcripts import text_of
+from covey.run.transcripts import joined, text_of
 
 
 def show_table(title: str, columns: Sequence[str], rows: Iterable[Sequence[Any]], lines: bool = False) -> None:
@@ -57,7 +57,7 @@ def _is_missing(score: float | None) -> bool:
 
 def _turn_line(turn: dict[str, Any]) -> str:
     reward = f" ({turn['reward']:+.3g})" if turn["reward"] else ""
-    return f"{turn['role']}{reward}: {turn['text']}"
+    return f"{turn['role']}{reward}: {joined(turn.get('reasoning', ''), turn['text'], turn.get('calls', ()))}"
 
 
 def _abridged(text: str) -> str:

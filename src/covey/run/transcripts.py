@@ -1,6 +1,6 @@
 """Messages as the text that a person reads in a log."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from covey.data.images import is_pillow_image
@@ -10,12 +10,24 @@ from covey.run.files import PICTURE, to_json
 
 def text_of(message: Mapping[str, Any]) -> str:
     """Its reasoning, its content and its tool calls, each from a new line."""
-    reasoning = message.get("reasoning_content") or message.get("thinking")
+    return joined(reasoning_of(message), content_of(message), calls_of(message))
+
+
+def joined(reasoning: str, content: str, calls: Sequence[str]) -> str:
+    return "\n".join(filter(None, [reasoning and f"<think>{reasoning}</think>", content, *calls]))
+
+
+def reasoning_of(message: Mapping[str, Any]) -> str:
+    return _as_text(message.get("reasoning_content") or message.get("thinking"))
+
+
+def content_of(message: Mapping[str, Any]) -> str:
     content = message.get("content")
-    parts = [f"<think>{_as_text(reasoning)}</think>"] if reasoning else []
-    parts += map(_block, content if isinstance(content, list) else [content])
-    parts += map(_call, message.get("tool_calls") or ())
-    return "\n".join(filter(None, parts))
+    return "\n".join(filter(None, map(_block, content if isinstance(content, list) else [content])))
+
+
+def calls_of(message: Mapping[str, Any]) -> list[str]:
+    return list(map(_call, message.get("tool_calls") or ()))
 
 
 def pictures_of(chat: Any) -> dict[str, list[Any]]:

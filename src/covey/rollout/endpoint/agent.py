@@ -27,7 +27,7 @@ from covey.rollout.endpoint.session import Call, Session, Silence
 from covey.rollout.endpoint.transcript import transcript
 from covey.rollout.instances import reward_of
 from covey.rollout.scorer import AGENT
-from covey.trace import FailedScore, Prompt, Trace
+from covey.trace import Ending, FailedScore, Prompt, Trace
 from covey.users_loop import on_users_loop, replace_if_blocked
 
 _LOOK_EVERY = 0.5  # seconds, at an agent that has not returned
@@ -75,6 +75,7 @@ class EndpointAgent:
         reward = self._reward(returned, session)
         is_cut_off = any(choice.is_cut_off for choice in session.answers[-1].choices)
         episode.finished = not (is_cut_off or session.is_out_of_room)
+        episode.ending = Ending.LENGTH if is_cut_off else Ending.RETURNED if episode.finished else Ending.REFUSED
         trace = episode.trace({"turns/mean": len(session.answers)}, {AGENT: reward})
         return replace(trace, content=session.answers[0].messages)
 

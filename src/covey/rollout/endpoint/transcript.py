@@ -24,7 +24,7 @@ def transcript(answers: Sequence[Answer]) -> tuple[list[Segment], list[Turn]]:
         for choice in answer.choices:
             segments.append(choice.segment)
             length += len(choice.segment.ids)
-            turns.append(Turn(choice.message, end=length))
+            turns.append(Turn(choice.message, end=length, chat=answer.messages))
     return segments, turns
 
 
