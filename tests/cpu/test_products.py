@@ -47,6 +47,18 @@ def test_a_product_in_blocks_is_written_or_added(rows, inner, columns, of_a, of_
     torch.testing.assert_close(total, a @ b + add * before, atol=2e-5, rtol=0)
 
 
+@given(sizes, sizes, sizes, layouts, layouts)
+def test_a_wide_product_by_mkl_is_written_in_columns(rows, inner, columns, of_a, of_b):
+    torch.manual_seed(0)
+    a, b, buffer = lying(of_a, rows, inner), lying(of_b, inner, columns), torch.zeros(rows + 1, columns + 1)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(products, "prefers_onednn", lambda: False)
+        patch.setattr(products, "is_mkl_on_amd", lambda: True)
+        patch.setattr(products, "_MKL_COLUMNS", 3)
+        products.multiply(a, b, buffer[:rows, :columns])
+    torch.testing.assert_close(buffer, F.pad(a @ b, (0, 1, 0, 1)), atol=2e-5, rtol=0)
+
+
 @given(st.lists(sizes, min_size=1, max_size=4), sizes, layouts, layouts, st.none() | layouts, st.booleans())
 def test_the_linear_layer_and_its_gradient(shape, outputs, of_x, of_weight, of_bias, is_transposed):
     torch.manual_seed(0)

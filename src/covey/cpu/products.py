@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
 _BLOCK = 4096  # oneDNN makes a new result, and a copy of a transposed factor. This many rows or columns at a time
+_MKL_COLUMNS = 768  # on AMD's CPUs MKL loses a fifth of its rate on a result as wide as a vocabulary
 
 
 @functools.cache
@@ -33,10 +34,15 @@ def are_plain_fp32(*tensors: Tensor) -> bool:
 
 
 @functools.cache
+def is_mkl_on_amd() -> bool:
+    return torch.backends.mkl.is_available() and "AMD" in torch.cpu.get_capabilities().get("cpu_name", "")
+
+
+@functools.cache
 def prefers_onednn() -> bool:
-    cpu = torch.cpu.get_capabilities()
-    has_both = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
-    return has_both and bool(cpu.get("avx512_f")) and "AMD" in cpu.get("cpu_name", "")
+    return (
+        is_mkl_on_amd() and torch.backends.mkldnn.is_available() and bool(torch.cpu.get_capabilities().get("avx512_f"))
+    )
 
 
 def suits_onednn(*tensors: Tensor) -> bool:
@@ -53,8 +59,8 @@ def _by_onednn(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
 def multiply(a: Tensor, b: Tensor, total: Tensor, add: bool = False) -> Tensor:
     """Writes a @ b to `total`, or adds it. Any side may be as long as a vocabulary. It has no gradient."""
     if not suits_onednn(a, b):
-        return total.addmm_(a, b) if add else torch.mm(a, b, out=total)
-    for rows, columns, inner in itertools.product(*map(_blocks, (len(a), b.shape[1], len(b)))):
+        return total.addmm_(a, b) if add else _by_torch(a, b, total)
+    for rows, columns, inner in itertools.product(*(_blocks(n, _BLOCK) for n in (*total.shape, len(b)))):
         part = _by_onednn(a[rows, inner], b[inner, columns])
         if add or inner.start:
             total[rows, columns] += part
@@ -63,8 +69,16 @@ def multiply(a: Tensor, b: Tensor, total: Tensor, add: bool = False) -> Tensor:
     return total
 
 
-def _blocks(length: int) -> list[slice]:
-    return [slice(start, start + _BLOCK) for start in range(0, length, _BLOCK)]
+def _by_torch(a: Tensor, b: Tensor, total: Tensor) -> Tensor:
+    if not (b.shape[1] > _BLOCK and are_plain_fp32(a, b) and is_mkl_on_amd()):
+        return torch.mm(a, b, out=total)
+    for columns in _blocks(b.shape[1], _MKL_COLUMNS):
+        torch.mm(a, b[:, columns], out=total[:, columns])
+    return total
+
+
+def _blocks(length: int, size: int) -> list[slice]:
+    return [slice(start, start + size) for start in range(0, length, size)]
 
 
 def product(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
