@@ -173,7 +173,7 @@ def decode(overrides: dict[str, Any]) -> None:
 
 
 def ranks(overrides: dict[str, Any]) -> None:
-    trainer, seconds = run("covey", "30M", 2, 64, 8, 32, 3, **overrides)
+    trainer, seconds = run("covey", "30M", 2, 64, 8, 32, 10, **overrides)
     from covey.parallel.shards import local
 
     engine = trainer._run.engine
