@@ -27,6 +27,7 @@ def test_by_time_runs_are_interpolated_where_all_have_data(tmp_path):
     runs = [write_run(tmp_path / "a", lines(0, 2, 4, 6)), write_run(tmp_path / "b", lines(0, 2, 4, 6, pace=2), seed=1)]
     (series,) = compared(tmp_path, runs, x="time")["Reward"].values()
     assert (series["x"], series["low"], series["high"]) == ([2, 3, 4], [0, 1, 2], [2, 4, 6])
+    assert "Another goes on to 8." in page_data(tmp_path / "out" / "page.html")["charts"][0]["shading"]
 
 
 def page_of(tmp_path, runs):
@@ -70,10 +71,18 @@ def test_nor_are_those_of_the_first_release_which_recorded_only_the_names(tmp_pa
 
 
 def test_one_seed_twice_and_other_held_out_prompts_are_pointed_out(tmp_path):
-    given = [{"given": {"eval_dataset, rows": rows}} for rows in "889"]
+    given = [{"given": {"math_eval_dataset, rows": rows}} for rows in "889"]
     runs = [write_run(tmp_path / str(i), [evaluation(1, 1)], described=each) for i, each in enumerate(given)]
     seeds, prompts = page_of(tmp_path, runs)["cautions"]
     assert "the same seed" in seeds and "the same held-out prompts" in prompts
+
+
+def test_divergences_from_other_teachers_are_pointed_out(tmp_path):
+    logged = [{"step": 1, "divergence": 1}]
+    runs = [
+        write_run(tmp_path / t, logged, algorithm="distillation", described={"given": {"teacher": t}}) for t in "ab"
+    ]
+    assert ["the same teacher" in each for each in page_of(tmp_path, runs)["cautions"]] == [True]
 
 
 def test_the_table_of_results_has_seeds_means_and_ranges(tmp_path):
@@ -92,7 +101,7 @@ def test_the_table_of_results_has_seeds_means_and_ranges(tmp_path):
         "Held-out reward, last": "0.3 (0.1 to 0.6)\nstep 2",
         "Training time": "0:01:00",
     }
-    assert page["results"]["rows"][1][:4] == ["beta=1", "1", "1\nstep 1", "2\nstep 2"]
+    assert page["results"]["rows"][1][:4] == ["beta=1", "1", "2\nstep 2", "0.1\nstep 2"]
 
 
 @pytest.mark.parametrize(

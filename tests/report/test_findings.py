@@ -7,7 +7,7 @@ import pytest
 from covey.report import findings
 from covey.report.findings.history import History
 from covey.report.findings.trend import MOST_POINTS
-from tests.report.runs import evaluation, healthy, save_checkpoints, with_evaluations
+from tests.report.runs import evaluation, healthy, save_checkpoints, with_evaluations, write_run
 
 
 def diagnose(lines, config, folder=None):
@@ -158,15 +158,58 @@ def test_a_fall_in_reward_is_told_with_its_step(reward, steps, onset, slack, log
     lines = logged(course(reward, steps))
     (finding,) = diagnose(lines, {})
     assert finding.key == "reward_fell"
-    assert abs(History(lines).trend.fall().last_good_step - onset) <= slack
+    assert abs(History(lines).trends["reward"].fall().last_good_step - onset) <= slack
 
 
 def test_a_fall_names_the_last_checkpoint_whose_weights_were_seen_to_be_good(tmp_path):
     lines = course(lambda s: 9 if s <= 70 else 0.5, 100, noise=0)
-    assert "No checkpoint from before then" in diagnose(lines, {}, save_checkpoints(tmp_path, 70, 80))[0].advice
+    assert "no checkpoint from when it was good" in diagnose(lines, {}, save_checkpoints(tmp_path, 70, 80))[0].advice
     (finding,) = diagnose(lines, {"save_total_limit": 4}, save_checkpoints(tmp_path, 50, 60))
     assert finding.message == "Reward has fallen, from 9 to 0.5. The fall began after step 70."
     assert finding.advice.startswith("Go back to checkpoint-60, near which it was 9. Copy it")
+
+
+@pytest.mark.parametrize(
+    ("rewards", "onset"),
+    [([9, 9, 0.5, 0.5], 20), ([3, 7, 9, 4, 0.5], 30), ([2, 5, 8, 9, 8.5, 5, 2, 0.5], 50), ([9] * 9 + [0.5], 90)],
+)
+@pytest.mark.parametrize(("prompts", "spread"), [(4, 3), (1, 1.5)])
+def test_a_few_lines_of_ten_steps_each_show_a_fall(rewards, onset, prompts, spread):
+    lines = [
+        {"step": 10 * n, "reward": r, "reward_std": spread, "episode": 80 * prompts * n}
+        for n, r in enumerate(rewards, 1)
+    ]
+    (finding,) = diagnose(lines, {"num_generations": 8})
+    assert finding.message.endswith(f"to 0.5. The fall began after step {onset}.")
+
+
+def test_no_checkpoint_is_named_that_is_worse_than_the_model_or_than_another_on_held_out_prompts(tmp_path):
+    lines = course(lambda s: 1 if s <= 60 else 9 if s <= 95 else 5, 120)
+    assert "no checkpoint" in diagnose(lines, {}, save_checkpoints(tmp_path, 50, 100))[0].advice
+    assert "checkpoint-80," in diagnose(lines, {}, save_checkpoints(tmp_path, 65, 80))[0].advice
+    assert "checkpoint-50." in diagnose(with_evaluations(lines, [1, 5, 3, 2, 1]), {}, tmp_path)[0].advice
+
+
+@pytest.mark.parametrize(("name", "is_a_fall"), [("reward f", False), ("train_dataset, rows", False), ("beta", True)])
+def test_scores_are_not_compared_across_a_change_of_reward_or_data(tmp_path, name, is_a_fall):
+    lines = with_evaluations(course(lambda s: 60 if s <= 40 else 8, 80), [60, 60, 8, 8])
+    folder = write_run(tmp_path / "run", described={"changes": [{"step": 40, "name": name}]})
+    assert bool(diagnose(lines, {}, folder)) == is_a_fall
+
+
+def test_failed_held_out_episodes_do_not_pass_for_learning():
+    lines = [evaluation(0, 0.2), *healthy(), evaluation(100, 1) | {"eval_episodes/failed": 0.75}]
+    assert diagnose(lines, {})[0].message.startswith("75% of the held-out episodes failed at step 100.")
+
+
+def test_episodes_that_never_end_are_told_even_while_reward_rises():
+    (finding,) = diagnose(changed(healthy(12), {"completions/clipped_ratio": 1, "turns/mean": 3}), {})
+    assert "100% meet a limit" in finding.message and "max_tool_calling_iterations" in finding.advice
+
+
+def test_idleness_counts_where_a_rollout_feeds_several_steps():
+    waits = {"time/idle": lambda s: 9 * (s % 4 == 1), "step_time": lambda s: 1 + 9 * (s % 4 == 1)}
+    assert [finding.key for finding in diagnose(changed(healthy(12), waits), {})] == ["idle"]
 
 
 def test_a_fall_that_has_been_made_good_no_longer_holds():
@@ -181,9 +224,11 @@ def test_the_luck_of_the_prompts_is_no_fall(prompts, solved):
     for seed in range(3):
         rng = random.Random(seed)
         rewards = [sum(rng.random() < solved for _ in range(prompts)) / prompts for _ in range(300)]
-        assert (
-            ever([{"step": s, "reward": r, "reward_std": (r - r * r) ** 0.5} for s, r in enumerate(rewards)]) == set()
-        )
+        lines = [
+            {"step": s, "reward": r, "reward_std": (r - r * r) ** 0.5, "episode": 4 * prompts * s}
+            for s, r in enumerate(rewards, 1)
+        ]
+        assert ever(lines, num_generations=4) == set()
 
 
 def test_an_exploding_kl_is_reported_even_while_reward_rises():
@@ -206,7 +251,7 @@ def test_held_out_reward_falling_names_the_best_step(tmp_path):
     (finding,) = diagnose(lines, {})
     assert finding.key == "held_out_falls"
     assert "from 0.7 at step 40 to 0.45" in finding.message
-    assert "step 40" in finding.advice
+    assert "no checkpoint" in finding.advice
 
 
 def test_a_fall_within_the_intervals_or_shared_by_training_is_not_overfitting():
@@ -245,7 +290,7 @@ def test_a_history_is_bounded_reads_each_line_once_and_starts_again_after_a_resu
     lines = healthy(2000)
     history = History().following(lines[:1000])
     assert history.following([None] * 999 + lines[999:]) is history
-    assert history.count == 2000 and len(history.trend.points) < MOST_POINTS and len(history.last) == 10
+    assert history.count == 2000 and len(history.trends["reward"].points) < MOST_POINTS and len(history.last) == 10
     assert history.following(lines[:5]).count == 5
     assert history.following(healthy(2000, seed=1)).first == healthy(2000, seed=1)[:10]
 
@@ -270,6 +315,10 @@ def test_distillation_is_judged_by_its_divergence_and_not_by_a_reward_that_is_on
     assert ever(distilled(lambda step: 1 / step, **constant), True) == set()
     assert ever(distilled(lambda step: 1 / step, **constant), True, reward_coef=0.5) == {"reward_constant"}
     assert ever(distilled(lambda step: 0.3 + step / 100), True) == {"divergence_rises"}
+    assert ever(distilled(lambda step: 2 / step if step < 70 else 2), True) == {"divergence_rises"}
+    held_out = [{"step": 33 * n, "eval_divergence": value} for n, value in enumerate([2, 0.5, 2, 4])]
+    lines = sorted(distilled(lambda step: 1 / step) + held_out, key=lambda line: line["step"])
+    assert ever(lines, True) == {"divergence_rises"}
 
 
 def test_a_users_metric_called_divergence_changes_no_finding():

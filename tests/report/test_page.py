@@ -29,7 +29,7 @@ def test_the_page_draws_the_logged_values(tmp_path):
         },
         "Reward per function": {"a/[b]*": {"label": "a/[b]*", "color": 0, "x": [4], "mean": [2]}},
     }
-    assert ["Reward", "0.1 → 0.5", "step 1 → step 3"] in page_data(path)["figures"]
+    assert ["Reward", "0.1 → 0.5", "step 1 → steps 2 to 3"] in page_data(path)["figures"]
 
 
 def test_each_headline_figure_says_which_steps_it_is_from(tmp_path):
@@ -42,6 +42,22 @@ def test_each_headline_figure_says_which_steps_it_is_from(tmp_path):
     named = [{"step": step, "eval_hard_reward": step / 10, "eval_hard_baseline_reward": 0} for step in (0, 5)]
     figures = page_data(refreshed(write_run(tmp_path / "named", named)))["figures"]
     assert figures[1:] == [["Held-out hard reward", "0 → 0.5", "step 0 → step 5"]]
+
+
+def test_a_line_stands_for_all_the_steps_since_the_last(tmp_path):
+    lines = [{"step": 10 * n, "reward": 1234.4 if n < 10 else 0.5} for n in range(1, 11)]
+    figures = page_data(refreshed(write_run(tmp_path / "run", lines)))["figures"]
+    assert figures[1] == ["Reward", "1,234 → 0.5", "steps 1 to 10 → steps 91 to 100"]
+    assert "lower than at the start" in page_data(refreshed(write_run(tmp_path / "few", lines[-2:])))["allClear"]
+
+
+def test_other_held_out_rows_and_a_new_reward_are_pointed_out(tmp_path):
+    lines = [evaluation(s, r) | {"eval_prompts": n} for s, r, n in ((0, 1, 7), (10, 2, 7), (10, 50, 3))]
+    changes = {"changes": [{"step": 5, "name": "reward_weights"}, {"step": 6, "name": "learning_rate"}]}
+    shown = page_data(refreshed(write_run(tmp_path / "run", lines, described=changes)))
+    assert shown["figures"][1][:2] == ["Held-out reward", "1 → 2"]
+    rows, reward = shown["cautions"]
+    assert "more than one set of prompts" in rows and "changed at step 5." in reward
 
 
 def test_shading_is_explained(tmp_path):
@@ -68,6 +84,8 @@ def test_failures_staleness_and_idleness_have_charts_where_there_are_any(tmp_pat
         ({"scale_rewards": True}, "mean of its group, divided by the group's standard deviation."),
         ({"scale_rewards": "none"}, "less the mean of its group."),
         ({"algorithm": "rloo"}, "the mean of the others"),
+        ({"algorithm": "rloo", "reward_clip_range": [0, 1]}, "clipped to reward_clip_range"),
+        ({"mask_truncated_completions": True}, "and cut-off completions are not trained on"),
         ({"algorithm": "ppo"}, "than the critic expected"),
         ({"algorithm": "distillation"}, "have no advantage"),
         ({"algorithm": "ppo", "described": {"given": {"advantage_estimator": "f"}}}, "advantage_estimator gave it"),

@@ -1,6 +1,7 @@
 """What completions.jsonl holds of the episodes of real runs: turns, branches and endings. And idle time."""
 
 import asyncio
+import itertools
 import json
 import time
 
@@ -102,6 +103,23 @@ def test_an_agents_history_is_a_tree_with_each_message_once():
         *[("last", 3), ("ok", "above")],
     ]
     assert [turn["text"] for turn in turns if turn.get("by_agent")] == ["in short"]
+
+
+def test_a_turn_that_was_never_answered_has_no_reward_and_a_failed_agent_keeps_its_own_prompt():
+    assert first_logged(playing(environment=game(9), **scripted(ENDLESS)))["turns"][0]["reward"] is None
+    calls = itertools.count()
+
+    def solve(endpoint, prompt):
+        ask(endpoint, [{"role": "system", "content": "be"}, *prompt])
+        return 1 / next(calls)
+
+    (trainer := playing(agent=solve)).train()
+    (failed,) = [each for each in trainer._run.shown_groups[0]["completions"] if "failure" in each]
+    assert [(turn["text"], "follows" in turn) for turn in failed["turns"]] == [
+        ("be", False),
+        ("ab", False),
+        ("ok", False),
+    ]
 
 
 def test_an_agent_that_sends_a_tool_call_back_has_not_branched():

@@ -217,7 +217,7 @@ def fixed_options(config: Options) -> dict[str, Any]:
     return {name: values[name] for name, field in _options(type(config)).items() if not field.free}
 
 
-def defaults_left(config: Options) -> dict[str, Any]:
+def defaults_of_changed(config: Options) -> dict[str, Any]:
     """The default of each of Covey's own options that has another value."""
     values = config.to_dict()
     return {name: field.default for name, field in _options(type(config)).items() if values[name] != field.default}

@@ -4,8 +4,8 @@ from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 
 from covey.report.curves import Axis, Curve, Curves
-from covey.report.findings.history import held_out_sets
 from covey.report.findings.of_episodes import CUT_OFF_PREFERRED
+from covey.report.names import beside, held_out_sets, span
 
 # Okabe and Ito's palette, which colour-blind readers can tell apart.
 COLORS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#7f7f7f")
@@ -31,7 +31,11 @@ LAYOUT: list[tuple[str, str, dict[str, str]]] = [
     (
         "Episodes",
         "Shares that went wrong.",
-        {"episodes/failed": "failed", CUT_OFF_PREFERRED: "cut off, and ranked above one that ended"},
+        {
+            "episodes/failed": "failed",
+            "eval_*episodes/failed": "{}failed (held-out)",
+            CUT_OFF_PREFERRED: "cut off, and ranked above one that ended",
+        },
     ),
     ("Turns", "Per episode.", {"turns/mean": "by the policy", "tools/call_frequency": "tool calls"}),
     ("Idle time", "Seconds per step that the model waits.", {"time/idle": "idle", "step_time": "the whole step"}),
@@ -43,7 +47,7 @@ LAYOUT: list[tuple[str, str, dict[str, str]]] = [
     ("Ratio", "Current over old policy.", {"ratio/mean": "mean", "ratio/abs_log_mean": "mean |log ratio|"}),
     ("Clipping", "Share that the clip holds back.", {"clip_ratio/*_mean": "{}"}),
     ("Value loss", "The critic's error.", {"loss/value_avg": "loss/value_avg"}),
-    ("Loss", "Near 0 is normal: advantages average to 0.", {"loss": "loss"}),
+    ("Loss", "The policy's part is near 0, as advantages average to 0.", {"loss": "loss"}),
     ("Gradient norm", "Before clipping.", {"grad_norm": "grad_norm"}),
     ("Sampler against trainer", "Gap in log-probs.", {"sampling/sampling_logp_difference/*": "{}"}),
     ("Time by stage", "Seconds per step.", {f"time/{stage}": stage for stage in _STAGES}),
@@ -123,11 +127,9 @@ def thinning(curve: Curve) -> str:
 
 def prompts_in(runs: list[Curves], held_out_reward: str) -> str:
     """Such as "128 prompts"."""
-    name = held_out_reward.removesuffix("reward") + "prompts"
-    counts = [count for curves in runs if (curve := curves.get(name, "step")) for count in (*curve.low, *curve.high)]
-    return f"{span(counts, ',.0f')} prompts" if counts else "its prompts"
-
-
-def span(values: list[float], spec: str = ".3g") -> str:
-    """Such as "3 to 5", or "3" if that is all."""
-    return " to ".join(dict.fromkeys(format(value, spec) for value in (min(values), max(values))))
+    counts = [curve for curves in runs if (curve := curves.get(beside(held_out_reward, "prompts"), "step"))]
+    failed = [curve for curves in runs if (curve := curves.get(beside(held_out_reward, "episodes/failed"), "step"))]
+    prompts = (
+        f"{span(count for curve in counts for count in (*curve.low, *curve.high))} prompts" if counts else "its prompts"
+    )
+    return f"{prompts}, less those that failed" if any(curve.high.any() for curve in failed) else prompts

@@ -8,11 +8,12 @@ from covey.console import log
 from covey.errors import UsageError
 from covey.keeping import keep_unless_marked
 from covey.report.bands import Band, bands_of, cautions
-from covey.report.charts import Chart, Series, prompts_in, span, thinning
+from covey.report.charts import Chart, Series, prompts_in, thinning
 from covey.report.curves import Axis, band
 from covey.report.document import MARK, write_page
-from covey.report.findings.history import held_out_sets
+from covey.report.ends import when
 from covey.report.labels import differing, settings
+from covey.report.names import capitalised, figure, held_out_sets, reward_functions, span
 from covey.report.page import RunPage, all_clear, as_clock
 
 # What a comparison page shows unless told otherwise, and each one's title.
@@ -52,19 +53,20 @@ def write_report(runs: list[Path], output: Path, *, x: Axis = "step", metrics: l
             raise UsageError(f"{page.run.folder} has no 'elapsed' in its metrics, so no wall time. Use --x step.")
     logged = list(dict.fromkeys(name for page in pages for name in page.curves.names))
     has_teacher = any(page.run.has_teacher for page in pages)
-    held_out = {name: f"H{title[1:]} reward" for name, title in held_out_sets(logged).items()}
+    held_out = {name: capitalised(f"{title} reward") for name, title in held_out_sets(logged).items()}
     titles = {"reward": TITLES["reward"]} | held_out
     titles |= {name: title for name, title in TITLES.items() if has_teacher or not name.endswith("divergence")}
     if not metrics and suffix != ".html":
         metrics = [name for name in ("reward", "divergence") if name in logged and name in titles] or ["reward"]
     _check_metrics(metrics or [], logged)
     bands = bands_of(pages)
-    per_function = [name for name in logged if name.startswith("rewards/") and name.endswith("/mean")]
+    per_function = reward_functions(logged)
     names = metrics or [*titles, *(per_function if len(per_function) > 1 else [])]
     charts = [chart for name in names if (chart := _chart(name, titles, bands, x)).series]
     if metrics and not charts:
         raise UsageError(f"No line with {', '.join(metrics)} has 'elapsed', so there is no wall time. Use --x step.")
-    for caution in cautions(bands):
+    said = cautions(bands)
+    for caution in said:
         log.warning(caution)
     try:
         output.parent.mkdir(parents=True, exist_ok=True)
@@ -76,7 +78,7 @@ def write_report(runs: list[Path], output: Path, *, x: Axis = "step", metrics: l
         elif len(pages) == 1:
             pages[0].write(output, x, charts if metrics else None)
         else:
-            _write_comparison(output, charts, bands, x)
+            _write_comparison(output, charts, bands, said, x)
     except OSError as error:
         raise UsageError(f"Could not write {output}: {error}") from error
 
@@ -99,8 +101,12 @@ def _chart(name: str, titles: dict[str, str], bands: list[Band], x: Axis) -> Cha
         if curves := [curve for page in each.pages if (curve := page.curves.get(name, x))]:
             label = f"{each.label} ({len(curves)} runs)" if len(each.pages) > 1 else each.label
             series.append(Series(label, band(curves), color))
-            shading += ["Shading runs from the lowest run to the highest."] * (len(curves) > 1)
-    shading += [thinning(max((each.curve for each in series), key=lambda it: it.lines_per_point))] if series else []
+            if len(curves) > 1:
+                shading.append("Shading runs from the lowest run to the highest.")
+            if series[-1].curve.x[-1] < 0.9 * (end := max(curve.x[-1] for curve in curves)):
+                shading.append(f"{label} stops where the first of its runs does. Another goes on to {figure(end)}.")
+    if series:
+        shading.append(thinning(max((each.curve for each in series), key=lambda curve: curve.lines_per_point)))
     note = name if name in titles else ""
     if held_out_sets([name]):
         note += f", over {prompts_in([page.curves for each in bands for page in each.pages], name)}"
@@ -109,16 +115,15 @@ def _chart(name: str, titles: dict[str, str], bands: list[Band], x: Axis) -> Cha
 
 def _results(bands: list[Band]) -> dict[str, object]:
     titles = {name: title for each in bands for page in each.pages for name, title in page.headline_metrics.items()}
-    columns = [(name, end) for name in titles for end in ("first", "last")]
+    columns = [(name, end) for end in ("last", "first") for name in titles]  # a phone shows only the first few
 
     def cell(each: Band, name: str, end: str) -> str:
-        if not (figures := [figure for page in each.pages if (figure := getattr(page.ends, end)(name))]):
+        if not (figures := [found for page in each.pages if (found := getattr(page.ends, end)(name))]):
             return ""
-        values = [figure.value for figure in figures]
-        steps = [step for figure in figures for step in figure.steps]
+        values = [found.value for found in figures]
         spread = f" ({span(values)})" if len(values) > 1 else ""
         some = f", {len(values)} of {len(each.pages)} runs" if len(values) < len(each.pages) else ""
-        return f"{fmean(values):.3g}{spread}\nstep{'s' * (min(steps) < max(steps))} {span(steps, ',')}{some}"
+        return f"{figure(fmean(values))}{spread}\n{when(figures)}{some}"
 
     def row(each: Band) -> list[str]:
         seconds = [page.seconds for page in each.pages if page.seconds is not None]
@@ -134,7 +139,7 @@ def _results(bands: list[Band]) -> dict[str, object]:
     }
 
 
-def _write_comparison(output: Path, charts: list[Chart], bands: list[Band], x: Axis) -> None:
+def _write_comparison(output: Path, charts: list[Chart], bands: list[Band], said: list[str], x: Axis) -> None:
     leads = [each.lead for each in bands]
     labels = [each.label for each in bands]
     pages = [page for each in bands for page in each.pages]
@@ -147,12 +152,15 @@ def _write_comparison(output: Path, charts: list[Chart], bands: list[Band], x: A
         x,
         title=f"{len(pages)} runs compared",
         subtitle="A line is the mean of runs that differ only in their seeds, over the stretch that all of them cover.",
-        cautions=cautions(bands),
+        cautions=said,
         results=_results(bands),
         findings=sorted(findings, key=lambda finding: not finding["current"]),
         allClear=all_clear(pages),
         tables=[
             {"title": "Settings that differ", "head": ["", *labels], "rows": differences, "open": True},
-            {"title": "Runs", "rows": folders},
+            {
+                "title": "Runs. A reward counts by its code, but not by the lists, dicts or files that it reads",
+                "rows": folders,
+            },
         ],
     )

@@ -80,7 +80,8 @@ def _abridge_turn(turn: dict[str, Any], limit: int) -> dict[str, Any]:
     shown |= {name: _text(turn[name], limit) for name in ("text", "reasoning") if name in turn}
     if calls := turn.get("calls"):
         shown["calls"] = [_text(call, max(200, limit // len(calls))) for call in calls[:MAX_CALLS]]
-        shown["calls"] += [f"[… {len(calls) - MAX_CALLS:,} more calls …]"] * (len(calls) > MAX_CALLS)
+        if len(calls) > MAX_CALLS:
+            shown["calls"].append(f"[… {len(calls) - MAX_CALLS:,} more calls …]")
     return shown
 
 

@@ -21,8 +21,12 @@ INCIDENTAL_PREFIXES = (
 )
 
 
+def is_incidental(name: str) -> bool:
+    return name in INCIDENTAL or name.startswith(INCIDENTAL_PREFIXES)
+
+
 def settings(run: Run) -> dict[str, str]:
-    config = {k: v for k, v in run.config.items() if k not in INCIDENTAL and not k.startswith(INCIDENTAL_PREFIXES)}
+    config = {k: v for k, v in run.config.items() if not is_incidental(k)}
     config.setdefault("router_aux_loss_coef", 0.0)  # as in releases that lacked it
     made_from = config | run.given | {"algorithm": run.algorithm, "model": run.model}
     if run.changes:

@@ -11,12 +11,13 @@ from covey.report import explanations
 from covey.report.charts import Chart, run_charts
 from covey.report.curves import Axis, Curves
 from covey.report.document import write_page
-from covey.report.ends import Ends
+from covey.report.ends import Ends, when
 from covey.report.findings import diagnose
 from covey.report.findings.evidence import MIN_STEPS
-from covey.report.findings.history import History, held_out_sets
+from covey.report.findings.history import History
 from covey.report.folder import MetricsTail, read_run
 from covey.report.groups import sample_groups
+from covey.report.names import capitalised, figure, held_out_sets
 from covey.report.thumbnails import embed
 
 TIME_SHARE = 0.0025  # of wall time; well under 1%, since each refresh may cost more than the last
@@ -65,10 +66,26 @@ class RunPage:
     @property
     def headline_metrics(self) -> dict[str, str]:
         """Those that tell whether it learnt, with their titles."""
-        titles = {"reward": "reward"} | {name: f"{it} reward" for name, it in held_out_sets(self.curves.names).items()}
-        if self.run.has_teacher:
-            titles = {"divergence": "divergence", "eval_divergence": "held-out divergence"} | titles
-        return {name: title[0].upper() + title[1:] for name, title in titles.items() if self.ends.last(name)}
+        titles = {}
+        for kind in ("divergence", "reward") if self.run.has_teacher else ("reward",):
+            titles[kind] = kind
+            titles |= {name: f"{title} {kind}" for name, title in held_out_sets(self.curves.names, kind).items()}
+        return {name: capitalised(title) for name, title in titles.items() if self.ends.last(name)}
+
+    @property
+    def cautions(self) -> list[str]:
+        said = [
+            f"{name} was logged for more than one set of prompts. Its figures are of the first, and its chart of all."
+            for name in sorted(self.ends.mixed)
+        ]
+        if changes := self.run.changes_of_yardstick():
+            steps = ", ".join(dict.fromkeys(str(change.get("step")) for change in changes))
+            said.append(f"The rewards or the data changed at step {steps}. Scores before and after cannot be compared.")
+        return said
+
+    @property
+    def can_be_judged(self) -> bool:
+        return self.step >= MIN_STEPS and len(self._history.last) >= 2
 
     @property
     def seconds(self) -> float | None:
@@ -83,7 +100,8 @@ class RunPage:
             charts or run_charts(self.curves, x, run.has_teacher),
             x,
             title=str(run.config.get("run_name") or run.folder.resolve().name),
-            subtitle=f"{run.algorithm.upper()} · {run.model}",
+            subtitle=" · ".join(filter(None, (run.algorithm.upper(), run.model))),
+            cautions=self.cautions,
             written=time.time() if is_live else None,
             figures=self._figures(),
             findings=self.findings,
@@ -99,10 +117,10 @@ class RunPage:
         figures = [("Step", f"{self.step:,}", "")]
         for name, title in self.headline_metrics.items():
             ends = list(filter(None, (self.ends.first(name), self.ends.last(name))))
-            when = " → ".join(end.when for end in ends)
+            steps = " → ".join(when([end]) for end in ends)
             if name.startswith("eval_") and ends[0].steps[0]:
-                when += "; not measured before training"
-            figures.append((title, " → ".join(f"{end.value:.3g}" for end in ends), when))
+                steps += "; not measured before training"
+            figures.append((title, " → ".join(figure(end.value) for end in ends), steps))
         if self.seconds is not None:
             figures.append(("Training time", as_clock(self.seconds), ""))
         return figures
@@ -117,8 +135,11 @@ def all_clear(pages: list[RunPage]) -> str:
     """What a page says if it has no finding."""
     if not any(page.curves.names for page in pages):
         return "Nothing logged yet."
-    if min(page.step for page in pages) < MIN_STEPS:
-        return f"No findings yet. Most signs of trouble are looked for from step {MIN_STEPS} on."
+    if not all(page.can_be_judged for page in pages):
+        return f"No findings yet. Most signs of trouble are looked for from step {MIN_STEPS}, and the second log, on."
+    ends = [(page.ends.first("reward"), page.ends.last("reward")) for page in pages]
+    if any(first and last and last.value < first.value for first, last in ends):
+        return "No findings, though reward is lower than at the start. These logs cannot tell that from chance."
     return "No findings: none of the usual signs of trouble. Whether it learnt is in the figures and the charts."
 
 
@@ -130,6 +151,10 @@ class LiveReport:
         self._page: RunPage | None = None
         self._due = float("-inf")
         self._warned = False
+
+    def begin(self) -> None:
+        """So that there is a page to open before the first log."""
+        self._write(is_live=True)
 
     def refresh(self) -> None:
         """If that is due. A browser that has the page open reloads it."""

@@ -5,7 +5,7 @@ from typing import Any
 
 from covey.generate.text import decoded
 from covey.run.transcripts import calls_of, content_of, pictures_of, reasoning_of
-from covey.trace import Message, Trace
+from covey.trace import Ending, Message, Trace
 
 Record = dict[str, Any]
 _PROMPT = 0  # turns are numbered from 1
@@ -18,6 +18,8 @@ def episode_record(trace: Trace, tokenizer: Any) -> Record:
         turns = list(_from_tokens(trace, tokenizer))
     else:
         turns = [_turn(turn.message, turn.reward) for turn in trace.turns]
+        if turns and not turns[-1]["reward"] and (trace.failure or trace.ending is Ending.LENGTH):
+            turns[-1]["reward"] = None  # the environment never answered it
     return ({"turns": turns} if turns else {}) | ({"ending": trace.ending.value} if trace.ending else {})
 
 
@@ -43,7 +45,7 @@ class _Tree:
     def __init__(self, trace: Trace) -> None:
         self.turns: list[Record] = []
         self._numbers: dict[tuple[int | None, str], int] = {}  # by what a message follows and what it says
-        self._prompt = trace.turns[0].chat or []
+        self._prompt = trace.content if isinstance(trace.content, list) else []
         for turn in trace.turns:
             if turn.chat is not None:
                 self._add(turn.message, follows=self._end_of(turn.chat))
@@ -58,7 +60,7 @@ class _Tree:
 
     def _add(self, message: Message, follows: int | None, is_given: bool = False) -> int:
         record = _turn(message)
-        if follows != len(self.turns):
+        if self.turns and follows != len(self.turns):
             record["follows"] = follows
         if is_given and record["role"] == "assistant":
             record["by_agent"] = True

@@ -69,6 +69,8 @@ class Logbook:
         self._report = LiveReport(folder.path) if self.state.is_world_process_zero else None
         self._bar = ProgressBar(start=self.state.global_step, total=self.state.max_steps, enabled=self.shows_bars)
         self._is_live = True
+        if self._report:
+            self._report.begin()
         try:
             yield
         finally:
@@ -129,7 +131,10 @@ class Logbook:
             history.append(line)
         if self.folder and self._report and self._may_write() and not self._is_closing:
             self.folder.write_metrics(line)
-            self._report.refresh() if self._is_live else self._report.finish()
+            if self._is_live:
+                self._report.refresh()
+            else:
+                self._report.finish()
         if self._is_closing:
             metrics = _Summary(metrics)
             metrics.last_line = {name: value for each in history for name, value in each.items()}

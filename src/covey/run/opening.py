@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 
 from covey.checkpoint_names import checkpoints_in, named_as_checkpoints
-from covey.config.fields import defaults_left
+from covey.config.fields import defaults_of_changed
 from covey.console import log
 from covey.errors import UsageError
 from covey.models.overrides import overridden
@@ -82,7 +82,7 @@ def describe(run: Run, folder: RunFolder, has_ended: bool = False) -> None:
         algorithm=run.algorithm.name,
         model=run.model_name,
         config=run.output.to_dict(),
-        defaults=defaults_left(run.output),
+        defaults=defaults_of_changed(run.output),
         given=run.record.made_from,
         changes=run.record.changes,
         ended_at=run.step if has_ended else None,

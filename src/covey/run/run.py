@@ -23,7 +23,7 @@ from covey.parallel.engine import Engine
 from covey.parallel.world import World
 from covey.report.findings.of_episodes import CUT_OFF_PREFERRED, cut_off_preferred
 from covey.report.findings.of_rewards import NO_REWARD
-from covey.report.findings.of_updates import SKIPPED
+from covey.report.findings.of_updates import AGAINST_SKIPS, SKIPPED
 from covey.rollout.rewards import RewardRule, Rewards
 from covey.rollout.sampler import Sampler
 from covey.rollout.scorer import Scorer
@@ -283,7 +283,7 @@ class Run:
         if self.counters.skips_in_a_row >= _MOST_SKIPS:
             raise TrainingError(
                 f"{_MOST_SKIPS} updates in a row were skipped, as {cause}. The weights are those from before them. "
-                "Check the rewards' size and any objective of your own, lower learning_rate, or use bf16 for fp16."
+                f"{AGAINST_SKIPS}"
             )
         self.logbook.warn_once(SKIPPED, f"An update was skipped, as {cause}. skipped_steps counts these.")
 

@@ -2,7 +2,7 @@
 "use strict";
 const data = JSON.parse(document.getElementById("data").textContent);
 const $ = (selector) => document.querySelector(selector);
-const number = (value) => (typeof value === "number" ? String(Number(value.toPrecision(3))) : "none");
+const number = (value) => (typeof value === "number" ? String(Math.abs(value) > 999 ? Math.round(value) : Number(value.toPrecision(3))) : "none");
 const count = (value) => Number(value).toLocaleString("en");
 
 function el(tag, className, ...children) {

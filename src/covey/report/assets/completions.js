@@ -66,11 +66,15 @@ function column(title, usual) {
     const { prompt, pictures, completions, total } = group;
     select.selectedIndex = data.groups.indexOf(group);
     body.replaceChildren(...asked(prompt, pictures), ...completions.map(completion));
+    if (choices.get(title) && String(group.at) !== choices.get(title)) {
+      body.prepend(el("p", "dim", "The page no longer holds the group that you chose. This is the nearest."));
+    }
     if (total > completions.length) body.append(el("p", "dim", `The best and worst ${completions.length} of ${total}.`));
   }
 
   select.onchange = () => {
     choices.set(title, data.groups[select.selectedIndex].at);
+    if ($("#follow")?.checked) $("#follow").click(); // a newer page may not hold this group
     show();
   };
   show();

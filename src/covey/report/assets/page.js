@@ -26,7 +26,7 @@ function jump([name, selector]) {
 // A file cannot ask whether it has changed, so the page reloads: never under the reader's hands, and ever more
 // seldom as it ages, since a run that was killed leaves it live.
 function follow(written) {
-  const box = Object.assign(el("input"), { type: "checkbox", checked: !choices.get("paused"), autocomplete: "off" });
+  const box = Object.assign(el("input"), { id: "follow", type: "checkbox", checked: !choices.get("paused"), autocomplete: "off" });
   box.onchange = () => choices.set("paused", box.checked ? null : "1");
   $("nav").append(el("label", "dim", box, ` Follow training (as of ${new Date(written).toLocaleTimeString()})`));
   const loaded = Date.now();

@@ -4,23 +4,24 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from covey.report.findings import of_episodes, of_rewards, of_updates
+from covey.report.findings import of_episodes, of_falls, of_rewards, of_updates
 from covey.report.findings.evidence import Evidence, Finding
 from covey.report.findings.history import History
 
 # In the order in which they are told. A cause comes before what it explains.
 _RULES = (
     of_episodes.failures,
+    of_episodes.held_out_failures,
     of_rewards.no_reward,
     of_rewards.constant_reward,
-    of_rewards.reward_fell,
-    of_rewards.held_out_fell,
+    of_falls.reward_fell,
+    of_falls.held_out_fell,
+    of_falls.divergence_rose,
     of_updates.skips,
     of_updates.sampler,
     of_updates.staleness,
     of_updates.ratio,
     of_updates.kl,
-    of_updates.divergence,
     of_updates.entropy,
     of_episodes.cut_off,
     of_episodes.cut_off_wins,

@@ -2,11 +2,13 @@
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from covey.checkpoint_names import checkpoints_in, step_of
 from covey.report.findings.history import History, mean, values
+from covey.report.folder import read_run
 
 MIN_STEPS = 10  # before this, a trend is chance
 
@@ -31,7 +33,7 @@ class Evidence:
         self.folder = folder
         self.first = history.first
         self.last = list(history.last)
-        self.step = self.last[-1]["step"] if self.last else 0
+        self.step = self.last[-1]["step"]
         self.has_teacher = has_teacher  # so it learns whatever the rewards are
         self.learns_from_rewards = not self.has_teacher or bool(config.get("reward_coef"))
         # Measured in steps, since one line may already be the mean of many.
@@ -49,6 +51,13 @@ class Evidence:
         """The median of the last three lines, which one spike does not move."""
         found = values(self.last[-3:], name)
         return sorted(found)[(len(found) - 1) // 2] if found and self.step >= 3 else math.nan
+
+    @cached_property
+    def comparable_since(self) -> float:
+        """The step at which the rewards or the data last changed."""
+        if not (self.folder and (self.folder / "run.json").is_file()):
+            return -math.inf
+        return max((change["step"] for change in read_run(self.folder).changes_of_yardstick()), default=-math.inf)
 
     def saved_steps(self) -> list[int]:
         """Those of the checkpoints that are still there."""

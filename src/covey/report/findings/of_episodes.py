@@ -3,7 +3,8 @@
 from typing import Any
 
 from covey.report.findings.evidence import Evidence, Finding
-from covey.report.findings.history import mean
+from covey.report.findings.history import mean, values
+from covey.report.names import held_out_sets
 
 CUT_OFF_PREFERRED = "episodes/cut_off_preferred"
 
@@ -20,11 +21,30 @@ def failures(run: Evidence) -> Finding | None:
     )
 
 
+def held_out_failures(run: Evidence) -> Finding | None:
+    for name, title in held_out_sets(run.history.evaluations).items():
+        if (last := run.history.evaluations[name][-1]).failed >= 0.1:
+            return Finding(
+                "held_out_fails",
+                f"{last.failed:.0%} of the {title} episodes failed at step {last.step}. That reward is of the others "
+                "alone, which may be the easy ones.",
+                "The terminal showed each cause once. Mend those before comparing evaluations.",
+            )
+    return None
+
+
 def cut_off(run: Evidence) -> Finding | None:
     share = mean(run.now, "completions/clipped_ratio")
     before = mean(run.start, "completions/clipped_ratio")
     if not (run.settled and share > 0.5 and share > before - 0.1):
         return None
+    if values(run.now, "turns/mean"):
+        return Finding(
+            "completions_cut_off",
+            f"Most episodes are cut off: {share:.0%} meet a limit before their end.",
+            f"The report says under each which limit it met. Raise {run.setting('max_completion_length')}, "
+            "max_turn_length or max_tool_calling_iterations.",
+        )
     if run.config.get("mask_truncated_completions"):
         harm = "and mask_truncated_completions leaves them out of the loss"
     elif run.config.get("non_eos_penalty") or run.config.get("missing_eos_penalty"):
@@ -63,9 +83,9 @@ def cut_off_preferred(config: dict[str, Any]) -> Finding:
 
 
 def idleness(run: Evidence) -> Finding | None:
-    seconds = run.typical("time/idle")
-    share = seconds / (run.typical("step_time") or 1)
-    if not (seconds >= 1 and share >= 0.3):
+    seconds = mean(run.last, "time/idle")  # not a median: a rollout may feed several steps, of which one waits
+    share = seconds / (mean(run.last, "step_time") or 1)
+    if not (run.step >= 3 and seconds >= 1 and share >= 0.3):
         return None
     advice = "Set max_staleness=1 or 2 to sample and learn meanwhile, or put more prompts in a step."
     if run.config.get("max_staleness"):

@@ -4,6 +4,7 @@ from covey.report.findings.evidence import Evidence, Finding
 from covey.report.findings.history import mean, values
 
 SKIPPED = "updates_skipped"
+AGAINST_SKIPS = "Check the rewards' size and any objective of your own, lower learning_rate, or use bf16 for fp16."
 
 
 def skips(run: Evidence) -> Finding | None:
@@ -14,7 +15,7 @@ def skips(run: Evidence) -> Finding | None:
     return Finding(
         SKIPPED,
         f"Updates are being skipped, {totals[-1]:.0f} so far, as their loss or gradient is not finite.",
-        "Check the rewards' size and any objective of your own, lower learning_rate, or use bf16 for fp16.",
+        AGAINST_SKIPS,
     )
 
 
@@ -41,20 +42,6 @@ def kl(run: Evidence) -> Finding | None:
         "kl_runaway",
         f"KL is running away: the policy is {now:.3g} nats per token from the reference, up from {before:.3g}.",
         "Raise beta or lower learning_rate, and read the latest completions.",
-    )
-
-
-def divergence(run: Evidence) -> Finding | None:
-    now = run.typical("divergence")
-    before = mean(run.start, "divergence")
-    # A reward draws the student away on purpose, and one that starts as its teacher can only move off.
-    if not (run.has_teacher and run.settled and now > 1.5 * before + 0.05) or (run.learns_from_rewards and run.rose):
-        return None
-    return Finding(
-        "divergence_rises",
-        f"The student is moving away from its teacher: the divergence has risen from {before:.3g} to {now:.3g} nats "
-        "per token.",
-        f"Lower learning_rate{' or reward_coef' if run.learns_from_rewards else ''}, and read the latest completions.",
     )
 
 
@@ -90,9 +77,11 @@ def staleness(run: Evidence) -> Finding | None:
     distance = run.typical("ratio/abs_log_mean")
     if not (steps > 0 and (clipped > 0.2 or distance > 0.3)):
         return None
+    sign = (
+        f"the clip holds back {clipped:.0%} of them" if clipped > 0.2 else f"their mean |log ratio| is {distance:.3g}"
+    )
     return Finding(
         "too_stale",
-        f"Rollouts are too stale for how fast the policy moves: at {steps:.3g} steps old, their mean |log ratio| is "
-        f"{distance:.3g}, and the clip holds back {clipped:.0%} of them.",
+        f"Rollouts are too stale for how fast the policy moves: at a staleness of {steps:.3g}, {sign}.",
         f"Lower {run.setting('max_staleness')} or learning_rate.",
     )
