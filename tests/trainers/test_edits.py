@@ -41,6 +41,8 @@ def test_each_option_assigned_later(kind, name, tmp_path):
     rows = [{"prompt": prompt, "other": prompt[::-1] + "a"} for prompt in tiny.PROMPTS]
     options = BASE | {"reward_funcs": [tiny.count_a, length], "train_dataset": rows, "beta": 0.01} | settings
     options["per_device_train_batch_size"] = 4 if name != "steps_per_generation" else 8
+    if kind == "distillation":
+        options["teacher_model"] = tiny.teacher()
     edited = tiny.trainer(kind, tmp_path / "edited", **options)
     setattr(edited.args, name, value)
     if name in REFUSED:
