@@ -134,3 +134,10 @@ def test_an_adapter_with_added_tokens_loads_as_the_model_and_as_the_reference(op
     expected = plain.distribution(first.model.eval(), [12, 4], [13, 5])
     for network in (run.engine.network, run.reference.network):
         torch.testing.assert_close(plain.distribution(network.policy.model.eval(), [12, 4], [13, 5]), expected)
+
+
+def test_one_config_adapts_every_layer_of_each_model_that_it_is_used_for():
+    config = LoraConfig(target_modules="all-linear")
+    for layers in (1, 3):
+        model = tiny.trainer(model=tiny.model(num_hidden_layers=layers), peft_config=config).model
+        assert sum(name.endswith("lora_A") for name, _ in model.named_modules()) == 7 * layers

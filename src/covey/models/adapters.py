@@ -52,12 +52,15 @@ def targeted(model: Any, config: Any) -> list[str]:
 
 
 def _excluding(config: Any, names: list[str]) -> Any:
-    """The config, or a copy that leaves those modules out. That is saved with the adapter, so peft loads it alike."""
+    """A copy that leaves those modules out. That is saved with the adapter, so peft loads it alike.
+
+    peft writes this model's layers into the config that it is given, which would then miss those of the next.
+    """
+    config = copy.deepcopy(config)
     if not names or not hasattr(config, "exclude_modules"):
         return config
     own = config.exclude_modules or ()
     patterns = [own] if isinstance(own, str) else [rf"(.*\.)?{re.escape(name)}" for name in sorted(own)]
-    config = copy.deepcopy(config)
     config.exclude_modules = "|".join([*patterns, *(rf"{re.escape(name)}(\..*)?" for name in names)])
     return config
 
