@@ -137,7 +137,7 @@ def test_an_adapter_with_added_tokens_loads_as_the_model_and_as_the_reference(op
 
 
 def test_one_config_adapts_every_layer_of_each_model_that_it_is_used_for():
-    config = LoraConfig(target_modules="all-linear")
+    config = peft.LoraConfig(target_modules="all-linear")
     for layers in (1, 3):
         model = tiny.trainer(model=tiny.model(num_hidden_layers=layers), peft_config=config).model
         assert sum(name.endswith("lora_A") for name, _ in model.named_modules()) == 7 * layers

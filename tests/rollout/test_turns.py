@@ -124,6 +124,7 @@ def test_an_update_on_siblings_with_prompts_of_their_own_equals_the_plain_one():
 
 
 @pytest.mark.parametrize("kind", ["grpo", "ppo"])
+@pytest.mark.slow
 def test_a_tiny_model_learns_to_repeat_what_the_game_says(kind, tmp_path):
     class Echo:
         """The secret is in no prompt, so only a policy that reads the replies can win."""
