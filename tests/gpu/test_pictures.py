@@ -6,6 +6,8 @@ import pytest
 import torch
 from peft import LoraConfig
 
+pytest.importorskip("PIL")
+
 from tests import plain, plain_attention, plain_sight, tiny, vision, vision_families
 
 pytestmark = pytest.mark.gpu
