@@ -107,3 +107,12 @@ def test_none_fires_on_a_healthy_run(kind, tmp_path):
         per_device_train_batch_size=32,
         **options,
     )
+
+
+def test_a_damaged_description_costs_the_findings_and_not_the_run(tmp_path, said):
+    def damaging(prompts):
+        (tmp_path / "run.json").write_text("{")
+        return lottery(prompts)
+
+    assert tiny.trainer(folder=tmp_path, reward_funcs=damaging).train().global_step == 2
+    assert "training goes on" in said.text

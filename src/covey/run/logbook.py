@@ -1,13 +1,14 @@
 """Where metrics go: the history, the run folder and its report, the callbacks and the terminal."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from transformers import TrainerState
 
 from covey.config.common import Output
 from covey.console import warn_once
+from covey.errors import UsageError
 from covey.models.overrides import overridden
 from covey.report.findings import diagnose
 from covey.report.findings.evidence import Finding
@@ -109,6 +110,10 @@ class Logbook:
             if rows := completion_rows(groups)[: 8 if most is None else most]:
                 show_completions(f"Step {step}, {split}", rows)
             trackers.log_completions(self.callbacks.handler.callbacks, step, groups, self.output.log_unique_prompts)
+        with suppress(OverflowError, UsageError):  # absurd rewards, or a damaged run.json. The report warns of both
+            self._tell_of_findings()
+
+    def _tell_of_findings(self) -> None:
         self._history = self._history.following(self.state.log_history)
         path = self.folder.path if self.folder else None
         for finding in diagnose(self._history, vars(self.output), self.output._has_teacher, path):
