@@ -13,8 +13,7 @@ from covey.report.curves import Axis, Curves
 from covey.report.document import write_page
 from covey.report.ends import Ends, when
 from covey.report.findings import diagnose
-from covey.report.findings.evidence import MIN_STEPS
-from covey.report.findings.history import History
+from covey.report.findings.history import MIN_STEPS, History
 from covey.report.folder import MetricsTail, read_run
 from covey.report.groups import sample_groups
 from covey.report.names import capitalised, figure, held_out_sets
@@ -85,7 +84,7 @@ class RunPage:
 
     @property
     def can_be_judged(self) -> bool:
-        return self.step >= MIN_STEPS and len(self._history.last) >= 2
+        return self._history.is_settled
 
     @property
     def seconds(self) -> float | None:

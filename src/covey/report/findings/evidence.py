@@ -10,8 +10,6 @@ from covey.checkpoint_names import checkpoints_in, step_of
 from covey.report.findings.history import History, mean, values
 from covey.report.folder import read_run
 
-MIN_STEPS = 10  # before this, a trend is chance
-
 
 @dataclass(frozen=True)
 class Finding:
@@ -44,8 +42,7 @@ class Evidence:
         self.rose = self.gain > max(0.3 * spread, 0.3 * mean(self.start, "reward_std", 0), 1e-6)
         # Solving a task also ties groups and drains entropy. Having stalled part-way leaves rewards far apart.
         self.solving = self.rose and (self.step < 100 or self.gain > spread)
-        # One line cannot show a trend.
-        self.settled = self.step >= MIN_STEPS and len(self.last) >= 2
+        self.settled = history.is_settled
 
     def typical(self, name: str) -> float:
         """The median of the last three lines, which one spike does not move."""
@@ -63,6 +60,7 @@ class Evidence:
         """Those of the checkpoints that are still there."""
         return list(map(step_of, checkpoints_in(self.folder))) if self.folder else []
 
-    def setting(self, name: str) -> str:
-        value = self.config.get(name)
-        return f"{name} (now {value})" if value else name
+
+def setting(config: dict[str, Any], name: str) -> str:
+    value = config.get(name)
+    return f"{name} (now {value})" if value else name

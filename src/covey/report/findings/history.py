@@ -12,6 +12,7 @@ from covey.report.names import beside, held_out_sets
 
 Line = dict[str, Any]
 
+MIN_STEPS = 10  # before this, a trend is chance
 WINDOW = 10  # training lines that are kept of each end
 EVALUATIONS = 200  # the latest that are kept, of each held-out set
 SIGNS = {"reward": 1, "divergence": -1}  # which make a higher score a better one
@@ -49,6 +50,11 @@ class History:
         self._newest: Line | None = None
         for line in lines:
             self.add(line)
+
+    @property
+    def is_settled(self) -> bool:
+        """Whether it is long enough to show a trend, which one line cannot."""
+        return len(self.last) >= 2 and self.last[-1]["step"] >= MIN_STEPS
 
     def add(self, line: Line) -> None:
         self.count += 1

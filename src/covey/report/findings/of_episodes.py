@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from covey.report.findings.evidence import Evidence, Finding
+from covey.report.findings.evidence import Evidence, Finding, setting
 from covey.report.findings.history import mean, values
 from covey.report.names import held_out_sets
 
@@ -42,7 +42,7 @@ def cut_off(run: Evidence) -> Finding | None:
         return Finding(
             "completions_cut_off",
             f"Most episodes are cut off: {share:.0%} meet a limit before their end.",
-            f"The report says under each which limit it met. Raise {run.setting('max_completion_length')}, "
+            f"The report says under each which limit it met. Raise {setting(run.config, 'max_completion_length')}, "
             "max_turn_length or max_tool_calling_iterations.",
         )
     if run.config.get("mask_truncated_completions"):
@@ -61,7 +61,8 @@ def cut_off(run: Evidence) -> Finding | None:
     return Finding(
         "completions_cut_off",
         f"Most completions are cut off: {share:.0%} reach the length limit before a stop token, {harm}.",
-        f"Raise {run.setting('max_completion_length')}, or set stop_token_id to the token that this model ends with.",
+        f"Raise {setting(run.config, 'max_completion_length')}, or set stop_token_id to the token that this model "
+        "ends with.",
     )
 
 
@@ -71,12 +72,11 @@ def cut_off_wins(run: Evidence) -> Finding | None:
 
 def cut_off_preferred(config: dict[str, Any]) -> Finding:
     """A run also says this at the very rollout, without waiting for a log."""
-    limit = config.get("max_completion_length")
     return Finding(
         "cut_off_preferred",
         "An episode that was cut off scored higher than one that was played to its end, which teaches the model to "
         f"run out of tokens. {CUT_OFF_PREFERRED} is the share of these.",
-        f"Raise max_completion_length{f' (now {limit})' if limit else ''}, or set max_turn_length. Or make a cut-off "
+        f"Raise {setting(config, 'max_completion_length')}, or set max_turn_length. Or make a cut-off "
         "the worst result, with missing_eos_penalty, or with non_eos_penalty and a low penalty_reward_value. "
         "mask_truncated_completions leaves such episodes out of the loss.",
     )
@@ -89,7 +89,7 @@ def idleness(run: Evidence) -> Finding | None:
         return None
     advice = "Set max_staleness=1 or 2 to sample and learn meanwhile, or put more prompts in a step."
     if run.config.get("max_staleness"):
-        advice = f"Raise {run.setting('max_staleness')}, or lower tool_timeout, or a judge's timeout."
+        advice = f"Raise {setting(run.config, 'max_staleness')}, or lower tool_timeout, or a judge's timeout."
     return Finding(
         "idle",
         f"The model waits for {share:.0%} of each step, or {seconds:.3g} s, for rewards, tools or environments.",

@@ -1,6 +1,6 @@
 """Rules on the updates: where they take the policy, and whether their samples can be trusted."""
 
-from covey.report.findings.evidence import Evidence, Finding
+from covey.report.findings.evidence import Evidence, Finding, setting
 from covey.report.findings.history import mean, values
 
 SKIPPED = "updates_skipped"
@@ -83,5 +83,5 @@ def staleness(run: Evidence) -> Finding | None:
     return Finding(
         "too_stale",
         f"Rollouts are too stale for how fast the policy moves: at a staleness of {steps:.3g}, {sign}.",
-        f"Lower {run.setting('max_staleness')} or learning_rate.",
+        f"Lower {setting(run.config, 'max_staleness')} or learning_rate.",
     )
