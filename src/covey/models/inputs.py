@@ -22,9 +22,10 @@ from covey.trace import Ids
 class ForestLayout:
     """A forest with no cache. Each kind of layer plans its way through it once."""
 
-    def __init__(self, forest: Forest, positions: Tensor) -> None:
+    def __init__(self, forest: Forest, positions: Tensor, read: Tensor) -> None:
         self.forest = forest
         self.positions = positions
+        self.read = read  # the places whose output is wanted, each once
         self.attention = ForestAttention(forest, positions.device)
 
     @functools.cached_property
@@ -76,13 +77,13 @@ class Inputs:
     @classmethod
     def as_forest(cls, readings: Sequence[Reading], device: torch.device) -> "Inputs":
         forest = Forest([reading.ids for reading in readings])
-        reads = [path[list(reading.positions)] for path, reading in zip(forest.paths, readings, strict=True)]
-        ids, positions, places = (
-            torch.as_tensor(x, device=device) for x in (forest.ids, forest.positions, np.concatenate(reads))
+        pairs = zip(forest.paths, readings, strict=True)
+        wanted = np.concatenate([path[list(reading.positions)] for path, reading in pairs])
+        ids, positions, reads, read_once = (
+            torch.as_tensor(x, device=device) for x in (forest.ids, forest.positions, wanted, np.unique(wanted))
         )
-        return cls.laid_out(ids, positions, ForestLayout(forest, positions), places).showing(
-            [reading.ids for reading in readings], forest.paths
-        )
+        inputs = cls.laid_out(ids, positions, ForestLayout(forest, positions, read_once), reads)
+        return inputs.showing([reading.ids for reading in readings], forest.paths)
 
     @classmethod
     def padded(cls, readings: Sequence[Reading], device: torch.device) -> "Inputs":

@@ -25,6 +25,7 @@ from covey.models.half_linears import half_linears
 from covey.models.inputs import Inputs
 from covey.models.interception import output_of
 from covey.models.kept import KeptOutputs
+from covey.models.last_mlp import last_mlp_on_read_tokens
 from covey.models.overrides import overridden, without_cudnn_attention
 from covey.models.recurrence import counters_of, following_the_layout, mixers_of
 from covey.models.scan_choice import cpu_scans
@@ -91,6 +92,7 @@ class Backbone(nn.Module):
         self.refusal: str | None = None  # of any picture, in a run that may well have none
         self.switches_rope = False  # its output depends on the longest row of a batch
         self.forks_states = True  # its mixers can go on from a state for several tokens
+        self.ends_in_mlp = False  # a dense one, after all that mixes tokens
         self.state_bytes = 1  # of all its mixers, for one row. The decoding probe measures it, and needs no limit
         self.batching = Batching.PADDED
         self.after_head = LogitTransform()  # what it does to its head's product
@@ -102,6 +104,7 @@ class Backbone(nn.Module):
         self.refusal = other.refusal
         self.switches_rope = other.switches_rope
         self.forks_states = other.forks_states
+        self.ends_in_mlp = other.ends_in_mlp
         self.state_bytes = other.state_bytes
         self.batching = other.batching
         self.after_head = other.after_head
@@ -305,6 +308,9 @@ class Network(nn.Module):
         with ExitStack() as stack:
             stack.enter_context(dropout_mode(self, dropout))
             stack.enter_context(without_cudnn_attention())  # here too, for the checkpoints of padded rows
+            for backbone in self.backbones:
+                if backbone.ends_in_mlp and not dropout:  # first, as it leaves alone a part that is changed already
+                    stack.enter_context(last_mlp_on_read_tokens(layers_of(backbone.decoder)[-1], backbone.decoder))
             if self.autocast is not None:
                 stack.enter_context(half_linears(self, keeps_casts))
             for backbone in self.backbones:

@@ -16,7 +16,8 @@ from covey.models.forest import Reading
 from covey.models.forest_states import ForestStates
 from covey.models.head_probe import head_fault
 from covey.models.inputs import Inputs
-from covey.models.network import Backbone, Capability, Network, dropout_mode
+from covey.models.last_mlp import dense_mlp_of
+from covey.models.network import Backbone, Capability, Network, dropout_mode, layers_of
 from covey.models.overrides import overridden
 from covey.models.recurrence import Mixer
 from covey.models.scan_choice import no_advice_on_kernels
@@ -116,7 +117,7 @@ def watched_pass(backbone: Backbone) -> "Watched":
     inputs = Inputs.as_forest([Reading(sample_ids(backbone, 3), [0])], backbone.device)
     layout = inputs.arguments["covey_layout"]
     watched = Watched(layout, layout.positions)
-    with backbone.on_layouts():
+    with backbone.on_layouts(), watched.noting_last_mlp(layers_of(backbone.decoder)):
         backbone.hidden(Inputs(inputs.arguments | {"covey_layout": watched}, inputs.reads))
     if len(watched.windows) != len(windows_of(config)):
         raise Unsupported("it mixes tokens outside transformers' attention interface")
@@ -134,6 +135,16 @@ class Watched:
     modules: list[nn.Module] = field(default_factory=list)
     windows: list[int | None] = field(default_factory=list)
     mixers: dict[type, tuple[Mixer, Sequence[Tensor]]] = field(default_factory=dict)  # one call of each class
+    ends_in_mlp: bool = False
+
+    @contextmanager
+    def noting_last_mlp(self, layers: Sequence[nn.Module]) -> Iterator[None]:
+        """Finds whether it runs once, and after all that mixes tokens."""
+        mlp = dense_mlp_of(layers[-1]) if layers else None
+        mixed_before: list[int] = []
+        with mlp.register_forward_pre_hook(lambda *_: mixed_before.append(len(self.modules))) if mlp else nullcontext():
+            yield
+        self.ends_in_mlp = mixed_before == [len(self.modules)] and layers[-1] not in self.modules
 
     def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         self.modules.append(layer.module)
@@ -163,7 +174,8 @@ def _fork_fault(mixer: Mixer, inputs: Sequence[Tensor]) -> str | None:
 
 def _forest_fault(backbone: Backbone, output: Callable[[Inputs], Tensor]) -> str | None:
     backbone.forks_states = False  # until it is shown
-    for mixer, arguments in watched_pass(backbone).mixers.values():
+    watched = watched_pass(backbone)
+    for mixer, arguments in watched.mixers.values():
         if fault := _fork_fault(mixer, arguments):
             return fault
     ids = sample_ids(backbone, 17)
@@ -177,6 +189,7 @@ def _forest_fault(backbone: Backbone, output: Callable[[Inputs], Tensor]) -> str
     with backbone.on_layouts():
         fault = mismatch(backbone, output(inputs), plain)
     backbone.forks_states = fault is None
+    backbone.ends_in_mlp = fault is None and watched.ends_in_mlp
     return fault
 
 

@@ -1,0 +1,92 @@
+"""The last layer's MLP skips the tokens that nothing reads, and the update is the same for it."""
+
+import copy
+
+import pytest
+import torch
+from peft import LoraConfig
+
+from covey.models import last_mlp
+from tests import families, plain, tiny
+
+PROMPTS = ["cabbage " * 5, "beef cafe, a bad egg" * 2]
+
+
+@pytest.fixture
+def tokens_run(monkeypatch):
+    """Of each call that left tokens out."""
+    counts, on_read_tokens = [], last_mlp._on_read_tokens
+
+    def spy(mlp, *rest):
+        return on_read_tokens(lambda x: counts.append(x.shape[1]) or mlp(x), *rest)
+
+    monkeypatch.setattr(last_mlp, "_on_read_tokens", spy)
+    return counts
+
+
+def updated_exactly(model, prompts=PROMPTS, **options):
+    trainer = tiny.sgd_trainer(model=model, max_completion_length=4, **options)
+    start = copy.deepcopy(trainer.model)
+    rollouts = trainer.sample(prompts)
+    advantages = plain.grpo_advantages(trainer.score(rollouts), 4)
+    trainer.update(rollouts)
+    plain.assert_same_update(start, trainer.model, plain.grpo(start, rollouts, advantages))
+    return rollouts
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        ("llama", {}),
+        ("llama", {"peft_config": LoraConfig(init_lora_weights=False, r=2, target_modules="all-linear")}),
+        ("gemma2", {"gradient_checkpointing": True}),  # a norm follows its MLP
+        ("gpt_neox", {}),  # its MLP runs beside attention
+        ("gpt2", {}),
+    ],
+)
+def test_it_runs_on_the_tokens_that_predict_a_completion(family, options, tokens_run):
+    rollouts = updated_exactly(tiny.model(family), **options)
+    pairs = list(plain.pairs(rollouts))
+    predicting = {(*prompt, *completion[:at]) for prompt, completion, _ in pairs for at in range(len(completion))}
+    assert tokens_run == [len(predicting)] * (2 if options.get("gradient_checkpointing") else 1)
+
+
+def test_a_hybrid_skips_them_too(tokens_run):
+    updated_exactly(families.model("qwen3_5"))
+    assert tokens_run
+
+
+def test_a_router_sees_every_token(tokens_run):
+    updated_exactly(tiny.model("mixtral"))
+    assert not tokens_run
+
+
+def test_an_mlp_that_an_earlier_layer_also_calls_is_left_alone(tokens_run):
+    model = tiny.model()
+    model.model.layers[1].mlp = model.model.layers[0].mlp
+    updated_exactly(model)
+    assert not tokens_run
+
+
+def test_so_is_one_that_attention_follows(tokens_run):
+    class MlpFirst(type(tiny.model().model.layers[0])):
+        def forward(self, x, **keywords):
+            x = x + self.mlp(self.post_attention_layernorm(x))
+            return x + self.self_attn(self.input_layernorm(x), **keywords)[0]
+
+    model = tiny.model()
+    model.model.layers[1].__class__ = MlpFirst
+    updated_exactly(model)
+    assert not tokens_run
+
+
+def test_a_hook_sees_the_true_output_of_every_token():
+    trainer = tiny.sgd_trainer(max_completion_length=4)
+    rollouts = trainer.sample(PROMPTS[:1])
+    prompt = torch.tensor([rollouts.prompts[0].ids])
+    expected = trainer.model.model(prompt).last_hidden_state.detach()
+    seen = []
+    trainer.model.model.norm.register_forward_hook(lambda _, __, out: seen.append(out.detach()))
+    trainer.score(rollouts)
+    trainer.update(rollouts)
+    torch.testing.assert_close(seen[-1][:, : prompt.shape[1]], expected, atol=1e-4, rtol=0)
