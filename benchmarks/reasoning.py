@@ -1,8 +1,9 @@
 """Trains SmolLM2-135M-Instruct to reverse lists of words, and prints one JSON line for each run.
 
     pip install reasoning-gym
-    python benchmarks/reasoning.py runs/reversal covey-grpo covey-rloo covey-ppo trl-grpo --seeds 0 1 2
-    covey report runs/reversal/* --x time --metrics eval_reward --output reversal.png
+    python benchmarks/reasoning.py runs/reversal covey-grpo covey-rloo covey-ppo --seeds 3 4 5
+    python benchmarks/reasoning.py runs/reversal trl-grpo --seeds 3 4 5 --until 0.7
+    covey report runs/reversal/*grpo* --x time --metrics eval_reward --output reversal.png
 
 The task is `word_sequence_reversal` of Reasoning Gym (Stojanovski et al. 2025), with two or three words. Both libraries
 get the same rows, reward and settings. The clock stands while the weights are examined, which one piece of code does
@@ -12,6 +13,7 @@ for both. Each run leaves a folder with those figures, for `covey report`.
 import argparse
 import importlib
 import json
+import math
 import tempfile
 import time
 from pathlib import Path
@@ -23,9 +25,9 @@ from transformers import TrainerCallback, set_seed
 
 import covey
 
-MODEL, HELD_OUT, EXAMINED_EVERY = "HuggingFaceTB/SmolLM2-135M-Instruct", 200, 10
+MODEL, HELD_OUT, EXAMINED_EVERY = "HuggingFaceTB/SmolLM2-135M-Instruct", 200, 5
 SETTINGS = {
-    "max_steps": 40,
+    "max_steps": 30,
     "per_device_train_batch_size": 32,
     "num_generations": 8,
     "max_completion_length": 16,
@@ -35,9 +37,17 @@ SETTINGS = {
     "beta": 0.0,
     "num_iterations": 1,
 }
-OF_ONE = {"grpo": {"scale_rewards": "batch"}}  # by the group, the least gain in a wrong reply would count in full
 ON_A_CPU = {"use_cpu": True, "bf16": False, "gradient_checkpointing": False, "model_init_kwargs": {"dtype": "float32"}}
 QUIET = {"save_strategy": "no", "report_to": "none", "disable_tqdm": True, "logging_steps": EXAMINED_EVERY}
+
+# Without these, about one sampled reply in a hundred is right, and some seeds never learn.
+EXAMPLES = [
+    {"role": "system", "content": "Be brief."},
+    {"role": "user", "content": "Reverse this list of words: red, cup, under"},
+    {"role": "assistant", "content": "under, cup, red"},
+    {"role": "user", "content": "Reverse this list of words: old, sing"},
+    {"role": "assistant", "content": "sing, old"},
+]
 
 Row = dict[str, Any]
 
@@ -50,7 +60,10 @@ def questions(first: int, count: int) -> list[Row]:
     """The gym makes each from its number alone."""
     gym = importlib.import_module("reasoning_gym")
     entries = gym.create_dataset("word_sequence_reversal", size=count, seed=first, min_words=2, max_words=3)
-    return [{"prompt": [{"role": "user", "content": each["question"]}], "answer": each["answer"]} for each in entries]
+    return [
+        {"prompt": [*EXAMPLES, {"role": "user", "content": entry["question"]}], "answer": entry["answer"]}
+        for entry in entries
+    ]
 
 
 def make_rows(seed: int) -> tuple[list[Row], list[Row]]:
@@ -60,28 +73,21 @@ def make_rows(seed: int) -> tuple[list[Row], list[Row]]:
     return [row for row in questions(10_000 * (seed + 1), 2000) if row["answer"] not in taken], held_out
 
 
-def score(completions: list[Any], answer: list[str], **_: Any) -> list[float]:
-    """The reward, by the gym's rule: the share of the reply that is the answer, or 0 if that is not in it.
-
-    Letter case, a full stop, and a lead-in that ends with a colon do not count.
-    """
-    replies = [chat[0]["content"].rpartition(":")[2].strip().removesuffix(".").lower() for chat in completions]
-    pairs = zip(replies, map(str.lower, answer), strict=True)
-    return [len(right) / len(reply) if right in reply else 0.0 for reply, right in pairs]
-
-
-def accuracy(completions: list[Any], answer: list[str]) -> list[float]:
-    return [float(each == 1) for each in score(completions, answer)]
+def accuracy(completions: list[Any], answer: list[str], **_: Any) -> list[float]:
+    """The reward: 1 if the reply is the reversed list and nothing else, in any letter case."""
+    replies = [chat[0]["content"].strip() for chat in completions]
+    return [float(reply.lower() == right.lower()) for reply, right in zip(replies, answer, strict=True)]
 
 
 class Examiner(TrainerCallback):
     """Times training, and every few steps has a copy of the model answer the held-out questions greedily."""
 
-    def __init__(self, held_out: list[Row], scratch: str) -> None:
+    def __init__(self, held_out: list[Row], scratch: str, until: float = math.inf) -> None:
         greedy = {"top_k": 1, "num_generations_eval": 1, "max_completion_length": SETTINGS["max_completion_length"]}
         args = covey.GRPOConfig(scratch, **greedy | ON_A_CPU | QUIET)
         self.copy = covey.GRPOTrainer(MODEL, accuracy, args, eval_dataset=held_out, peft_config=adapter())
         self.lines: list[dict[str, float]] = []
+        self.until = until
         self._elapsed = 0.0
 
     def on_train_begin(self, args: Any, state: Any, control: Any, model: Any, **_: Any) -> None:
@@ -91,6 +97,7 @@ class Examiner(TrainerCallback):
         if state.global_step % EXAMINED_EVERY == 0:
             self._elapsed += time.perf_counter() - self._since
             self._examine(state.global_step, model)
+            control.should_training_stop |= self.lines[-1]["eval_reward"] >= self.until
 
     def _examine(self, step: int, model: Any) -> None:
         set_peft_model_state_dict(self.copy.model, get_peft_model_state_dict(model))
@@ -100,18 +107,18 @@ class Examiner(TrainerCallback):
         self._since = time.perf_counter()
 
 
-def run(name: str, seed: int, folder: Path, overrides: dict[str, Any]) -> list[dict[str, float]]:
+def run(name: str, seed: int, folder: Path, until: float, overrides: dict[str, Any]) -> list[dict[str, float]]:
     library, algorithm = name.split("-")
     module = importlib.import_module(library)
     rows, held_out = make_rows(seed)
-    settings = SETTINGS | OF_ONE.get(algorithm, {}) | {"seed": seed} | overrides
+    settings = SETTINGS | {"seed": seed} | overrides
     with tempfile.TemporaryDirectory() as scratch:
-        examiner = Examiner(held_out, f"{scratch}/copy")
+        examiner = Examiner(held_out, f"{scratch}/copy", until)
         args = getattr(module, f"{algorithm.upper()}Config")(f"{scratch}/run", **settings | ON_A_CPU | QUIET)
         set_seed(seed)
         getattr(module, f"{algorithm.upper()}Trainer")(
             model=MODEL,
-            reward_funcs=score,
+            reward_funcs=accuracy,
             args=args,
             train_dataset=Dataset.from_list(rows),
             peft_config=adapter(),
@@ -130,11 +137,13 @@ if __name__ == "__main__":
     parser.add_argument("folder", type=Path)
     parser.add_argument("runs", nargs="+", choices=["covey-grpo", "covey-rloo", "covey-ppo", "trl-grpo", "trl-rloo"])
     parser.add_argument("--seeds", type=int, nargs="+", default=[0])
+    parser.add_argument("--until", type=float, default=math.inf, help="stop at this held-out accuracy")
     parser.add_argument("--set", type=json.loads, default={}, help="config overrides, as JSON")
     cli = parser.parse_args()
     for seed in cli.seeds:
         for name in cli.runs:
-            lines = run(name, seed, cli.folder / f"{name}-{seed}", cli.set)
+            lines = run(name, seed, cli.folder / f"{name}-{seed}", cli.until, cli.set)
             course = [(round(line["elapsed"]), line["eval_reward"]) for line in lines]
-            last = [round(lines[-1][f"eval_reward_ci_{end}"], 3) for end in ("low", "high")]
-            print(json.dumps({"run": name, "seed": seed, "seconds_and_accuracy": course, "interval": last}), flush=True)
+            intervals = [[round(lines[at][f"eval_reward_ci_{end}"], 3) for end in ("low", "high")] for at in (0, -1)]
+            figures = {"seconds_and_accuracy": course, "first_and_last_interval": intervals}
+            print(json.dumps({"run": name, "seed": seed} | figures), flush=True)
