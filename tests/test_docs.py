@@ -84,7 +84,7 @@ def test_commands_run(page):
 @pytest.mark.parametrize("path", sorted(ROOT.glob("recipes/*.yaml")), ids=lambda path: path.stem)
 def test_a_recipe_takes_a_step(path):
     recipe, text = yaml.safe_load(path.read_text()), path.read_text()
-    assert "un at full size" in text
+    assert "run at full size" in text.lower()
     stand_in(recipe["model_name_or_path"])
     if "reward_model_path" in recipe:
         stand_in(recipe["reward_model_path"], ["score"])
@@ -105,11 +105,22 @@ def test_the_options_page_is_current():
     assert runpy.run_path(str(ROOT / "docs/make_options.py"))["page"]() + "\n" == (ROOT / "docs/options.md").read_text()
 
 
-def test_links_lead_somewhere_and_the_readme_lists_every_page():
-    links = {
-        (page.parent / to).resolve()
-        for page in [*PAGES, ROOT / "CONTRIBUTING.md"]
-        for to in re.findall(r"\]\(((?!http)[^)#]+)", page.read_text())
-    }
-    assert [link for link in links if not link.exists()] == []
-    assert [page.name for page in PAGES[1:] if f"docs/{page.name}" not in PAGES[0].read_text()] == []
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+def test_links_lead_to_a_file_and_to_a_heading_in_it():
+    broken = []
+    for page in [*PAGES, ROOT / "CONTRIBUTING.md"]:
+        for link in re.findall(r"\]\((?!http)([^)]+)\)", page.read_text()):
+            path, _, anchor = link.partition("#")
+            target = page.parent / path if path else page
+            if not target.exists() or (anchor and anchor not in anchors(target)):
+                broken.append(f"{page.name}: {link}")
+    assert broken == []
+
+
+def test_the_readme_lists_every_page():
+    readme, *others = PAGES
+    assert [page.name for page in others if f"docs/{page.name}" not in readme.read_text()] == []
