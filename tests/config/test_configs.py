@@ -6,6 +6,7 @@ import pytest
 from transformers import HfArgumentParser
 
 from covey import (
+    DistillationConfig,
     GRPOConfig,
     ModelConfig,
     PPOConfig,
@@ -75,6 +76,13 @@ def test_options_with_no_job_get_one_line(said):
 def test_bad_values(config, options, message):
     with pytest.raises(UsageError, match=message):
         config(**options)
+
+
+@pytest.mark.parametrize("name", [name for name in DistillationConfig.__dataclass_fields__ if name.endswith("_kwargs")])
+def test_text_for_a_dictionary_must_be_json(name):
+    assert getattr(DistillationConfig(**{name: '{"size": 1}'}), name) == {"size": 1}
+    with pytest.raises(UsageError, match=f"{name} must be a dictionary or JSON"):
+        DistillationConfig(**{name: "size=1"})
 
 
 @dataclass

@@ -151,6 +151,5 @@ class DistillationConfig(TrainerConfig):
                 self.reward_coef and self.num_generations < 2
             ),
             f"{', '.join(idle)} would do nothing, as reward_coef is 0": idle and not self.reward_coef,
-            "teacher_model_init_kwargs must be a dictionary or JSON": isinstance(self.teacher_model_init_kwargs, str),
         }
         return [rule for rule, broken in rules.items() if broken] or super()._conflicts()

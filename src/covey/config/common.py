@@ -276,14 +276,6 @@ class TrainerConfig(
         super()._check()
 
     def _conflicts(self) -> list[str]:
-        dictionaries = (
-            "chat_template",
-            "generation",
-            "lr_scheduler",
-            "model_init",
-            "gradient_checkpointing",
-            "vllm_engine",
-        )
         wants_best = self.metric_for_best_model or self.load_best_model_at_end or self.save_strategy == "best"
         rules = {
             "set stop_token or stop_token_id, not both": self.stop_token is not None and self.stop_token_id is not None,
@@ -300,8 +292,6 @@ class TrainerConfig(
             "reward_weights must be finite numbers": not all(map(_is_number, self.reward_weights or ())),
         }
         rules |= self._vllm_rules() if self.use_vllm else {}
-        for name in dictionaries:
-            rules[f"{name}_kwargs must be a dictionary or JSON"] = isinstance(getattr(self, f"{name}_kwargs"), str)
         return [rule for rule, broken in rules.items() if broken]
 
     def _vllm_rules(self) -> dict[str, Any]:

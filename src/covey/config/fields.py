@@ -160,6 +160,8 @@ class Options(metaclass=_Translating):
             setattr(self, name, value)
             if problem := _problem(value, kinds, field.within):
                 problems.append(f"{name} is {value!r}, but {problem}")
+            elif name.endswith("_kwargs") and isinstance(value, str):
+                problems.append(f"{name} must be a dictionary or JSON")
         problems += unsupported({name: getattr(self, name) for name in ONLY_OFF})
         if problems := problems or self._conflicts():
             raise UsageError(f"{type(self).__name__}: {'; '.join(problems)}.")
