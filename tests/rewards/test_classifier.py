@@ -46,10 +46,12 @@ def test_the_score_is_the_named_labels_probability_in_any_batch(tmp_path, config
 
 def test_the_prompt_can_be_included_and_independent_labels_use_a_sigmoid(tmp_path):
     logits = save(tmp_path, GPT2Config(**SHAPE, problem_type="multi_label_classification"))
-    scores = classifier(tmp_path, "POSITIVE", with_prompt=True, device="cpu")(
-        prompts=["a", [{"role": "user", "content": "a"}]], completions=[" b", [{"role": "assistant", "content": "b"}]]
-    )
-    assert scores == pytest.approx([logits("a b").sigmoid()[0].item()] * 2, abs=1e-5)
+    with_picture = [{"type": "image", "image": object()}, {"type": "text", "text": "a"}]
+    chats = [[{"role": "user", "content": content}] for content in ("a", with_picture)]
+    answer = [{"role": "assistant", "content": "b"}]
+    reward = classifier(tmp_path, "POSITIVE", with_prompt=True, device="cpu")
+    scores = reward(prompts=["a", *chats], completions=[" b", answer, answer])
+    assert scores == pytest.approx([logits("a b").sigmoid()[0].item()] * 3, abs=1e-5)
 
 
 def test_an_unknown_label_or_an_untrained_head_is_refused(tmp_path):

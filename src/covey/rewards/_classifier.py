@@ -84,5 +84,10 @@ def _load(model: str | os.PathLike[str]) -> tuple[Any, Any]:
 def _prompt_text(prompt: Text) -> str:
     if isinstance(prompt, str):
         return prompt
-    text = "\n\n".join(message.get("content") or "" for message in prompt)
+    text = "\n\n".join(_words(message.get("content") or "") for message in prompt)
     return text if prompt[-1]["role"] == "assistant" else text + "\n\n"  # a last assistant message is continued
+
+
+def _words(content: str | list[dict[str, Any]]) -> str:
+    """In a run with pictures, a message's content is a list of parts."""
+    return content if isinstance(content, str) else "".join(part.get("text", "") for part in content)
