@@ -11,8 +11,8 @@ import pytest
 import covey
 from covey.compat.names import LACKING
 from covey.compat.overrides import NEVER_USED
-from covey.config.scripts import added_options
 from covey.config.spellings import NO_JOB
+from covey.config.trl_options import added_options
 from tests import tiny
 from tests.compat.test_helpers import assistant, user
 

@@ -25,10 +25,14 @@ class ArgumentParser(parser.ArgumentParser):
         fail_with_unknown_args: bool = True,
         separate_remaining_strings: bool = False,
     ) -> tuple[Any, ...]:
-        words = _words_beside_the_script() + words_of(args)
-        return super().parse_args_and_config(
-            words, return_remaining_strings, fail_with_unknown_args, separate_remaining_strings
-        )
+        """One instance per dataclass, and then a namespace if `add_argument` or `set_defaults` gave it anything.
+
+        return_remaining_strings: the recipe's unknown keys and the unknown flags follow, as one list of words.
+        fail_with_unknown_args: if false, the recipe's unknown keys are passed over, with a warning.
+        separate_remaining_strings: they follow as two lists.
+        """
+        parsed = self._parse(_words_beside_the_script() + words_of(args), wants_recipe=True)
+        return self._outputs(parsed, return_remaining_strings, fail_with_unknown_args, separate_remaining_strings)
 
     def parse_args_into_dataclasses(
         self,

@@ -13,8 +13,9 @@ from covey.config.common import TrainerConfig
 from covey.config.fields import Options, kinds_of
 from covey.config.flags import Field, add_field, check_choice, default_of, hints_of, shape_of
 from covey.config.recipe import guessed, read_recipe, typed
-from covey.config.scripts import IDLE_HINTS, ModelConfig, ScriptArguments, added_options
+from covey.config.scripts import ModelConfig, ScriptArguments
 from covey.config.spellings import ALIASES, NO_JOB, ONLY_OFF, translate
+from covey.config.trl_options import IDLE_HINTS, added_options
 from covey.console import log
 from covey.errors import UsageError
 
@@ -104,21 +105,9 @@ class ArgumentParser(argparse.ArgumentParser):
 
     # What is called from outside
 
-    def parse_args_and_config(
-        self,
-        args: Iterable[str] | None = None,
-        return_remaining_strings: bool = False,
-        fail_with_unknown_args: bool = True,
-        separate_remaining_strings: bool = False,
-    ) -> tuple[Any, ...]:
-        """One instance per dataclass, and then a namespace if `add_argument` or `set_defaults` gave it anything.
-
-        return_remaining_strings: the recipe's unknown keys and the unknown flags follow, as one list of words.
-        fail_with_unknown_args: if false, the recipe's unknown keys are passed over, with a warning.
-        separate_remaining_strings: they follow as two lists.
-        """
-        parsed = self._parse(words_of(args), wants_recipe=True)
-        return self._outputs(parsed, return_remaining_strings, fail_with_unknown_args, separate_remaining_strings)
+    def parse_args_and_config(self, args: Iterable[str] | None = None) -> tuple[Any, ...]:
+        """One instance per dataclass, and then a namespace if `add_argument` or `set_defaults` gave it anything."""
+        return self._outputs(self._parse(words_of(args), wants_recipe=True), remaining=False, strict=True)
 
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> tuple[Any, list[str]]:  # type: ignore[override]
         """As argparse's, so that `parse_args` and subcommands give every field, typed, in one namespace."""
