@@ -80,7 +80,8 @@ class Ending(Enum):
 class Lease(Protocol):
     """An episode's hold on its environment, which lasts until the reward functions have seen that."""
 
-    environment: Any
+    @property
+    def environment(self) -> Any: ...
 
     def end(self) -> Future[None]:
         """Closes the environment, or frees it for another episode. It is called once, from any thread.

@@ -18,6 +18,7 @@ from covey.run.run import Run
 from covey.run.saving import save_text
 from covey.run.snapshots import trainer_state_json
 from covey.run.terminal import show_table
+from covey.wiring.footprint import count_of
 
 
 class TrainerSurface:
@@ -108,10 +109,7 @@ class TrainerSurface:
         return [group["lr"] for group in self._run.engine.optimizer.param_groups]
 
     def get_num_trainable_parameters(self) -> int:
-        trained = self._run.engine.trained.items()
-        return sum(
-            getattr(weight, "ds_numel", weight.numel()) for name, weight in trained if name.startswith("policy.")
-        )
+        return count_of(weight for name, weight in self._run.engine.trained.items() if name.startswith("policy."))
 
     # Logs
 

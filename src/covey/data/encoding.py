@@ -33,6 +33,12 @@ def is_unwritten(content: str | list[Message]) -> bool:
     return isinstance(last[-1].get("text") if isinstance(last, list) and last else last, _Unwritten)
 
 
+def bos_of(tokenizer: Any) -> list[int]:
+    """The ids that it puts before a text. An EOS that it puts after one is not wanted, as it would end the prompt."""
+    marked = tokenizer("a", return_special_tokens_mask=True)
+    return list(marked["input_ids"][: [*marked["special_tokens_mask"], 0].index(0)])
+
+
 @dataclass
 class _Draft:
     """A row that has been read. Its pictures are still as the user gave them."""
@@ -84,9 +90,7 @@ class PromptEncoder:
         self.finder = finder or PictureFinder()
         self.template_kwargs = dict(chat_template_kwargs or {})
         self._vocabulary = len(tokenizer)
-        # Only what the tokenizer puts before a text is wanted: an EOS after it would end the prompt.
-        marked = tokenizer("a", return_special_tokens_mask=True)
-        self._bos: list[int] = marked["input_ids"][: [*marked["special_tokens_mask"], 0].index(0)]
+        self._bos = bos_of(tokenizer)
 
     def encode(self, row: Row, where: str) -> Prompt | None:
         """The row's prompt, or None if it is too long and such prompts are skipped."""

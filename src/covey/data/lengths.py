@@ -38,10 +38,6 @@ class LengthLimits:
         ids_of: Callable[[list[Message], dict[str, Any], str], list[int]],
         starts: Callable[[], list[list[int]]],
     ) -> None:
-        if overlong_prompts not in ("error", "skip"):
-            raise UsageError(f"overlong_prompts is {overlong_prompts!r}. Use 'error' or 'skip'.")
-        if max_prompt_length is not None and max_prompt_length < 1:
-            raise UsageError(f"max_prompt_length is {max_prompt_length}. Use 1 or more, or None for no limit.")
         self.tokenizer = tokenizer
         self.context = context
         self.max_prompt_length = max_prompt_length

@@ -25,6 +25,7 @@ from covey.errors import UsageError
 
 Row = dict[str, Any]
 FOLDER_COLUMN = "__folder__"  # as `Rows.folder`, where rows are from several files. No user's function gets it
+_USUAL_NAMES = ("prompt", "question", "problem", "query", "instruction", "messages", "text")  # of a prompt column
 
 
 @dataclass(frozen=True)
@@ -62,9 +63,8 @@ class Rows:
 
     def _complete(self, located: Located) -> tuple[str, Row]:
         where, value = located
-        row = own_containers(
-            _as_row(where, value, self.prompt_column, self.needs_prompts)
-        )  # a stream may reuse its own
+        row = _as_row(where, value, self.prompt_column, self.needs_prompts)
+        row = own_containers(row)  # a stream may reuse its own
         if self.features is not None and isinstance(row.get("prompt"), list):
             row["prompt"] = with_fillers_marked(row["prompt"], self.features.get(self.prompt_column))
         for column, allowed in (self.choices or {}).items():
@@ -289,6 +289,3 @@ def _as_row(where: str, value: Any, prompt_column: str, needs_prompt: bool) -> R
     if wanted == "input_ids":
         row.pop("prompt", None)
     return row
-
-
-_USUAL_NAMES = ("prompt", "question", "problem", "query", "instruction", "messages", "text")

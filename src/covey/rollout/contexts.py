@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 from weakref import WeakKeyDictionary
 
+from covey.data.encoding import bos_of
 from covey.generate.text import decoded
 from covey.models.forest import shared_length
 from covey.pictures import has_pictures
@@ -32,8 +33,7 @@ class Contexts:
         self.tokenizer = tokenizer
         self.end_markers = end_markers
         self._spellings: WeakKeyDictionary[Segment, _Spelling] = WeakKeyDictionary()
-        marked = tokenizer("a", return_special_tokens_mask=True)
-        self._bos = tuple(marked["input_ids"][: [*marked["special_tokens_mask"], 0].index(0)])
+        self._bos = tuple(bos_of(tokenizer))
 
     def encode(self, text: str) -> Ids:
         return self.gallery.encode(text, self._encode_words) if self.gallery else self._encode_words(text)

@@ -109,10 +109,6 @@ class Lease:
     def environment(self) -> Any:
         return self.instance.environment
 
-    @environment.setter
-    def environment(self, environment: Any) -> None:
-        self.instance.environment = environment
-
     def end(self) -> Future[None]:
         return self.on_end(self)
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from covey.console import warn_once
 from covey.functional._advantages import as_one_group, spread
 from covey.rollout.scorer import ENVIRONMENT
+from covey.rollout.scoring import causes_of
 from covey.trace import Score, ScoredGroup, Trace, traces_of
 
 
@@ -53,10 +54,7 @@ class Rewards:
     def __init__(self, groups: Sequence[ScoredGroup], rule: RewardRule) -> None:
         traces = traces_of(groups)
         scored = [scores for group in groups for scores in group.scores]
-        self.causes = [  # of each row's failure
-            scores.failure if trace.failure is None else trace.failure
-            for trace, scores in zip(traces, scored, strict=True)
-        ]
+        self.causes = causes_of(groups)
         rows = [scores.rewards if cause is None else {} for scores, cause in zip(scored, self.causes, strict=True)]
         names = dict.fromkeys(name for scores in scored for name in scores.rewards)
         is_per_token = any(isinstance(score, list) for row in rows for score in row.values())

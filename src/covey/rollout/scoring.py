@@ -269,9 +269,9 @@ def _own_rewards(trace: Trace) -> dict[str, Score]:
 
 
 def causes_of(groups: Sequence[ScoredGroup]) -> list[str | None]:
-    """For each episode, why it failed."""
+    """For each episode, why it failed, or None."""
     pairs = (pair for group in groups for pair in zip(group.traces, group.scores, strict=True))
-    return [trace.failure or scores.failure for trace, scores in pairs]
+    return [scores.failure if _is_sound(trace) else trace.failure for trace, scores in pairs]
 
 
 def tell_of_failures(groups: Sequence[ScoredGroup], said: set[str], error: BaseException | None = None) -> None:

@@ -20,8 +20,6 @@ from covey.wiring.tools import pools_of
 
 
 def agent_of(args: TrainerConfig, given: Arguments, datasets: Datasets, stop_ids: list[int], said: set[str]) -> Agent:
-    if given.agent:
-        return endpoint_agent(args, given, datasets, stop_ids, said)
     if not given.has_turns:
         return single_turn
 
@@ -31,6 +29,9 @@ def agent_of(args: TrainerConfig, given: Arguments, datasets: Datasets, stop_ids
     max_replies = args.max_tool_calling_iterations
     # The default suits a tool, whose lateness is only told to the model. An environment's would cost the episode.
     limit = Limit(None if is_left_unset(args, "tool_timeout") else args.tool_timeout, said)
+    if given.agent:
+        return endpoint_agent(args, given.agent, datasets, chat, limit)
+
     opener = Opener(encoder.encode, limit, chat.can_see)
     if given.environment:
         return EnvironmentAgent(given.kept(Callee, given.environment), chat, max_replies, opener, limit)

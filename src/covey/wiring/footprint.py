@@ -30,7 +30,8 @@ _MERGED = ("q_proj", "k_proj", "v_proj", "gate_proj", "up_proj")
 _FEW_ROWS = 4
 
 
-def _count(weights: Any) -> int:
+def count_of(weights: Any) -> int:
+    """The numbers in these tensors, each whole even if ZeRO-3 has sharded it."""
     return sum(getattr(weight, "ds_numel", weight.numel()) for weight in set(weights))
 
 
@@ -59,16 +60,16 @@ def size_of(model: Any, sees: bool = False) -> Size:
     layers = layers_of(decoder)
     in_layers = {weight for layer in layers_of(core) for weight in layer.parameters()}
     return Size(
-        weights=_count(base),
-        towers=_count(base - used),
-        trained=_count(weight for weight in base & used if weight.requires_grad),
-        adapter=_count(adapter & used),
-        matrices=_count({named[name] for name in matrices(model, torch.bfloat16)} & base),
-        linears=_count(linears.values()),
-        adapted_or_merged=_count(w for name, w in linears.items() if name.endswith((*_MERGED, "base_layer"))),
-        experts=_count(weight for weight in base & text if _is_of_experts(weight)),
-        layer=max((_count(layer.parameters()) for layer in layers), default=0),
-        outside_layers=_count(used - in_layers),
+        weights=count_of(base),
+        towers=count_of(base - used),
+        trained=count_of(weight for weight in base & used if weight.requires_grad),
+        adapter=count_of(adapter & used),
+        matrices=count_of({named[name] for name in matrices(model, torch.bfloat16)} & base),
+        linears=count_of(linears.values()),
+        adapted_or_merged=count_of(w for name, w in linears.items() if name.endswith((*_MERGED, "base_layer"))),
+        experts=count_of(weight for weight in base & text if _is_of_experts(weight)),
+        layer=max((count_of(layer.parameters()) for layer in layers), default=0),
+        outside_layers=count_of(used - in_layers),
         layers=len(layers),
         trains_head=head is not None and any(weight.requires_grad for weight in head.parameters()),
         weight_bytes=core.get_input_embeddings().weight.element_size(),

@@ -24,7 +24,7 @@ from covey.rollout.rewards import RewardRule
 from covey.rollout.sampler import Fallback, Sampler
 from covey.rollout.scorer import Scorer, distinct_names
 from covey.wiring.agents import agent_of, own_reward_names
-from covey.wiring.footprint import room_to_sample, rows_at_once
+from covey.wiring.footprint import count_of, room_to_sample, rows_at_once
 from covey.wiring.models import reward_type
 from covey.wiring.prompts import Datasets
 from covey.wiring.vllm import vllm_generator
@@ -131,8 +131,7 @@ def _generator(
 
 def _state_to_come(args: TrainerConfig, engine: Engine) -> int:
     """The optimizer's, on each process. It exists only after the first step."""
-    weights = sum(getattr(weight, "ds_numel", weight.numel()) for weight in engine.trained.values())
-    return optimizer_bytes(args.optim) * weights // engine.world.size
+    return optimizer_bytes(args.optim) * count_of(engine.trained.values()) // engine.world.size
 
 
 def scorer_of(
