@@ -71,7 +71,7 @@ class Attributes:
         self._was_edited = False
 
     def are_stale(self, run: Run) -> bool:
-        """Though nothing has changed in the run's options: it has a new schedule, or an edit has come to nothing."""
+        """Whether to show them again though no option has changed: for a new schedule, or an edit that did nothing."""
         return self._was_edited or self._shown.get("lr_scheduler") is not run.schedule.scheduler
 
     def take_edits(self, run: Run, config: TrainerConfig) -> dict[str, Any]:

@@ -28,7 +28,7 @@ SCHEDULES = (
 CORRECTIONS = ("token_truncate", "token_mask", "sequence_truncate", "sequence_mask")
 LOG_LEVELS = ("passive", "detail", "debug", "info", "warning", "error", "critical")
 UPLOADS = ("end", "every_save", "checkpoint", "all_checkpoints")
-_NONE_IS_THE_DEFAULT = (  # released programs may pass it
+_NONE_IS_THE_DEFAULT = (  # released programs may pass None for these
     *("vllm_server_host", "vllm_server_port", "vllm_server_timeout", "vllm_group_port", "vllm_tensor_parallel_size"),
 )
 LENGTH_HELP = "The most tokens in a completion, with replies but not an agent's. None leaves it to the model's context."
@@ -82,7 +82,7 @@ class Sampling(Options):
     min_p: float | None = option(None, "Leave out tokens below this share of the likeliest one.", SHARE)
     repetition_penalty: float = option(1.0, "Above 1, tokens already in the row are drawn less.", POSITIVE)
     generation_kwargs: Dictionary = option(None, "A key that paged decoding lacks selects `generate`.")
-    stop_token: str | None = option(None, "The token that ends a completion; eos is the tokenizer's.")
+    stop_token: str | None = option(None, "The token that ends a completion. `eos` means the tokenizer's.")
     stop_token_id: int | None = option(None, "The same, by id. By default every EOS id ends one.", NOT_NEGATIVE)
     dynamic_sampling: bool = option(False, "Replace groups whose rewards all tie with fresh prompts.")
     dynamic_sampling_max_factor: int = option(4, "Sample at most this many times a rollout's prompts.", COUNT)
@@ -100,7 +100,9 @@ class Learning(Options):
 
     reward_weights: list[float] | None = option(None, "One per reward function.")
     score_by_group: bool | None = option(
-        None, "Whether reward functions get each group alone. By default judges do, after turns.", free=True
+        None,
+        "Call reward functions on each group alone. By default per_completion's, and async ones if there are turns.",
+        free=True,
     )
     reward_model_path: str | None = option(None, "A reward model, used when the trainer is given none.", free=True)
     non_eos_penalty: bool = option(False, "An unfinished completion scores penalty_reward_value.")
@@ -109,7 +111,9 @@ class Learning(Options):
     mask_truncated_completions: bool = option(False, "Do not train on unfinished completions.")
     beta: float = option(0.0, "The weight of the KL from the reference. At 0 there is no reference.", NOT_NEGATIVE)
     epsilon: float = option(0.2, "The ratio is clipped at 1 - epsilon.", NOT_NEGATIVE)
-    epsilon_high: float | None = option(None, "And at 1 + this, by default epsilon. cispo's cap, 5.", NOT_NEGATIVE)
+    epsilon_high: float | None = option(
+        None, "And at 1 + this, by default epsilon. Under cispo it is the cap itself, by default 5.", NOT_NEGATIVE
+    )
     num_iterations: int = option(1, "Passes over each rollout.", COUNT)
     sync_ref_model: bool = option(False, "Move the reference toward the policy now and then.")
     ref_model_sync_steps: int = option(512, "Steps between those moves.", COUNT)
@@ -227,8 +231,8 @@ class Output(Options):
     eval_steps: float | None = option(None, "Steps between evaluations; logging_steps by default.", POSITIVE, free=True)
     eval_delay: float = option(0, "Steps or epochs before the first evaluation.", NOT_NEGATIVE, free=True)
     eval_on_start: bool = option(False, "Evaluate before training.", free=True)
-    num_generations_eval: int | None = option(None, "By default num_generations.", COUNT, free=True)
-    per_device_eval_batch_size: int | None = option(None, "The most rows decoded at once in it.", COUNT, free=True)
+    num_generations_eval: int | None = option(None, "In evaluation, in place of num_generations.", COUNT, free=True)
+    per_device_eval_batch_size: int | None = option(None, "Rows decoded at once in evaluation.", COUNT, free=True)
     pass_threshold: float = option(1.0, "The reward that counts as a pass for pass@k.", free=True)
     metric_for_best_model: str | None = option(None, "Keep the checkpoint that is best by this metric.", free=True)
     greater_is_better: bool | None = option(

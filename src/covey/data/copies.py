@@ -61,6 +61,8 @@ def survives_sending(value: Any) -> bool:
 
 
 class _Copier:
+    """Copies containers, and with `copies_objects` all else that is fit to copy. The rest is shared."""
+
     def __init__(self, copies_objects: bool) -> None:
         self.copies_objects = copies_objects
         self.shared: dict[int, Any] = {}  # objects that were found unfit to copy, by id

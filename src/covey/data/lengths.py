@@ -17,6 +17,8 @@ _MERGES = 4  # the most tokens by which a picture's length may be misjudged, as 
 
 @dataclass
 class Encoded:
+    """A row's prompt, once it has been held to the limits."""
+
     prompt: Prompt | None  # None if it was skipped
     cut: bool = False
     doubt: int = 0  # how many tokens longer it may turn out, if its length is an estimate

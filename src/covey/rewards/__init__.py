@@ -1,6 +1,6 @@
 """Ready-made rewards. Most are factories: call one, and pass what it returns in `reward_funcs`.
 
-The three that end in `_reward` and do not begin with `get_` are TRL's plain functions, and are passed as they are.
+TRL's `accuracy_reward`, `reasoning_accuracy_reward` and `think_format_reward` are passed as they are.
 """
 
 from covey.rewards._accuracy import accuracy_reward, get_cosine_scaled_reward, reasoning_accuracy_reward

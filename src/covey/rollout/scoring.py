@@ -48,9 +48,9 @@ class _Question:
 
 
 class Scoring:
-    """Gathers verdicts on the groups that this process played. A verdict is never asked for again, so any call
-    can be repeated.
+    """Gathers verdicts on the groups that this process played.
 
+    A verdict is never asked for again, so any method may be called twice.
     Async functions run on the users' loop. Plain ones, and models, run on the calling thread while nothing samples.
     """
 

@@ -18,7 +18,7 @@ from covey.wiring.prompts import Datasets
 def first_datasets(
     args: TrainerConfig, given: Arguments, loader: Loader, context: int | None, shows_bars: bool, expects_pictures: bool
 ) -> Datasets:
-    """They are read as text until a picture turns up, so that a run on text pays nothing for the question."""
+    """A new trainer's. They are read as text until a picture turns up, so that text pays nothing for pictures."""
     config = loader.config(given.model)
     placeholders = placeholders_of(config)
     is_bare = given.tokenizer is not None and not reads_pictures(given.tokenizer) and not args.processor_kwargs

@@ -125,7 +125,7 @@ _StopString = Annotated[str, Field(min_length=1, max_length=256)]
 
 
 class Sampling(_Object):
-    """They would change the distribution that is sampled, which has to be the one that is trained."""
+    """Fields that are taken and not used, as the distribution that is sampled has to be the one that is trained."""
 
     temperature: float | None = None
     top_p: float | None = None
