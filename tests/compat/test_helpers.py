@@ -14,10 +14,7 @@ from covey import DatasetMixtureConfig, UsageError, get_dataset
 from covey.compat.chats import SIMPLE_CHAT_TEMPLATE, SIMPLE_QUERY_CHAT_TEMPLATE
 from covey.compat.profiling import profiling_decorator
 from tests import tiny
-
-
-def user(text):
-    return {"role": "user", "content": text}
+from tests.rollout.scripted import user
 
 
 def assistant(text):

@@ -165,6 +165,7 @@ def value_and_settings(kind, name):
 
 
 CASES = [(kind, name) for kind in CHANGES for name in CHANGES[kind]]
+SETTINGS = sorted({(kind, repr(value_and_settings(kind, name)[1])) for kind, name in CASES})
 
 
 @pytest.mark.parametrize(("kind", "name"), CASES)
@@ -173,11 +174,10 @@ def test_it_changes_the_weights(kind, name):
     assert effect(kind, settings, {name: value}) > REAL
 
 
-@pytest.mark.parametrize(("kind", "name"), CASES)
-def test_rounding_alone_would_not_pass(kind, name):
-    _, settings = value_and_settings(kind, name)
+@pytest.mark.parametrize(("kind", "settings"), SETTINGS)
+def test_rounding_alone_would_not_pass(kind, settings):
     another_order_of_summation = {"max_tokens_per_microbatch": 30}
-    assert effect(kind, settings, another_order_of_summation) < ROUNDING
+    assert effect(kind, ast.literal_eval(settings), another_order_of_summation) < ROUNDING
 
 
 @pytest.mark.parametrize("name", PRECISIONS)

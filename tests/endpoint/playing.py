@@ -1,14 +1,13 @@
 """Trainers with an agent, and the official client for an episode's endpoint."""
 
-import string
 from dataclasses import dataclass, field
 from urllib.parse import urlsplit
 
 import openai
-import torch
 
 from covey.trace import Prompt
 from tests import tiny
+from tests.rollout.scripted import script, user
 
 IDS = {"logprobs": True, "extra_body": {"return_token_ids": True}}
 TOOL_TEMPLATE = (
@@ -22,10 +21,6 @@ CALLS = [f'<tool_call>{{"name": "add", "arguments": {{"amount": {amount}}}}}</to
 AMOUNT = {"type": "object", "properties": {"amount": {"type": "integer"}}}
 TOOLS = [{"type": "function", "function": {"name": "add", "description": "Adds.", "parameters": AMOUNT}}]
 HTTP = openai.DefaultHttpxClient(trust_env=False, follow_redirects=False)
-
-
-def user(text):
-    return {"role": "user", "content": text}
 
 
 def _options(endpoint):
@@ -77,16 +72,9 @@ class Record:
 def scripted(follows, words=None):
     """A model and its tokenizer. After a token comes `follows[token]`, or else the end of the turn."""
     words = words or tiny.text_tokenizer()
-    index = words.get_vocab()
-    size = -(-len(index) // 8) * 8
-    model = tiny.model(vocab_size=len(index), hidden_size=size, num_hidden_layers=1, max_position_embeddings=512)
-    layer = model.model.layers[0]
-    with torch.no_grad():
-        model.model.embed_tokens.weight.copy_(torch.eye(len(index), size))
-        for linear in (layer.self_attn.o_proj, layer.mlp.down_proj, model.lm_head):
-            linear.weight.zero_()
-        for token, column in index.items():
-            model.lm_head.weight[index[follows.get(token, "<eos>")], column] = 5.0
+    size = -(-len(words) // 8) * 8
+    model = tiny.model(vocab_size=len(words), hidden_size=size, num_hidden_layers=1, max_position_embeddings=512)
+    script(model, words, {token: [following] for token, following in follows.items()}, weight=5.0)
     return {"model": model, "processing_class": words}
 
 
@@ -95,7 +83,7 @@ def saying(*tokens, words=None):
 
 
 def calling(*tokens):
-    words = tiny.tokenizer(string.printable)
+    words = tiny.text_tokenizer()
     words.add_tokens(CALLS)
     words.chat_template = TOOL_TEMPLATE
     return saying(*tokens, words=words)

@@ -1,15 +1,13 @@
 """Each process serves its own episodes, and the update is the plain loop's over all of them."""
 
 import copy
-import subprocess
-import sys
 
 import pytest
 
 from tests import tiny
 from tests.endpoint.playing import agent_trainer
 from tests.endpoint.test_updates import assert_is_grpos_update, wandering
-from tests.engines.test_engines import ENVIRONMENT, ROOT, finish, free_port, torchrun
+from tests.rollout.two_processes import on_two_processes
 
 
 def work():
@@ -25,12 +23,7 @@ def work():
 
 @pytest.mark.slow
 def test_grpo():
-    command = [sys.executable, "-m", *torchrun(free_port()).split(), "-m", "tests.endpoint.test_two_processes"]
-    process = subprocess.Popen(
-        command, cwd=ROOT, env=ENVIRONMENT, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
-    )
-    said = finish(process)
-    assert process.returncode == 0, said[-6000:]
+    on_two_processes(__name__)
 
 
 if __name__ == "__main__":

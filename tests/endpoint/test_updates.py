@@ -2,13 +2,13 @@
 
 import asyncio
 import copy
-import statistics
 
 import pytest
 import torch
 
 from tests import plain, plain_distillation, tiny
 from tests.endpoint.playing import IDS, Record, agent_trainer, ask, async_client, traces_of, user
+from tests.rollout import plain_losses
 
 
 def wandering(records):
@@ -101,39 +101,20 @@ def test_rloo():
     trainer, start, reference = trained(wandering(records), "rloo")
 
     records, expected = in_groups(records), copy.deepcopy(start)
-    now = torch.stack([logprobs(expected, record).sum() for record in records])
-    kl = now - torch.stack([logprobs(reference, record).sum() for record in records])
-    rewards = (torch.tensor([record.reward for record in records]) - 0.1 * kl).detach().view(2, 4)
-    advantages = rewards - (rewards.sum(1, keepdim=True) - rewards) / 3
-    plain.sgd_step(-(advantages.flatten() * now).mean(), expected)
+    now, before = ([logprobs(model, record) for record in records] for model in (expected, reference))
+    plain.sgd_step(plain_losses.rloo(now, before, [record.reward for record in records], beta=0.1), expected)
     plain.assert_same_update(start, trainer.model, expected)
 
 
 def test_ppo():
     records, critic = [], tiny.classifier()
     first_critic = copy.deepcopy(critic)
-    options = {"value_model": critic, "num_ppo_epochs": 1, "gamma": 0.9, "lam": 0.8, "vf_coef": 0.5}
-    trainer, start, reference = trained(wandering(records), "ppo", **options)
+    trainer, start, reference = trained(wandering(records), "ppo", value_model=critic, **plain_losses.PPO)
 
     expected, expected_critic = copy.deepcopy(start), copy.deepcopy(first_critic)
-
-    def values_of(context, ids):
-        hidden = expected_critic.base_model(torch.tensor([context + ids]))[0]
-        return expected_critic.score(hidden)[0, len(context) - 1 : -1, 0]
-
-    now = [logprobs(expected, record) for record in records]
-    values = [torch.cat([values_of(*call) for call in record.calls]) for record in records]
-    advantages = []  # the steps are the sampled tokens, call after call
-    for record, own, value in zip(records, now, values, strict=True):
-        rewards = (-0.1 * (own - logprobs(reference, record))).tolist()
-        rewards[-1] += record.reward
-        value = [*value.tolist(), 0.0]
-        deltas = [reward + 0.9 * value[t + 1] - value[t] for t, reward in enumerate(rewards)]
-        advantages += [sum((0.9 * 0.8) ** k * d for k, d in enumerate(deltas[t:])) for t in range(len(deltas))]
-
-    returns = torch.tensor(advantages) + torch.cat(values).detach()
-    whitened = (torch.tensor(advantages) - statistics.mean(advantages)) / statistics.stdev(advantages)
-    loss = -(whitened * torch.cat(now)).mean() + 0.25 * ((torch.cat(values) - returns) ** 2).mean()
+    now, before = ([logprobs(model, record) for record in records] for model in (expected, reference))
+    values = [torch.cat([plain_losses.values_of(expected_critic, *call) for call in each.calls]) for each in records]
+    loss = plain_losses.ppo(now, before, values, [record.reward for record in records], beta=0.1)
     plain.sgd_step(loss, expected, expected_critic)
     plain.assert_same_update(start, trainer.model, expected)
     plain.assert_same_update(first_critic, critic, expected_critic)

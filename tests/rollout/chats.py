@@ -1,4 +1,4 @@
-"""Small chat templates in the formats of real families, tokenizers for them, and a policy that recites its turns."""
+"""Small chat templates in the formats of real families, and tokenizers for them."""
 
 import re
 
@@ -66,10 +66,6 @@ def chat_format(template, stops=STOPS, bos=False, **options):
 def turn_of(chat, *pieces, after=None):
     """Each piece is encoded alone, so a turn can have other ids than its whole text would."""
     return Segment(tuple(token for piece in pieces for token in chat.encode(piece)), after, by_policy=True)
-
-
-def user(text):
-    return {"role": "user", "content": text}
 
 
 def call(name, /, **arguments):

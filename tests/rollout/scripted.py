@@ -1,7 +1,6 @@
 """Policies whose turns are known, for tests of tools and environments."""
 
 import json
-import string
 
 import torch
 
@@ -24,22 +23,26 @@ def call(name, **arguments):
     return f"<tool_call>{json.dumps({'name': name, 'arguments': arguments})}</tool_call>"
 
 
-def policy(follows):
-    """A tokenizer, and a model whose next token is any of `follows[last token]`, or else <eos>."""
-    words = tiny.tokenizer(string.printable)
-    words.add_tokens(sorted({token for choices in follows.values() for token in choices if len(token) > 1}))
-    words.chat_template = TEMPLATE
-    index = words.get_vocab()
-    sizes = {"hidden_size": 128, "num_hidden_layers": 1, "max_position_embeddings": 1024}
-    model = tiny.model(vocab_size=len(words), **sizes)
-    layer = model.model.layers[0]
+def script(model, words, follows, weight=3.0):
+    """Makes its next token any of `follows[last token]`, or else <eos>. It has one layer, as wide as the vocabulary."""
+    index, decoder = words.get_vocab(), model.get_decoder()
+    (layer,) = decoder.layers
     with torch.no_grad():
-        model.model.embed_tokens.weight.copy_(torch.eye(len(words), 128))
+        decoder.embed_tokens.weight.copy_(torch.eye(*decoder.embed_tokens.weight.shape))
         for linear in (layer.self_attn.o_proj, layer.mlp.down_proj, model.lm_head):
             linear.weight.zero_()
         for token, column in index.items():
-            model.lm_head.weight[[index[choice] for choice in follows.get(token, ["<eos>"])], column] = 3.0
-    return {"model": model, "processing_class": words}
+            model.lm_head.weight[[index[choice] for choice in follows.get(token, ["<eos>"])], column] = weight
+    return model
+
+
+def policy(follows):
+    """A scripted model, and its tokenizer."""
+    words = tiny.text_tokenizer()
+    words.add_tokens(sorted({token for choices in follows.values() for token in choices if len(token) > 1}))
+    words.chat_template = TEMPLATE
+    model = tiny.model(vocab_size=len(words), hidden_size=128, num_hidden_layers=1, max_position_embeddings=1024)
+    return {"model": script(model, words, follows), "processing_class": words}
 
 
 def trainer(*turns, kind="grpo", follows=None, **options):

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from tests import plain, tiny, vision
-from tests.rollout.scripted import call
+from tests.rollout.scripted import call, script
 
 LOOK = call("look")
 
@@ -84,12 +84,5 @@ def calling(*turns):
         processor.chat_template.replace("<eos>", calls)
     )
     model = vision.model("llava", vocab_size=len(words), hidden_size=128, num_hidden_layers=1)
-    decoder = model.model.language_model
-    with torch.no_grad():
-        decoder.embed_tokens.weight.copy_(torch.eye(len(words), 128))
-        for linear in (decoder.layers[0].self_attn.o_proj, decoder.layers[0].mlp.down_proj, model.lm_head):
-            linear.weight.zero_()
-        model.lm_head.weight[tiny.EOS] = 3.0
-        model.lm_head.weight[:, words.convert_tokens_to_ids("<assistant>")] = 0.0
-        model.lm_head.weight[words.convert_tokens_to_ids(list(turns)), words.convert_tokens_to_ids("<assistant>")] = 3.0
+    script(model, words, {"<assistant>": turns})
     return {"model": model, "processing_class": processor, "max_tool_calling_iterations": 1}

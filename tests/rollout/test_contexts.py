@@ -11,7 +11,8 @@ from covey.errors import EpisodeError
 from covey.rollout.agents import Episode, Rules, single_turn
 from covey.trace import Prompt, Segment
 from tests.rollout import chats
-from tests.rollout.chats import call, chat_format, chatml, each_call, look, thinker, turn_of, user
+from tests.rollout.chats import call, chat_format, chatml, each_call, look, thinker, turn_of
+from tests.rollout.scripted import user
 
 END = "<|im_end|>"
 REPLY = "\n<|im_start|>user\nGo on.<|im_end|>\n<|im_start|>assistant\n"

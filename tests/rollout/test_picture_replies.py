@@ -2,7 +2,6 @@
 
 import base64
 import copy
-import io
 import json
 import threading
 
@@ -15,14 +14,10 @@ from covey import UsageError
 from covey.rollout import reply_parts
 from covey.rollout.reply_parts import BadPicture, parts_of, printed
 from tests import plain, tiny, vision
+from tests.data.test_images import stored as png
 from tests.rollout import scripted, seeing
 from tests.rollout.seeing import LOOK, Slides, images_of, pixels
 from tests.vision import PLACEHOLDER, picture
-
-
-def png(image):
-    image.save(file := io.BytesIO(), "PNG")
-    return file.getvalue()
 
 
 def data_url(image):

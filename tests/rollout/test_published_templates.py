@@ -8,7 +8,8 @@ import pytest
 
 from covey import UsageError
 from tests.rollout import chats
-from tests.rollout.chats import book, call, chat_format, look, user
+from tests.rollout.chats import book, call, chat_format, look
+from tests.rollout.scripted import user
 from tests.rollout.test_contexts import Game
 
 pytestmark = pytest.mark.slow

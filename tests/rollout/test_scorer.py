@@ -9,6 +9,7 @@ import torch
 from covey import RewardError, UsageError
 from covey.rewards import per_completion
 from tests import tiny
+from tests.test_concurrency import in_a_notebook
 
 
 def experience(trainer):
@@ -62,8 +63,8 @@ def test_every_kind_of_callable_works_under_its_own_name():
     assert rollouts.completions[0].rewards == {"alarmed": 1, "Judge": 2, "remote": 3, "lambda": 4, "lambda_2": 1}
 
 
-@pytest.mark.parametrize("in_notebook", [False, True])
-def test_async_functions_run_side_by_side(in_notebook):
+@pytest.mark.parametrize("called", [lambda action: action(), in_a_notebook])
+def test_async_functions_run_side_by_side(called):
     meeting = asyncio.Barrier(1 + 12)
 
     async def whole(completions, **_):
@@ -75,12 +76,8 @@ def test_async_functions_run_side_by_side(in_notebook):
         return 2
 
     trainer = tiny.trainer(reward_funcs=[whole, per_completion(single, 12, 5)])
-
-    async def notebook():
-        return trainer.score(trainer.sample())
-
     for _ in range(2):
-        assert (asyncio.run(notebook()) if in_notebook else trainer.score(trainer.sample())) == [3] * 12
+        assert called(lambda: trainer.score(trainer.sample())) == [3] * 12
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,5 @@
 import enum
 import json
-import logging
 from typing import Any, Literal
 
 import pytest
@@ -11,19 +10,8 @@ from covey.rollout.tool_arguments import as_hinted
 from covey.rollout.turns import MAX_CALLS, MAX_TURN_CHARACTERS
 from covey.trace import Segment
 from tests.rollout import chats
-from tests.rollout.chats import (
-    JSON,
-    VALUE,
-    book,
-    call,
-    chat_format,
-    chatml,
-    each_argument,
-    each_call,
-    look,
-    turn_of,
-    user,
-)
+from tests.rollout.chats import JSON, VALUE, book, call, chat_format, chatml, each_argument, each_call, look, turn_of
+from tests.rollout.scripted import user
 
 END = "<|im_end|>"
 ARGUMENTS = "{{ c.arguments | tojson }}"
@@ -372,14 +360,13 @@ def test_a_template_that_writes_no_calls_gets_the_turn_as_it_was_written(hint, t
     assert chat.context([user("?"), message, {"role": "tool", "content": "ok"}], [look], [turn]).parent is turn
 
 
-def test_a_template_that_cannot_be_used_with_tools_is_refused_or_warned_of(caplog, monkeypatch):
+def test_a_template_that_cannot_be_used_with_tools_is_refused_or_warned_of(said):
     for unreadable in (chatml(""), chatml(each_call("<tool_call>{{ c.name }} with {{ c.arguments.values() | join }}"))):
         with pytest.raises(UsageError, match="response_template"):
             chat_format(unreadable).check_reads_tool_calls()
     with pytest.raises(UsageError, match="never see a result"):
         chat_format(chatml(content="{{ m.content if m.role != 'tool' }}")).check_reads_tool_calls()
-    monkeypatch.setattr(logging.getLogger("covey"), "propagate", True)
     chat_format(chatml()).check_reads_tool_calls()
-    assert not caplog.text
+    assert not said.text
     chat_format(chatml().replace("if tools", "if false")).check_reads_tool_calls()
-    assert "does not show the tools" in caplog.text
+    assert "does not show the tools" in said.text

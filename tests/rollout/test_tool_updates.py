@@ -1,12 +1,11 @@
 """A tool call that the model really sampled reaches the update: its result as context, and never as a target."""
 
 import copy
-import statistics
 
 import pytest
-import torch
 
 from tests import plain, tiny
+from tests.rollout import plain_losses
 
 CALL = '<tool_call>{"name": "spell", "arguments": {"times": 2}}</tool_call>'
 TEMPLATE = (
@@ -84,47 +83,26 @@ def test_grpo(budget):
 def test_rloo():
     trainer, reference = tool_trainer("rloo")
     start, rollouts = copy.deepcopy(trainer.model), sample_calls(trainer)
-    scores = torch.tensor(trainer.score(rollouts))
+    scores = trainer.score(rollouts)
     trainer.update(rollouts)
 
     expected = copy.deepcopy(start)
-    logprobs = torch.stack([row.sum() for row in own_logprobs(expected, rollouts)])
-    reference_logprobs = torch.stack([row.sum() for row in own_logprobs(reference, rollouts)])
-    rewards = (scores - 0.1 * (logprobs - reference_logprobs)).detach().view(-1, GROUP)
-    baselines = (rewards.sum(dim=1, keepdim=True) - rewards) / (GROUP - 1)
-    advantages = (rewards - baselines).flatten()
-    plain.sgd_step(-(advantages * logprobs).mean(), expected)
+    loss = plain_losses.rloo(own_logprobs(expected, rollouts), own_logprobs(reference, rollouts), scores, beta=0.1)
+    plain.sgd_step(loss, expected)
     plain.assert_same_update(start, trainer.model, expected)
 
 
 def test_ppo():
     critic = tiny.classifier(vocab_size=13)
-    options = {"value_model": critic, "num_ppo_epochs": 1, "gamma": 0.9, "lam": 0.8, "vf_coef": 0.5}
-    trainer, reference = tool_trainer("ppo", **options)
+    trainer, reference = tool_trainer("ppo", value_model=critic, **plain_losses.PPO)
     start, first_critic = copy.deepcopy(trainer.model), copy.deepcopy(critic)
     rollouts = sample_calls(trainer)
     scores = trainer.score(rollouts)
     trainer.update(rollouts)
 
     expected, expected_critic = copy.deepcopy(start), copy.deepcopy(first_critic)
-    logprobs, reference_logprobs = own_logprobs(expected, rollouts), own_logprobs(reference, rollouts)
-    values = []
-    for prompt, completion, own in plain.pairs(rollouts):
-        hidden = expected_critic.base_model(torch.tensor([prompt + completion]))[0]
-        values.append(expected_critic.score(hidden)[0, len(prompt) - 1 : -1, 0][own])
-
-    advantages = []  # a reply is no step, so the token after it follows straight on the one before it
-    for row, score in enumerate(scores):
-        rewards = (-0.1 * (logprobs[row] - reference_logprobs[row])).tolist()
-        rewards[-1] += score
-        value = [*values[row].tolist(), 0.0]
-        deltas = [reward + 0.9 * value[t + 1] - value[t] for t, reward in enumerate(rewards)]
-        advantages += [sum((0.9 * 0.8) ** k * d for k, d in enumerate(deltas[t:])) for t in range(len(deltas))]
-
-    returns = torch.tensor(advantages) + torch.cat(values).detach()
-    whitened = (torch.tensor(advantages) - statistics.mean(advantages)) / statistics.stdev(advantages)
-    policy_loss = -(whitened * torch.cat(logprobs)).mean()
-    value_loss = 0.5 * ((torch.cat(values) - returns) ** 2).mean()
-    plain.sgd_step(policy_loss + 0.5 * value_loss, expected, expected_critic)
+    now, before = own_logprobs(expected, rollouts), own_logprobs(reference, rollouts)
+    values = [plain_losses.values_of(expected_critic, prompt, ids)[own] for prompt, ids, own in plain.pairs(rollouts)]
+    plain.sgd_step(plain_losses.ppo(now, before, values, scores, beta=0.1), expected, expected_critic)
     plain.assert_same_update(start, trainer.model, expected)
     plain.assert_same_update(first_critic, critic, expected_critic)

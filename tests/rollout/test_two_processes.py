@@ -1,7 +1,6 @@
 """Users' values on their way between two real processes."""
 
 import json
-import subprocess
 import sys
 import threading
 from pathlib import Path
@@ -10,7 +9,7 @@ import pytest
 
 from covey import UsageError
 from tests import tiny
-from tests.engines.test_engines import ENVIRONMENT, ROOT, finish, free_port, torchrun
+from tests.rollout.two_processes import on_two_processes
 
 
 def judge(completions, log_extra, log_metric):
@@ -46,12 +45,7 @@ def work(folder):
 
 @pytest.mark.slow
 def test_notes_gaps_and_refusals_reach_both(tmp_path):
-    command = [sys.executable, "-m", *torchrun(free_port()).split(), "-m", "tests.rollout.test_two_processes", tmp_path]
-    process = subprocess.Popen(
-        command, cwd=ROOT, env=ENVIRONMENT, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
-    )
-    said = finish(process)
-    assert process.returncode == 0, said[-6000:]
+    said = on_two_processes(__name__, tmp_path)
     assert said.count("The reward judge gave None") == 1
     for rank in range(2):
         found = json.loads((tmp_path / f"{rank}.json").read_text())

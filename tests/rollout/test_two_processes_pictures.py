@@ -1,7 +1,6 @@
 """Replies with pictures, played on one process and trained on or stored by another."""
 
 import copy
-import subprocess
 import sys
 from pathlib import Path
 
@@ -9,8 +8,8 @@ import pytest
 import torch
 
 from tests import plain, tiny
-from tests.engines.test_engines import ENVIRONMENT, ROOT, finish, free_port, torchrun
 from tests.rollout import seeing
+from tests.rollout.two_processes import on_two_processes
 
 
 def work(folder):
@@ -35,12 +34,7 @@ def work(folder):
 
 @pytest.mark.slow
 def test_the_update_is_the_models_own_and_a_resume_is_exact(tmp_path):
-    command = [sys.executable, "-m", *torchrun(free_port()).split(), "-m", "tests.rollout.test_two_processes_pictures"]
-    process = subprocess.Popen(
-        [*command, tmp_path], cwd=ROOT, env=ENVIRONMENT, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
-    )
-    said = finish(process)
-    assert process.returncode == 0, said[-6000:]
+    on_two_processes(__name__, tmp_path)
     assert (tmp_path / "resumed" / "thumbnails.jsonl").read_text()
 
 

@@ -2,7 +2,6 @@
 
 import asyncio
 import random
-import subprocess
 import sys
 import threading
 from pathlib import Path
@@ -11,7 +10,7 @@ import pytest
 import torch
 
 from tests import plain, tiny
-from tests.engines.test_engines import ENVIRONMENT, ROOT, finish, free_port, torchrun
+from tests.rollout.two_processes import on_two_processes
 from tests.run.test_resume import StopAt
 
 SIZE = {"prompts_per_step": 3, "max_steps": 4}
@@ -72,12 +71,7 @@ def work(folder):
 
 @pytest.mark.slow
 def test_two_processes_take_the_steps_of_one(tmp_path):
-    command = [sys.executable, "-m", *torchrun(free_port()).split(), "-m", __name__, tmp_path]
-    process = subprocess.Popen(
-        command, cwd=ROOT, env=ENVIRONMENT, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
-    )
-    said = finish(process)
-    assert process.returncode == 0, said[-6000:]
+    on_two_processes(__name__, tmp_path)
     alone = runs(tmp_path / "alone")
     for engine in ("ddp", "fsdp"):
         found = torch.load(tmp_path / f"{engine}.pt")

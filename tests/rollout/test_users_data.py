@@ -206,7 +206,7 @@ def test_a_column_of_any_name_reaches_reset():
     assert seen == [{"prompt": "a", "function": 1, "self_": 2, "3": 3}] * 12
 
 
-def test_a_picture_is_still_refused():
+def test_an_array_in_the_image_column_is_a_picture_and_no_ordinary_column():
     with pytest.raises(UsageError, match="text only"):
         tiny.trainer(train_dataset=[{"prompt": "a", "image": torch.zeros(2, 2)}])
 
