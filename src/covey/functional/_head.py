@@ -13,6 +13,7 @@ from torch.autograd.function import once_differentiable
 from covey import trials
 from covey.cpu.products import multiply
 from covey.functional._tile import LogitTransform, tile_maths
+from covey.gpu.cards import is_before_sm_80
 
 # Logits per tile. Fewer tokens in a tile mean more passes over the head's weight, which a GPU feels first.
 _TILE_ELEMENTS = {"cpu": 28 << 20, "cuda": 512 << 20}
@@ -169,7 +170,7 @@ def _add_product(total: Tensor, a: Tensor, b: Tensor, unit: Tensor | None) -> No
     elif a.is_cpu:  # in blocks, or two temporaries as large as the head are paged in
         for part, rows in zip(total.split(2048), a.split(2048), strict=True):
             _add(part, rows @ b, unit)
-    elif not (a.is_cuda and _products_widen(a.device, a.dtype)):
+    elif not (a.is_cuda and products_widen(a.device, a.dtype)):
         _add(total, a @ b, unit)
     elif unit is None:
         torch.addmm(total, a, b, out_dtype=total.dtype, out=total)
@@ -178,15 +179,16 @@ def _add_product(total: Tensor, a: Tensor, b: Tensor, unit: Tensor | None) -> No
 
 
 @functools.cache
-def _products_widen(device: torch.device, dtype: torch.dtype) -> bool:
+def products_widen(device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether that card can multiply matrices of this half-precision type into fp32."""
+
     def trial() -> None:
         a, b = (torch.arange(16 * 24).view(2, 16, 12) % 61).to(device, dtype)  # whole numbers, which fp32 sums exactly
         total = torch.mm(a.T, b, out_dtype=torch.float32)
         torch.addmm(total, a.T, b, out_dtype=torch.float32, out=total)
         torch.testing.assert_close(total.double(), 2 * a.double().T @ b.double(), atol=0, rtol=0)
 
-    # Older cards have no such product in bf16.
-    is_supported = dtype == torch.float16 or torch.cuda.get_device_properties(device).major >= 8
+    is_supported = dtype == torch.float16 or not is_before_sm_80(device)
     return is_supported and trials.passes("The head's product from half precision to fp32", trial)
 
 

@@ -6,16 +6,9 @@ import triton.language as tl
 from torch import Tensor
 
 from covey.functional._tile import LogitTransform
+from covey.gpu.scores import NEVER, scaled
 
 BLOCK = 4096
-
-
-@triton.jit
-def _shape(raw: tl.tensor, slope: float, cap: float, CAPPED: tl.constexpr) -> tl.tensor:
-    logits = raw.to(tl.float32) * slope
-    if CAPPED:
-        logits = cap * (2 * tl.sigmoid(2 * logits / cap) - 1)
-    return logits
 
 
 @triton.jit
@@ -28,13 +21,13 @@ def _summarise(
     row: tl.tensor, size: int, slope: float, cap: float, CAPPED: tl.constexpr, BLOCK: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """The row's log-sum-exp and entropy in one pass. Each lane keeps its own running maximum."""
-    top = tl.full([BLOCK], -1e30, tl.float32)
+    top = tl.full([BLOCK], NEVER, tl.float32)
     total = tl.zeros([BLOCK], tl.float32)
     moment = tl.zeros([BLOCK], tl.float32)  # the sum of exp(logit - top) (logit - top)
     for start in range(0, size, BLOCK):
         columns = start + tl.arange(0, BLOCK)
-        logits = _shape(tl.load(row + columns, mask=columns < size, other=0), slope, cap, CAPPED)
-        logits = tl.where(columns < size, _at_least(logits, -1e30), -1e30)
+        logits = scaled(tl.load(row + columns, mask=columns < size, other=0), slope, cap, CAPPED)
+        logits = tl.where(columns < size, _at_least(logits, NEVER), NEVER)
         new_top = tl.maximum(top, logits)
         shrink = tl.exp(top - new_top)
         term = tl.exp(logits - new_top)
@@ -63,7 +56,7 @@ def forward_kernel(
     i = tl.program_id(0).to(tl.int64)
     row = raw + i * stride
     normaliser, entropy = _summarise(row, size, slope, cap, CAPPED, BLOCK)
-    tl.store(logprobs + i, _shape(tl.load(row + tl.load(tokens + i)), slope, cap, CAPPED) - normaliser)
+    tl.store(logprobs + i, scaled(tl.load(row + tl.load(tokens + i)), slope, cap, CAPPED) - normaliser)
     tl.store(entropies + i, entropy)
 
 
@@ -88,7 +81,7 @@ def backward_kernel(
     d_entropy = tl.load(d_entropies + i)
     for start in range(0, size, BLOCK):
         columns = start + tl.arange(0, BLOCK)
-        logits = _shape(tl.load(row + columns, mask=columns < size, other=0), slope, cap, CAPPED)
+        logits = scaled(tl.load(row + columns, mask=columns < size, other=0), slope, cap, CAPPED)
         logprobs = _at_least(logits - normaliser, -1e4)
         grad = tl.where(columns == token, d_chosen, 0) - tl.exp(logprobs) * (
             d_chosen + d_entropy * (logprobs + entropy)
@@ -116,7 +109,7 @@ def _terms(log_s: tl.tensor, log_t: tl.tensor, beta: float, IS_MIXED: tl.constex
 
 @triton.jit
 def _logits(row: tl.tensor, columns: tl.tensor, size: int, slope: float, cap: float, CAPPED: tl.constexpr) -> tl.tensor:
-    logits = _shape(tl.load(row + columns, mask=columns < size, other=0), slope, cap, CAPPED)
+    logits = scaled(tl.load(row + columns, mask=columns < size, other=0), slope, cap, CAPPED)
     return tl.where(columns < size, logits, -float("inf"))
 
 
@@ -177,7 +170,7 @@ def divergence_kernel(
 
 
 def _shaping(transform: LogitTransform) -> tuple[float, float]:
-    """The slope and the cap, as `_shape` takes them."""
+    """The slope and the cap, as `scaled` takes them."""
     return transform.slope, (transform.softcap or 1.0) / transform.temperature
 
 

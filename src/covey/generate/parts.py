@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from covey.generate.pages import NO_PAGE
+from covey.gpu.forest_attention_plan import counted_off
 
 _PARTS = 512  # that cutting aims for. Each is a program for each key head, and an H100 runs some 300 at once
 _LEAST_PAGES = 8  # of a part that was cut off, as each has an output to write and to merge
@@ -67,12 +68,6 @@ def _runs(pages: np.ndarray, shares: bool) -> _Runs:
     return _Runs(rows, starts, ends - starts, (holders[rows, ends] * (width + 1) + starts) * (width + 1) + ends)
 
 
-def _counted_off(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """For [2, 3], whose each item is, [0, 0, 1, 1, 1], and its number among those, [0, 1, 0, 1, 2]."""
-    owners = np.repeat(np.arange(len(counts)), counts)
-    return owners, np.arange(len(owners)) - (counts.cumsum() - counts)[owners]
-
-
 def _plan(pages: np.ndarray) -> list[np.ndarray]:
     """The fields of `Parts`."""
     most_runs = _RUNS_PER_ROW * len(pages)
@@ -85,19 +80,19 @@ def _plan(pages: np.ndarray) -> list[np.ndarray]:
     runs = _Runs(*(x[runs.names.argsort(kind="stable")] for x in runs))
 
     # A bundle is as many of the runs with one name as a part may have.
-    _, among_sharers = _counted_off(np.unique(runs.names, return_counts=True)[1])
+    _, among_sharers = counted_off(np.unique(runs.names, return_counts=True)[1])
     (firsts,) = (among_sharers % _MOST_SHARERS == 0).nonzero()
     sharers = np.diff(firsts, append=len(runs.rows))
     lengths = runs.lengths[firsts]
 
     longest = max(_LEAST_PAGES, -(-lengths.sum() // _PARTS), -(-runs.lengths.sum() // (4 * _PARTS)))
     longest += -longest % 4  # so that a kernel's blocks are whole
-    bundles, numbers = _counted_off(-(-lengths // longest))
+    bundles, numbers = counted_off(-(-lengths // longest))
     starts = runs.starts[firsts][bundles] + numbers * longest
     sizes = np.minimum(longest, lengths[bundles] - numbers * longest)
 
     counts = sharers[bundles]
-    parts, among_rows = _counted_off(counts)
+    parts, among_rows = counted_off(counts)
     rows = runs.rows[firsts[bundles][parts] + among_rows]
     extents = np.stack([starts, starts + sizes, counts.cumsum() - counts, counts], 1)
     return [

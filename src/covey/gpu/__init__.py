@@ -1,1 +1,1 @@
-"""Kernels in Triton. Importing one of these modules needs Triton, so that is done at first use."""
+"""Kernels in Triton, and their plans. A module that needs Triton is imported only at its first use."""

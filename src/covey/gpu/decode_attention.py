@@ -12,15 +12,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-NEVER = tl.constexpr(-1e30)  # a score that has no weight, and is finite so that it can be subtracted
-
-
-@triton.jit
-def _scores(products: tl.tensor, scale: float, cap: float, CAPPED: tl.constexpr) -> tl.tensor:
-    scores = products * scale
-    if CAPPED:
-        scores = cap * (2 * tl.sigmoid(2 * scores / cap) - 1)
-    return scores
+from covey.gpu.cards import is_before_sm_80
+from covey.gpu.scores import NEVER, scaled
 
 
 @triton.jit
@@ -87,7 +80,7 @@ def _attend_to_part(
 
         held = in_block[None, :]
         is_seen = (held >= (oldest - page * PAGE)[:, None]) & (held < (newest - page * PAGE)[:, None])
-        scores = _scores(tl.dot(query, key, input_precision="ieee"), scale, cap, CAPPED)
+        scores = scaled(tl.dot(query, key, input_precision="ieee"), scale, cap, CAPPED)
         scores = tl.where(is_seen, scores, -float("inf"))
         new_top = tl.maximum(top, tl.max(scores, 1))
         shrink = tl.exp(top - new_top)
@@ -205,7 +198,7 @@ def merge_kernel(
         tl.store(keys + start * SIZE + dims * PAGE + position % PAGE, key, in_key)
         tl.store(values + (start + position % PAGE) * VALUE_SIZE + dims, value, in_value)
 
-    top = _scores(tl.sum(query.to(tl.float32) * key.to(tl.float32), 0), scale, cap, CAPPED)
+    top = scaled(tl.sum(query.to(tl.float32) * key.to(tl.float32), 0), scale, cap, CAPPED)
     total = tl.full([], 1, tl.float32)
     mixed = value.to(tl.float32)
     end = tl.load(edges + row + 1)
@@ -252,8 +245,8 @@ def attend(layer: Any, query: Tensor, key: Tensor, value: Tensor, store: Any, ta
         "PAGE": page,
     }
     head_bytes = width * query.element_size()  # the blocks must fit shared memory, and their sums the registers
-    if query.is_cuda and torch.cuda.get_device_properties(query.device).major < 8:
-        head_bytes = 1024  # the least blocks, as Triton uses no tensor cores there
+    if is_before_sm_80(query.device):
+        head_bytes = 1024  # which gives the least blocks
     parts_kernel[key_heads, len(parts.extents)](
         *(query, *cache, parts.extents, parts.rows, outputs, summaries),
         *query.stride()[:2],

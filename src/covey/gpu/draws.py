@@ -9,8 +9,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from covey.gpu.scores import NEVER
+
 BLOCK = 2048
-NEVER = tl.constexpr(-1e30)  # a logit that has no weight, and is finite so that it can be subtracted
 
 
 @triton.jit

@@ -8,8 +8,9 @@ the inputs' type and give fp32, and all else is fp32. Exponents are to the base 
 import triton
 import triton.language as tl
 
+from covey.gpu.scores import NEVER
+
 LOG2_E = tl.constexpr(1.4426950408889634)
-FAR_BELOW = tl.constexpr(-1e30)  # finite, so that a query which sees no key of a block makes no NaN
 _COUNTS = ["count", "past", "key_heads", "group"]  # no value of these is worth compiling for
 
 
@@ -109,7 +110,7 @@ def forward_kernel(
     first = tl.load(firsts + rows, rows < count, 0)
 
     # The sums start from one key whose value is zero: the sink, or one too far below to count.
-    top = tl.full([QUERIES], FAR_BELOW, tl.float32)
+    top = tl.full([QUERIES], NEVER, tl.float32)
     if sinks is not None:
         top = tl.maximum(top, tl.load(sinks + head) * LOG2_E, propagate_nan=tl.PropagateNan.ALL)
     total = tl.full([QUERIES], 1, tl.float32)

@@ -59,7 +59,7 @@ class Plan:
 
         # The subtrees of a block's keys make up one range of queries.
         first_block = np.maximum(np.arange(len(most_end)) * keys - past, 0) // queries
-        key_blocks, steps = _spread((most_end - 1 - past) // queries + 1 - first_block)
+        key_blocks, steps = counted_off((most_end - 1 - past) // queries + 1 - first_block)
         query_blocks = first_block[key_blocks] + steps
         in_window = least_first[query_blocks] < (key_blocks + 1) * keys
         query_blocks = query_blocks[in_window]
@@ -78,7 +78,7 @@ class Plan:
         block_stops = counts.cumsum()
         first_masked = block_stops - np.bincount(own[masked], minlength=blocks)
         parts = -(-counts // most)
-        block, part = _spread(parts)
+        block, part = counted_off(parts)
         starts = (block_stops - counts)[block] + part * most
         stops = np.minimum(starts + most, block_stops[block])
         tasks = np.stack([block, starts, first_masked[block].clip(starts, stops), stops], 1)
@@ -113,7 +113,7 @@ def _extremes(x: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray]:
     return np.minimum.reduceat(x, starts), np.maximum.reduceat(x, starts)
 
 
-def _spread(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Every (i, n) with n < counts[i], in order."""
-    index = np.repeat(np.arange(len(counts)), counts)
-    return index, np.arange(len(index)) - (counts.cumsum() - counts)[index]
+def counted_off(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """For [2, 3], whose each item is, [0, 0, 1, 1, 1], and its number among those, [0, 1, 0, 1, 2]."""
+    owners = np.repeat(np.arange(len(counts)), counts)
+    return owners, np.arange(len(owners)) - (counts.cumsum() - counts)[owners]

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
-from covey.functional._head import _products_widen
+from covey.functional._head import products_widen
 from covey.models.casts import autocast_type, cast_once
 from covey.models.linears import base_of, is_plain_lora, lora_terms
 from covey.models.overrides import has_own_forward, overridden
@@ -134,5 +134,5 @@ def _scaled_product(a: Tensor, b: Tensor, scale: float) -> Tensor:
 def _weight_gradient(d_out: Tensor, x: Tensor, dtype: torch.dtype) -> Tensor:
     """CUDA can hand over a product's sums in fp32, which spares rounding them and casting them back."""
     with torch.autocast(x.device.type, enabled=False):
-        widens = x.is_cuda and dtype == torch.float32 and _products_widen(x.device, x.dtype)
+        widens = x.is_cuda and dtype == torch.float32 and products_widen(x.device, x.dtype)
         return torch.mm(d_out.T, x, out_dtype=dtype) if widens else d_out.T @ x
