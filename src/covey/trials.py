@@ -1,6 +1,7 @@
 """A fast path is held to the plain one before it is used. What came of each such trial is kept, for `covey check`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import torch
 
@@ -37,3 +38,16 @@ def passes(name: str, trial: Callable[[], object]) -> bool:
         return False
     outcomes.setdefault(name, None)
     return True
+
+
+@contextmanager
+def outside_the_pass() -> Iterator[None]:
+    """For a trial at first use: gradients are on, and no activation checkpoint or autocast sees it."""
+    with (
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        torch.autograd.graph.saved_tensors_hooks(lambda x: x.detach(), lambda x: x),
+        torch.autocast("cpu", enabled=False),
+        torch.autocast("cuda", enabled=False),
+    ):
+        yield

@@ -13,12 +13,12 @@ from covey.models import forest_attention
 from covey.models.attention import Layer
 from covey.models.forest import Forest
 from covey.models.forest_attention import ForestAttention
+from covey.models.fused_variants import FUSED, FusedVariant, check_fused
 from tests import plain_attention
 
 pytestmark = pytest.mark.gpu
 
 CUDA = torch.device("cuda", 0)
-NAME = "Fused attention over forests"
 
 
 def groups(prompt, completion, siblings=3, prompts=1):
@@ -108,7 +108,7 @@ def test_no_key_is_copied_for_a_sibling_and_the_plan_is_sent_once():
     forest = groups(512, 1, siblings=16)
     inputs = inputs_for(forest, key_heads=1, group=1)
     inputs = [torch.cat([x, x], -1).detach()[..., 16:].requires_grad_() for x in inputs]  # as from a fused projection
-    assert forest_attention.fused_works(forest_attention.FusedVariant(CUDA, torch.bfloat16, 16, 16))
+    assert forest_attention.fused_works(FusedVariant(CUDA, torch.bfloat16, 16, 16))
     layout = ForestAttention(forest, CUDA)
     for uploads in (4, 0):
         with no_waiting(), Watching() as watched:
@@ -140,7 +140,7 @@ def test_visits_follow_the_visible_pairs_and_no_task_is_much_of_the_work(size, w
 @pytest.mark.parametrize("mode", ["checkpoint", "no_grad", "inference_mode"])
 def test_the_first_use_may_be_inside_any_pass(mode):
     forest_attention.fused_works.cache_clear()
-    trials.outcomes.pop(NAME, None)
+    trials.outcomes.pop(FUSED, None)
     forest = groups(5, 2)
     inputs = inputs_for(forest)
     layout = ForestAttention(forest, CUDA)
@@ -152,7 +152,7 @@ def test_the_first_use_may_be_inside_any_pass(mode):
         else:
             with getattr(torch, mode)():
                 layout.attend(Layer(None, 0.3), *inputs)
-    assert trials.outcomes[NAME] is None
+    assert trials.outcomes[FUSED] is None
     assert all(map(torch.equal, state, (torch.get_rng_state(), torch.cuda.get_rng_state())))
 
 
@@ -162,7 +162,7 @@ def test_kernels_that_see_one_key_too_many_fail_their_check(monkeypatch):
     ancestors = plans._ancestors
     monkeypatch.setattr(plans, "_ancestors", lambda positions, wanted: ancestors(positions, wanted - 1))
     with pytest.raises(AssertionError):
-        forest_attention.check_fused(forest_attention.FusedVariant(CUDA, torch.bfloat16, 16, 16))
+        check_fused(FusedVariant(CUDA, torch.bfloat16, 16, 16), ForestAttention)
 
 
 @pytest.mark.parametrize(

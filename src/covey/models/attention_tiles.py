@@ -4,8 +4,6 @@ Queries, keys, values and outputs are [tokens, heads, head size]. A log-sum-exp 
 """
 
 import functools
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
@@ -126,20 +124,7 @@ def _cpu_flash_works() -> bool:
         return out, log_sum, *kernel.backward(layer, tile, out, log_sum, d_out=query)
 
     def trial() -> None:
-        with outside_the_pass():
+        with trials.outside_the_pass():
             torch.testing.assert_close(results(CpuFlashKernel()), results(ProductKernel()), atol=1e-2, rtol=1e-2)
 
     return trials.passes("Torch's fused attention on a CPU", trial)
-
-
-@contextmanager
-def outside_the_pass() -> Iterator[None]:
-    """For a kernel's check at first use: gradients are on, and no activation checkpoint or autocast sees it."""
-    with (
-        torch.inference_mode(False),
-        torch.enable_grad(),
-        torch.autograd.graph.saved_tensors_hooks(lambda x: x.detach(), lambda x: x),
-        torch.autocast("cpu", enabled=False),
-        torch.autocast("cuda", enabled=False),
-    ):
-        yield

@@ -34,7 +34,7 @@ def blocks_for(device: torch.device, trial: Trial) -> Blocks | None:
         kernels: Any = importlib.import_module(name)
         return Blocks(kernels, torch.empty(0, device=device).device)  # with its index
 
-    with torch.inference_mode(False), torch.enable_grad(), torch.autocast(device.type, enabled=False):
+    with trials.outside_the_pass():
         return load() if trials.passes(f"The {language} kernel for {trial.__name__}", lambda: trial(load())) else None
 
 

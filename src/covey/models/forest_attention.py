@@ -20,20 +20,13 @@ from covey import trials
 from covey.cpu.forest_attention import WholeForest, kernels_for
 from covey.gpu.forest_attention_plan import Plan
 from covey.models.attention import Layer
-from covey.models.attention_tiles import (
-    ProductKernel,
-    TileInputs,
-    TileKernel,
-    at_least_fp32,
-    outside_the_pass,
-    tile_kernel,
-)
+from covey.models.attention_tiles import ProductKernel, TileInputs, TileKernel, at_least_fp32, tile_kernel
 from covey.models.forest import Forest
+from covey.models.fused_variants import FUSED, FusedVariant, check_fused, precision_of
 
 # A call has a fixed cost. So small subtrees share one masked tile up to this size, and one of twice that stays whole.
 _MERGED_TOKENS = 128
 _TILE_SIDE = {"cpu": 256, "cuda": 2048}  # of a tile whose scores or mask must be held
-_LARGEST_FUSED_HEAD = 256
 
 
 @dataclass(frozen=True)
@@ -90,7 +83,7 @@ class ForestAttention:
         reach = (past, layer.window, layer.chunked)
         if reach not in self._fused_plans:
             self._fused_plans[reach] = Plan(*self._rule(layer, past), self.device)
-        fused = FusedForest(self._fused_plans[reach], layer.scale, layer.softcap, _precision(query.dtype))
+        fused = FusedForest(self._fused_plans[reach], layer.scale, layer.softcap, precision_of(query.dtype))
         return self._by(fused, layer, query, key, value)
 
     def attend_by_tiles(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
@@ -273,71 +266,6 @@ class _Attention(torch.autograd.Function):
         return *grads, d_sinks, None
 
 
-def _precision(dtype: torch.dtype) -> str:
-    return "tf32" if dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32" else "ieee"
-
-
-@dataclass(frozen=True)
-class FusedVariant:
-    """All that the Triton kernels are compiled for."""
-
-    device: torch.device
-    dtype: torch.dtype
-    size: int
-    value_size: int
-    is_capped: bool = False
-    has_sinks: bool = False
-    precision: str = "ieee"
-
-    @classmethod
-    def of(cls, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> "FusedVariant | None":
-        """None where they do not apply."""
-        size, value_size = key.shape[-1], value.shape[-1]
-        suits_type = query.dtype == key.dtype == value.dtype != torch.float64
-        if layer.dropout or layer.scale <= 0 or not suits_type or max(size, value_size) > _LARGEST_FUSED_HEAD:
-            return None
-        if query.is_cuda and torch.cuda.get_device_properties(query.device).major < 8:
-            trials.do_without("Fused attention over forests", "Triton uses no tensor cores on a card before sm_80")
-            return None
-        is_capped = layer.softcap is not None
-        has_sinks = layer.sinks is not None
-        return cls(query.device, query.dtype, size, value_size, is_capped, has_sinks, _precision(query.dtype))
-
-
-def check_fused(variant: FusedVariant) -> None:
-    """Raises unless the kernels' output and gradients are those of the tiles in fp32."""
-    with outside_the_pass():
-        _compare(variant, past=3, trunk=7, window=4)  # each key counts, so one that is wrongly seen shows
-        _compare(variant, past=130, trunk=125, window=None)  # there are blocks that need no mask
-
-
-def _compare(variant: FusedVariant, past: int, trunk: int, window: int | None) -> None:
-    forest = Forest([*((0,) * trunk + branch for branch in ((1, 1, 1), (1, 2), (3,))), (4,) * 6])
-    layout = ForestAttention(forest, variant.device, start=past)
-    generator = torch.Generator().manual_seed(0)
-
-    def random(*shape: int) -> Tensor:
-        return torch.randn(shape, generator=generator, device="cpu").to(variant.device, variant.dtype)
-
-    inputs = [random(len(forest), 4, variant.size)]
-    inputs += [random(past + len(forest), 2, size) for size in (variant.size, variant.value_size)]
-    d_out = random(len(forest), 4, variant.value_size)
-    softcap = 5.0 if variant.is_capped else None
-    sinks = random(4) if variant.has_sinks else None
-    layer = Layer(torch.nn.Identity(), 2 * variant.size**-0.5, window, softcap, sinks=sinks)
-
-    def results(attend: Any, dtype: torch.dtype) -> list[Tensor]:
-        leaves = [x.detach().to(dtype).requires_grad_() for x in inputs]
-        out = attend(layer, *leaves)
-        return [x.detach().float() for x in (out, *torch.autograd.grad(out, leaves, d_out.to(dtype)))]
-
-    fused = results(layout.attend_fused, variant.dtype)
-    plain = results(layout.attend_by_tiles, torch.float32)
-    tolerance = 1e-4 if (variant.dtype, variant.precision) == (torch.float32, "ieee") else 0.03
-    for ours, theirs in zip(fused, plain, strict=True):
-        torch.testing.assert_close(ours, theirs, atol=tolerance * theirs.abs().max().item(), rtol=0)
-
-
 @functools.cache
 def fused_works(variant: FusedVariant) -> bool:
-    return trials.passes("Fused attention over forests", lambda: check_fused(variant))
+    return trials.passes(FUSED, lambda: check_fused(variant, ForestAttention))

@@ -16,6 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor, fx, nn
 from transformers import PreTrainedConfig
 
+from covey import trials
 from covey.models.overrides import is_hooked
 
 Found = TypeVar("Found")
@@ -100,7 +101,7 @@ def _once_for_its_kind(find: Callable[..., Found | None]) -> Callable[..., Found
         kind = (type(module), type(module).forward, repr(settings), *shapes, *arguments)
         if kind not in known:
             try:
-                with torch.inference_mode(False), torch.enable_grad(), torch.autocast("cpu", enabled=False):
+                with trials.outside_the_pass():
                     known[kind] = find(module, *arguments)
             except Exception:
                 known[kind] = None
