@@ -1,4 +1,4 @@
-"""Running out of memory."""
+"""How much memory is free, and what happens when it runs out."""
 
 import gc
 import os

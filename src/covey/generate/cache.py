@@ -12,6 +12,7 @@ import torch
 from covey.footprint import CACHE_SHARE
 from covey.generate.pages import NO_PAGE, PAGE, Content, Match, PagePool, contents_of, pages_for
 from covey.generate.states import Snapshot, StateStore
+from covey.memory import free_bytes
 from covey.pictures import PictureToken
 
 WindowSize = int | None  # a layer's sliding window, if it has one
@@ -21,8 +22,7 @@ Tables = dict[WindowSize, "array[int]"]  # a sequence's pages in each pool, in o
 def default_budget(device: torch.device) -> int:
     """In bytes: most of what is free on a GPU, and otherwise a quarter of the machine's memory over its processes."""
     if device.type == "cuda":
-        reusable = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        return int(CACHE_SHARE * (torch.cuda.mem_get_info(device)[0] + reusable))
+        return int(CACHE_SHARE * free_bytes(device))
     return psutil.virtual_memory().total // 4 // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 
 

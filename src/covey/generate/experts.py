@@ -18,6 +18,7 @@ from covey.models.overrides import overridden
 def decoding_experts(network: Network) -> Iterator[None]:
     """transformers still sorts the tokens by expert. Covey multiplies them, under autocast by a copy cast once."""
     modules = set(network.policy.modules()) - network.policy.towers
+    # transformers sets this on the experts whose product can be swapped. Llama 4's are not among them.
     experts: list[Any] = [module for module in modules if hasattr(module, "is_transposed")]
     stacks = [weight for module in experts for weight in module.parameters(recurse=False) if weight.ndim == 3]
     if not stacks or not _is_kernel_right(stacks[0].device, network.autocast or stacks[0].dtype):

@@ -20,6 +20,7 @@ from covey.generate.merged import Flow, SharedProduct, flow_of, leading_to, tria
 from covey.models.linears import base_of, is_4bit, is_plain, is_plain_lora, lora_terms, matrix_of
 from covey.models.network import Backbone, Network, layers_of
 from covey.models.overrides import overridden
+from covey.models.recurrence import parts_of
 
 Forward = Callable[[Tensor], Tensor]
 
@@ -167,7 +168,6 @@ def dithered(matrix: Tensor, dtype: torch.dtype) -> Tensor:
 def _worth_keeping(policy: Backbone) -> set[nn.Module]:
     """The linear layers that see each token of a pass once, and whose output costs more to compute than to keep."""
     in_layers = {part for layer in layers_of(policy.trunk) for part in layer.modules()}
-    in_mixers = {part for mixer in policy.mixers for part in mixer.modules()}
-    linears = (part for part in in_layers - in_mixers if is_plain(part) or is_plain_lora(part))
+    linears = (part for part in in_layers - parts_of(policy.mixers) if is_plain(part) or is_plain_lora(part))
     shapes = {part: matrix_of(base_of(part)).shape for part in linears}
     return {part for part, (outputs, inputs) in shapes.items() if outputs <= _MOST_WIDENING * inputs}

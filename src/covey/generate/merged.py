@@ -18,6 +18,7 @@ from covey.models.casts import cast_once
 from covey.models.formulas import norm_of
 from covey.models.fused import add_before_norm
 from covey.models.network import IDLE, Network
+from covey.models.recurrence import parts_of
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,7 @@ def flow_of(network: Network, linears: Collection[nn.Module]) -> Flow:
             stack.enter_context(module.register_forward_hook(note))
         trial_pass(network)
     by_input: dict[int, list[nn.Module]] = {}
-    in_mixers = {part for mixer in network.policy.mixers for part in mixer.modules()}  # whose kernels take no slices
+    in_mixers = parts_of(network.policy.mixers)  # whose kernels take no slices
     for module, x in inputs.items():
         if module not in norms and module not in in_mixers:
             by_input.setdefault(id(x), []).append(module)

@@ -6,11 +6,10 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from covey.generate import graphs as cuda_graphs
 from covey.generate.cache import PagedCache, Placement, Tables
 from covey.generate.decoder import Decoder, Row
 from covey.generate.draws import Draws
-from covey.generate.graphs import Graphs
+from covey.generate.graphs import STEPS, Graphs
 from covey.generate.protocol import Job, Key
 from covey.models.forest import shared_length
 
@@ -135,7 +134,7 @@ class Scheduler:
 
     def _decode(self) -> None:
         graphs = self.graphs if self.graphs and self.graphs.usable else None
-        steps = cuda_graphs.STEPS if graphs else 1
+        steps = STEPS if graphs else 1
         self._make_room(steps)
         if not (rows := list(self.live)):
             return

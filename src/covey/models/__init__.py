@@ -1,1 +1,1 @@
-"""Hugging Face models as Covey runs them: loaded, packed, and with only their attention swapped."""
+"""Hugging Face models as Covey runs them: loaded, probed, and with faster parts swapped in for the length of a pass."""

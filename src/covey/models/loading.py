@@ -166,10 +166,11 @@ class Loader:
         if not is_name(model):
             return unwrapped(model).config
         with _explained("model", str(model)):
-            source = self._source(str(model))
-            return transformers.AutoConfig.from_pretrained(
-                source.base, trust_remote_code=self.trust_remote_code, **_hub_options(source.options)
-            )
+            return self._stored_config(self._source(str(model)))
+
+    def _stored_config(self, source: _Source) -> Any:
+        options = _hub_options(source.options)
+        return transformers.AutoConfig.from_pretrained(source.base, trust_remote_code=self.trust_remote_code, **options)
 
     def causal(self, model: Any, peft_config: Any = None, like: Any = None) -> nn.Module:
         """peft_config: of the adapter that it is about to get. like: a model whose class it should have if it can."""
@@ -217,9 +218,7 @@ class Loader:
         """The model with its adapter, on the meta device. kind: by default, the class that a policy would have."""
         source = self._source(name, with_options=kind is None)
         with _explained("model", name):
-            config = transformers.AutoConfig.from_pretrained(
-                source.base, trust_remote_code=self.trust_remote_code, **_hub_options(source.options)
-            )
+            config = self._stored_config(source)
             model = skeleton(kind or self.class_of(name, peft_config), config, self.trust_remote_code)
             with torch.device("meta"):
                 return adapted(model, shape_of_adapter(source.adapter, peft_config), spares_towers=True)
@@ -256,10 +255,8 @@ class Loader:
         if is_wrapped(model.config):
             of_the_adapter = processor_files(str(given), _hub_options(self.options)) if named and named.adapter else {}
             found.files = of_the_adapter or processor_files(source, options)
-        is_as_stored = model.config.architectures == [type(model).__name__] and not getattr(
-            model, "is_quantized", False
-        )
-        if is_as_stored and not hasattr(loaded, "peft_config"):
+        is_of_stored_class = model.config.architectures == [type(model).__name__]
+        if is_of_stored_class and not getattr(model, "is_quantized", False) and not hasattr(loaded, "peft_config"):
             found.note_weights(model, options)
         return found
 
@@ -277,7 +274,7 @@ class Loader:
         with _explained(role, name):
             source = self._source(name, with_options=False)
             adapter = source.adapter
-            stated = transformers.AutoConfig.from_pretrained(source.base, trust_remote_code=self.trust_remote_code)
+            stated = self._stored_config(source)
             if is_wrapped(stated) and not has_classifier(stated):
                 raise ValueError(f"transformers has no sequence classifier for {stated.model_type}.")
             config = copy.deepcopy(stated)

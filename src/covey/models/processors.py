@@ -11,10 +11,7 @@ from covey.errors import UsageError
 _VIDEO = "video_processor"
 VIDEO_FILE = "video_preprocessor_config.json"
 _WITH_A_TEMPLATE = ("chat_template.json", "processor_config.json")
-PROCESSOR_FILES = (
-    *_WITH_A_TEMPLATE,
-    *("preprocessor_config.json", VIDEO_FILE, "audio_tokenizer_config.json"),
-)
+PROCESSOR_FILES = (*_WITH_A_TEMPLATE, "preprocessor_config.json", VIDEO_FILE, "audio_tokenizer_config.json")
 
 
 def is_processor(given: Any) -> bool:

@@ -59,6 +59,11 @@ def mixers_of(model: nn.Module) -> list[nn.Module]:
     return [module for module in found if set(module.modules()).intersection(found) == {module}]
 
 
+def parts_of(mixers: Sequence[nn.Module]) -> set[nn.Module]:
+    """Themselves included."""
+    return {part for mixer in mixers for part in mixer.modules()}
+
+
 def counters_of(model: nn.Module) -> list[nn.Module]:
     """The modules that take no positions, but count tokens on from the length of the cache."""
     users = _users_of_a_cache(model)

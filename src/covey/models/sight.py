@@ -55,7 +55,10 @@ class Findings:
 
 @dataclass(eq=False)
 class Sight:
-    """One backbone's. It must be used inside a call of its network, where the weights are whole."""
+    """Gives a backbone's model its arguments for a pass with pictures. The backbone owns it.
+
+    It must be used inside a call of that backbone's network, where the weights are whole.
+    """
 
     model: Any  # with any adapter
     decoder: Any  # its language model
@@ -244,7 +247,10 @@ class Sight:
         return not any(weight.requires_grad for weight in self.encoder.parameters())
 
     def answering(self, for_sampling: Records | None = None) -> Callable[[Pictures], AbstractContextManager[None]]:
-        """For as long as the weights stand still. for_sampling: where even a tower that trains keeps its outputs."""
+        """From pictures to a block in which the encoder runs on them only if it has no record of them.
+
+        It holds while the weights stand still. for_sampling: where even a tower that trains keeps its outputs.
+        """
         encoder = self.encoder
         records = self.records if self.keeps_outputs else for_sampling
         if encoder is None or records is None or is_random(encoder):

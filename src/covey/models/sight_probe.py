@@ -21,7 +21,7 @@ from covey.models.overrides import overridden
 from covey.models.positions import offset_table
 from covey.models.probe import fault_in_trial, logprobs_of, mismatch, sample_ids
 from covey.models.sight import Findings, Sight, Viewer, is_by_token
-from covey.models.tower_outputs import hidden_states_of, without_states
+from covey.models.tower_outputs import hidden_states_of, tensors_in, without_states
 from covey.models.towers import Reads, tower_names, unused_weights
 from covey.pictures import Pictures, pictures_in
 from covey.trace import Ids
@@ -141,7 +141,7 @@ def _find_weights(sight: Sight) -> None:
         stack.enter_context(torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda _: torch.empty(0)))
         reads = stack.enter_context(Reads())
         handed = call()
-    reached = _leaves_of([x for x in tree_leaves(handed) if isinstance(x, Tensor)])
+    reached = _leaves_of(tensors_in(handed))
     idle = {weight for weight in reads.weights if weight.requires_grad}
     idle |= {weight for tower in towers if called.isdisjoint(tower.modules()) for weight in tower.parameters()}
     idle -= reached
@@ -157,8 +157,7 @@ def _find_unread(sight: Sight) -> None:
 
     def handed(*withheld: int) -> list[Tensor]:
         with answering(pictures), encoder.register_forward_hook(lambda _, __, out: without_states(out, withheld)):
-            arguments = sight.handed(pictures.processed(sight.viewer.processor))
-        return [x for x in tree_leaves(arguments) if isinstance(x, Tensor)]
+            return tensors_in(sight.handed(pictures.processed(sight.viewer.processor)))
 
     count = len(hidden_states_of(output_of(encoder, handed)))
     with_all = handed() if count else []
@@ -311,5 +310,5 @@ def _mask_looks_ahead(backbone: Backbone, sight: Sight, ids: Ids) -> bool:
     """From the last token but one. In half precision, numbers might not tell."""
     with overridden("_attn_implementation_internal", [(backbone.config, "eager")]), sight.own_arguments(ids) as given:
         handed = arguments_of(sight.decoder, lambda: sight.model(**given, use_cache=False))
-    masks = [x for x in tree_leaves(handed.get("attention_mask")) if isinstance(x, Tensor) and x.dim() == 4]
+    masks = [x for x in tensors_in(handed.get("attention_mask")) if x.dim() == 4]
     return any(mask[0, 0, -2, -1] == 0 for mask in masks if mask.is_floating_point())

@@ -62,7 +62,7 @@ class Records:
         calls = itertools.count()
 
         def forward(*args: Any, **keywords: Any) -> Any:
-            given = _tensors_in((args, keywords))
+            given = tensors_in((args, keywords))
             call = next(calls)
             if not given or any(x.requires_grad for x in given):
                 return own_forward(*args, **keywords)
@@ -127,12 +127,12 @@ def _checksums(tensors: Iterable[Tensor]) -> Hashable:
     return *shapes, *(torch.cat(each).cpu().numpy().tobytes() for each in sums.values())
 
 
-def _tensors_in(tree: Any) -> list[Tensor]:
+def tensors_in(tree: Any) -> list[Tensor]:
     return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
 
 
 def _bytes_of(tree: Any) -> int:
-    return sum(x.nbytes for x in _tensors_in(tree))
+    return sum(x.nbytes for x in tensors_in(tree))
 
 
 def _copied(output: Any, device: torch.device) -> Any:

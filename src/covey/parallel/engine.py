@@ -40,7 +40,7 @@ class Engine(Protocol):
         """The network that trains."""
 
     def place_frozen(self, module: nn.Module, types: Types | None = None) -> None:
-        """A reference or a reward model. types: what some of its weights are cast to, on the way."""
+        """A reference, a teacher or a reward model. types: what some of its weights are cast to, on the way."""
 
     def types_in_use(self, network: Network) -> Types:
         """The weights that a pass reads only in the run's half-precision type, so that a copy can be held in it."""
