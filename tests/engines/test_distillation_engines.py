@@ -1,18 +1,16 @@
 """Two real processes give the distillation update of one, under each real engine. They run this file."""
 
-import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
 from peft import LoraConfig
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 
 from covey.parallel.shards import local
 from tests import plain, tiny
 from tests.engines import worker
-from tests.engines.test_engines import ENVIRONMENT, ROOT, finish, free_port
+from tests.engines.test_engines import ENGINES, accelerate, assert_succeeds, start
 from tests.run.test_resume import logs
 from tests.trainers.test_distillation import MIXED, ROUTED, two_teachers
 
@@ -40,13 +38,9 @@ def run_case(case, folder):
     return before, worker.whole_weights(trainer)
 
 
-@pytest.mark.parametrize("engine", ["ddp", "fsdp2", "zero2", "zero3"])
+@pytest.mark.parametrize("engine", ENGINES)
 def test_two_processes_give_the_update_of_one(engine, tmp_path):
-    launcher = f"accelerate.commands.launch --config_file launchers/{engine}.yaml --main_process_port {free_port()}"
-    command = [sys.executable, "-m", *launcher.split(), "-m", "tests.engines.test_distillation_engines", str(tmp_path)]
-    output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-    said = finish(process := subprocess.Popen(command, cwd=ROOT, env=ENVIRONMENT, **output))
-    assert process.returncode == 0, said[-6000:]
+    assert_succeeds(start(accelerate(engine), tmp_path, module=__name__))
     for case in CASES:
         tolerance = 0.1 if case == "bf16" else 1e-4
         before, after = run_case(case, tmp_path / "alone" / case)
@@ -57,7 +51,4 @@ def test_two_processes_give_the_update_of_one(engine, tmp_path):
 
 
 if __name__ == "__main__":
-    for case in CASES:
-        _, weights = run_case(case, Path(sys.argv[1], case))
-        if worker.RANK == 0:
-            save_file(weights, Path(sys.argv[1], case, "trained.safetensors"))
+    worker.save_each(CASES, run_case, sys.argv[1])

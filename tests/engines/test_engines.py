@@ -22,6 +22,7 @@ from tests.models import wrapped
 from tests.run.test_resume import logs
 
 pytestmark = pytest.mark.slow
+ENGINES = ["ddp", "fsdp2", "zero2", "zero3"]
 ROOT = Path(__file__).parents[2]
 ENVIRONMENT = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
 ENVIRONMENT["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"  # for ninja
@@ -32,8 +33,8 @@ def free_port():
         return server.getsockname()[1]
 
 
-def start(launcher, job, folder, **environment):
-    command = [sys.executable, "-m", *launcher.split(), "-m", "tests.engines.worker", job, str(folder)]
+def start(launcher, *arguments, module=worker.__name__, **environment):
+    command = [sys.executable, "-m", *launcher.split(), "-m", module, *arguments]
     return subprocess.Popen(
         command, cwd=ROOT, env=ENVIRONMENT | environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
     )
@@ -44,6 +45,10 @@ def torchrun(port, processes=2, nodes=1, node=0):
     return f"torch.distributed.run {sizes} --master_addr 127.0.0.1 --master_port {port}"
 
 
+def accelerate(engine):
+    return f"accelerate.commands.launch --config_file launchers/{engine}.yaml --main_process_port {free_port()}"
+
+
 def finish(process, timeout=600):
     try:
         return process.communicate(timeout=timeout)[0]
@@ -52,14 +57,15 @@ def finish(process, timeout=600):
         pytest.fail(process.communicate()[0][-6000:])
 
 
-@pytest.fixture(scope="module", params=["ddp", "fsdp2", "zero2", "zero3"])
+def assert_succeeds(process, timeout=600):
+    said = finish(process, timeout)
+    assert process.returncode == 0, said[-6000:]
+
+
+@pytest.fixture(scope="module", params=ENGINES)
 def launch(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp(request.param)
-    launcher = (
-        f"accelerate.commands.launch --config_file launchers/{request.param}.yaml --main_process_port {free_port()}"
-    )
-    said = finish(process := start(launcher, "updates", folder))
-    assert process.returncode == 0, said[-6000:]
+    assert_succeeds(start(accelerate(request.param), "updates", folder))
     return folder, json.loads((folder / "shares.json").read_text())
 
 
@@ -182,8 +188,7 @@ def test_resuming_is_exact_and_works_on_another_number_of_processes(launch, tmp_
 
 
 def test_the_gradient_is_sent_during_the_backward_pass_and_survives_a_retry(tmp_path):
-    said = finish(process := start(torchrun(free_port()), "overlapping", tmp_path))
-    assert process.returncode == 0, said[-6000:]
+    assert_succeeds(start(torchrun(free_port()), "overlapping", tmp_path))
     (expected := tiny.sgd_trainer("grpo", tmp_path / "alone", prompts_per_step=3)).train()
     for rank in (0, 1):
         ours = load_file(tmp_path / f"{rank}.safetensors")

@@ -1,6 +1,5 @@
 """The Triton kernels of the update. Triton is set up once for a process, so each job runs in one of its own."""
 
-import subprocess
 import sys
 from contextlib import contextmanager
 from types import SimpleNamespace
@@ -16,6 +15,7 @@ from covey.models.attention import Layer
 from covey.models.forest import Forest
 from covey.models.forest_attention import ForestAttention
 from tests import plain_attention
+from tests.engines.test_kernels import run_alone
 
 pytestmark = pytest.mark.slow
 
@@ -23,19 +23,13 @@ TOLERANCE = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 SHARED_KB = {80: 99, 89: 99, 90: 227}
 
 
-def run(*arguments, monkeypatch):
-    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
-    done = subprocess.run([sys.executable, "-m", *arguments], capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout[-500:] + done.stderr[-6000:]
-
-
-def test_they_are_right_on_random_forests_in_the_interpreter(monkeypatch):
-    run("tests.pretend", "-m", "tests.engines.test_forest_kernels", "interpret", monkeypatch=monkeypatch)
+def test_they_are_right_on_random_forests_in_the_interpreter():
+    run_alone("tests.pretend", "-m", __name__, "interpret")
 
 
 @pytest.mark.triton
-def test_they_fit_each_card_and_are_built_once_for_all_lengths(monkeypatch):
-    run("tests.engines.test_forest_kernels", "build", monkeypatch=monkeypatch)
+def test_they_fit_each_card_and_are_built_once_for_all_lengths():
+    run_alone(__name__, "build")
 
 
 runs = st.lists(st.tuples(st.integers(0, 1), st.sampled_from([1, 3, 15, 16, 17, 40])), min_size=1, max_size=3)

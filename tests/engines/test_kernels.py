@@ -12,13 +12,16 @@ from tests import plain, tiny
 pytestmark = pytest.mark.slow
 
 
+def run_alone(module, *arguments):
+    """Triton reads TRITON_INTERPRET when it is imported, so each job takes a process of its own."""
+    command = [sys.executable, "-m", module, *arguments]
+    done = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "0"}, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout[-500:] + done.stderr[-6000:]
+
+
 @pytest.mark.triton
 def test_the_triton_kernels_build_for_sm_80_and_sm_90_and_fit_them():
-    environment = os.environ | {"TRITON_INTERPRET": "0"}
-    done = subprocess.run(
-        [sys.executable, "-m", "tests.engines.kernels"], env=environment, capture_output=True, text=True
-    )
-    assert done.returncode == 0, done.stderr[-4000:]
+    run_alone("tests.engines.kernels")
 
 
 def test_torch_compile_compiles_and_gives_the_same_update():

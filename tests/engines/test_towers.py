@@ -1,19 +1,16 @@
 """Two real processes with different numbers of pictures, or none, against one process."""
 
 import functools
-import os
-import subprocess
 import sys
 import tempfile
-from pathlib import Path
 
 import pytest
 from peft import LoraConfig
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 
 from tests import plain, tiny, vision, vision_families
-from tests.engines.test_engines import ENVIRONMENT, ROOT, finish, free_port
-from tests.engines.worker import SYNC, whole_weights
+from tests.engines.test_engines import ENGINES, accelerate, assert_succeeds, start
+from tests.engines.worker import SYNC, save_each, whole_weights
 
 pytestmark = pytest.mark.slow
 
@@ -53,9 +50,9 @@ def run_case(case, folder):
     options = {"train_dataset": ROWS, "shuffle_dataset": False, "prompts_per_step": 3, "max_steps": 3}
     options |= tiny.SGD | {"max_completion_length": 5} | CASES[case]()
     trainer = vision.trainer(kind=case.split()[0], folder=folder, **options)
-    start = whole_weights(trainer)
+    before = whole_weights(trainer)
     trainer.train()
-    return start, whole_weights(trainer)
+    return before, whole_weights(trainer)
 
 
 @functools.cache
@@ -64,28 +61,21 @@ def alone(case):
         return run_case(case, folder)
 
 
-@pytest.fixture(scope="module", params=["ddp", "fsdp2", "zero2", "zero3"])
+@pytest.fixture(scope="module", params=ENGINES)
 def launch(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp(request.param)
-    launcher = f"accelerate.commands.launch --config_file launchers/{request.param}.yaml"
-    command = [sys.executable, "-m", *launcher.split(), "--main_process_port", str(free_port()), "-m", __name__, folder]
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-    said = finish(process := subprocess.Popen(command, cwd=ROOT, env=ENVIRONMENT, **pipes), timeout=400)
-    assert process.returncode == 0, said[-6000:]
+    assert_succeeds(start(accelerate(request.param), folder, module=__name__), timeout=400)
     return folder
 
 
 @pytest.mark.parametrize("case", CASES)
 def test_two_processes_give_the_update_of_one(launch, case):
     before, after = alone(case)
-    ours = load_file(launch / f"{case}.safetensors")
+    ours = load_file(launch / case / "trained.safetensors")
     plain.assert_same_update(before, ours, after)
     if case not in ("grpo frozen", "grpo projector"):
         plain.assert_same_update({name: x for name, x in before.items() if "vis" in name}, ours, after, 1e-3)
 
 
 if __name__ == "__main__":
-    for name in sys.argv[2:] or CASES:
-        _, end = run_case(name, Path(sys.argv[1], name))
-        if os.environ["RANK"] == "0":
-            save_file(end, Path(sys.argv[1], f"{name}.safetensors"))
+    save_each(sys.argv[2:] or CASES, run_case, sys.argv[1])

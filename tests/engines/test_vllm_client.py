@@ -19,10 +19,10 @@ from covey.run.banner import opening_lines
 from covey.wiring.vllm import tell_of_unused_options
 from tests import plain, tiny
 from tests.engines.mock_vllm import MockServer, Refusal
+from tests.engines.test_vllm import GAP
 from tests.rollout.test_turns import FourTurns, talker
 from tests.run.test_resume import StopAt
 
-GAP = "sampling/sampling_logp_difference/max"
 COMPLETIONS = "/v1/completions"
 
 
@@ -63,6 +63,15 @@ def samples(trainer):
     return [row.ids for row in trainer.sample().completions]
 
 
+def assert_plain_updates(trainer, temperature):
+    for _ in range(2):
+        start, rollouts = copy.deepcopy(trainer.model), trainer.sample()
+        rewards = trainer.score(rollouts)
+        assert trainer.update(rollouts)[GAP] < 1e-4
+        expected = plain.grpo(start, rollouts, plain.grpo_advantages(rewards, 4), temperature=temperature)
+        plain.assert_same_update(start, trainer.model, expected)
+
+
 def raising(error):
     def route(*_):
         raise error
@@ -84,12 +93,7 @@ def test_each_update_is_the_plain_one(request, server, tmp_path, route, lora):
     adapter = {"peft_config": LoraConfig(target_modules="all-linear", init_lora_weights=False)} if lora else {}
     trainer = trainer_on(server, "grpo", tmp_path / "run", temperature=1.3, **adapter)
     assert f"{server.url}, which gets weights through {route}" in opening_lines(trainer._run, 1)[2]
-    for _ in range(2):
-        start, rollouts = copy.deepcopy(trainer.model), trainer.sample()
-        rewards = trainer.score(rollouts)
-        assert trainer.update(rollouts)[GAP] < 1e-4
-        expected = plain.grpo(start, rollouts, plain.grpo_advantages(rewards, 4), temperature=1.3)
-        plain.assert_same_update(start, trainer.model, expected)
+    assert_plain_updates(trainer, 1.3)
     assert not list(tmp_path.glob("run/.vllm*"))
 
 

@@ -1,7 +1,6 @@
 """Two real processes that sample with vLLM. Each runs `python -m tests.engines.test_vllm_processes JOB FOLDER`."""
 
 import os
-import subprocess
 import sys
 from pathlib import Path
 
@@ -11,34 +10,23 @@ from peft import LoraConfig
 from safetensors.torch import load_file, save_file
 
 from covey import TrainingError, UsageError
-from covey.parallel.shards import full
 from tests import tiny
 from tests.engines import test_engines
 from tests.engines.mock_vllm import MockServer
-from tests.engines.test_engines import ROOT, finish, free_port, torchrun
+from tests.engines.test_engines import assert_succeeds, free_port, start, torchrun
 from tests.engines.test_vllm import GAP, SIZES, vllm_trainer
+from tests.engines.worker import RANK, whole_weights
 from tests.rollout.test_turns import FourTurns
 
 ENVIRONMENT = test_engines.ENVIRONMENT | {
     **{"VLLM_HOST_IP": "127.0.0.1", "VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "HF_HUB_OFFLINE": "1"},
     **{"VLLM_CPU_OMP_THREADS_BIND": "nobind"},
 }
-RANK = int(os.environ.get("RANK", 0))
 ENGINES = {"ddp": {}, "fsdp2": {"fsdp": "full_shard"}, "zero3": {"deepspeed": "zero3"}}
 
 
 def launch(job, folder, **environment):
-    command = [sys.executable, "-m", *torchrun(free_port()).split(), "-m", "tests.engines.test_vllm_processes"]
-    process = subprocess.Popen(
-        [*command, job, str(folder)],
-        cwd=ROOT,
-        env=ENVIRONMENT | environment,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-    )
-    said = finish(process)
-    assert process.returncode == 0, said[-8000:]
+    assert_succeeds(start(torchrun(free_port()), job, folder, module=__name__, **ENVIRONMENT | environment))
 
 
 def on_server(url, folder, **options):
@@ -52,7 +40,7 @@ def trained(trainer):
     engine.whole = lambda for_saving=False: whole(True) if for_saving else pytest.fail("gathered to sample")
     trainer.train()
     assert max(line[GAP] for line in trainer.state.log_history) < 1e-4
-    return {name: full(weight).clone() for name, weight in engine.trained.items()}
+    return whole_weights(trainer)
 
 
 def with_lora(url, folder, **options):

@@ -1,7 +1,6 @@
 """A real `vllm serve`, of the CPU build, on a free loopback port."""
 
 import contextlib
-import copy
 import subprocess
 import sys
 
@@ -13,9 +12,10 @@ from peft import LoraConfig
 from covey import TrainingError, UsageError
 from covey.generate import vllm_transfer
 from covey.generate.vllm_client import Client
-from tests import plain, tiny
+from tests import tiny
 from tests.engines.test_engines import ROOT, free_port
 from tests.engines.test_vllm import GAP, SIZES
+from tests.engines.test_vllm_client import assert_plain_updates, samples
 from tests.engines.test_vllm_processes import ENVIRONMENT, launch
 from tests.rollout.test_turns import FourTurns
 from tests.run.test_resume import StopAt
@@ -63,19 +63,6 @@ def kill(process):
 def trainer_on(server, *where, **options):
     settings = {"use_vllm": True, "vllm_mode": "server", "vllm_server_base_url": server.url}
     return tiny.sgd_trainer(*where, **{"model": tiny.model(**SIZES)} | settings | options)
-
-
-def samples(trainer):
-    return [row.ids for row in trainer.sample().completions]
-
-
-def assert_plain_updates(trainer, temperature):
-    for _ in range(2):
-        start, rollouts = copy.deepcopy(trainer.model), trainer.sample()
-        rewards = trainer.score(rollouts)
-        assert trainer.update(rollouts)[GAP] < 1e-4
-        expected = plain.grpo(start, rollouts, plain.grpo_advantages(rewards, 4), temperature=temperature)
-        plain.assert_same_update(start, trainer.model, expected)
 
 
 def test_each_update_is_the_plain_one(server):

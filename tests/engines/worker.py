@@ -127,6 +127,14 @@ def run_case(case, folder):
     return trainer, start, whole_weights(trainer)
 
 
+def save_each(cases, run_case, folder):
+    """For a test file that is its own launch's program. Its `run_case` gives the weights before and after."""
+    for case in cases:
+        _, weights = run_case(case, Path(folder, case))
+        if RANK == 0:
+            save_file(weights, Path(folder, case, "trained.safetensors"))
+
+
 def resumable(folder, **more):
     options = SYNC | {"max_steps": 6, "num_iterations": 2, "num_generations": 2, "per_device_train_batch_size": 4}
     return tiny.trainer("grpo", folder, adam_epsilon=1e-4, **options, **more)
