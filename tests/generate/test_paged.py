@@ -44,13 +44,9 @@ def watch(model, look):
 turns = st.lists(st.tuples(st.integers(0, 3), st.integers(1, 20), st.integers(0, 18)), min_size=1, max_size=3)
 
 
-@pytest.mark.parametrize(("family", "window"), [("llama", None), ("mistral", 4), ("gemma2", 21)])
-@settings(max_examples=20)
-@given(forests(), st.data(), st.integers(1, 8), st.sampled_from([None, 220]), st.booleans())
-def test_any_callers_at_any_time_get_the_plain_samples(family, window, prompts, data, rows, budget, in_bursts):
-    model = cached_model(family, max_position_embeddings=256, **{"sliding_window": window} if window else {})
-    graphs = Graphs(lambda: lambda step: step) if in_bursts else None
-    generator, answers = paged(stops=[], max_cache_tokens=budget, graphs=graphs), []
+def answers_to_any_callers(generator, prompts, data):
+    """Each prompt has a caller, whose waits, turns and replies are drawn from the data. Gives (request, segment)s."""
+    answers = []
 
     async def caller(key, prompt, script):
         context, offset = Segment(prompt), 0
@@ -62,8 +58,35 @@ def test_any_callers_at_any_time_get_the_plain_samples(family, window, prompts, 
             context, offset = Segment((5,) * reply, segment), offset + max_tokens + reply
         generator.forget(key)
 
+    run_all([caller((place,), prompt, data.draw(turns)) for place, prompt in enumerate(prompts)])
+    return answers
+
+
+def assert_released_by_sampling(trainer, tensors_of):
+    """tensors_of: from the cache to some of its tensors."""
+    held = []
+
+    def look():
+        held.extend(map(weakref.ref, tensors_of(trainer._run.sampler.generator.scheduler.cache)))
+
+    gc.disable()  # it must not wait for the collector
+    try:
+        with watch(trainer.model, look):
+            trainer.sample()
+        assert held and not any(tensor() is not None for tensor in held)
+    finally:
+        gc.enable()
+
+
+@pytest.mark.parametrize(("family", "window"), [("llama", None), ("mistral", 4), ("gemma2", 21)])
+@settings(max_examples=20)
+@given(forests(), st.data(), st.integers(1, 8), st.sampled_from([None, 220]), st.booleans())
+def test_any_callers_at_any_time_get_the_plain_samples(family, window, prompts, data, rows, budget, in_bursts):
+    model = cached_model(family, max_position_embeddings=256, **{"sliding_window": window} if window else {})
+    graphs = Graphs(lambda: lambda step: step) if in_bursts else None
+    generator = paged(stops=[], max_cache_tokens=budget, graphs=graphs)
     with generator.serving(tiny.network(model), rows):
-        run_all([caller((place,), prompt, data.draw(turns)) for place, prompt in enumerate(prompts)])
+        answers = answers_to_any_callers(generator, prompts, data)
         assert [pool.in_use for pool in pools(generator).values()] == [0] * len(pools(generator))
     for request, segment in answers:
         assert len(segment.ids) == request.max_tokens
@@ -148,19 +171,7 @@ def test_an_error_reaches_every_caller_and_the_generator_serves_again():
 
 
 def test_the_cache_is_released_before_the_update():
-    trainer, tensors = tiny.trainer(), []
-
-    def look():
-        layers = pools(trainer._run.sampler.generator)[None].layers.values()
-        tensors.extend(weakref.ref(layer.keys) for layer in layers)
-
-    gc.disable()  # it must not wait for the collector
-    try:
-        with watch(trainer.model, look):
-            trainer.sample()
-        assert tensors and not any(tensor() is not None for tensor in tensors)
-    finally:
-        gc.enable()
+    assert_released_by_sampling(tiny.trainer(), lambda cache: [x.keys for x in cache.pools[None].layers.values()])
 
 
 def test_the_budget_is_honoured_or_refused():

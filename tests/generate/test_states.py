@@ -1,9 +1,6 @@
 """The paged generator on models with recurrent states, sinks, chunks and shared keys."""
 
-import asyncio
 import functools
-import gc
-import weakref
 
 import pytest
 from hypothesis import given, settings
@@ -18,7 +15,13 @@ from covey.models.probe import probe_training
 from covey.trace import Segment
 from tests import families, tiny
 from tests.generate.test_generators import by_generate, ids_of, paged, sample
-from tests.generate.test_paged import assert_sampled_from, pools, turns, watch
+from tests.generate.test_paged import (
+    answers_to_any_callers,
+    assert_released_by_sampling,
+    assert_sampled_from,
+    pools,
+    watch,
+)
 from tests.models.test_forests import forests
 
 
@@ -37,21 +40,10 @@ def in_bursts():
 @settings(max_examples=8)
 @given(forests(), st.data(), st.integers(1, 8), st.sampled_from([None, 220]), st.booleans())
 def test_any_callers_at_any_time_get_the_plain_samples(kind, prompts, data, rows, budget, bursts):
-    network, answers = network_of(kind), []
+    network = network_of(kind)
     generator = paged(stops=[tiny.EOS], max_cache_tokens=budget, graphs=in_bursts() if bursts else None)
-
-    async def caller(key, prompt, script):
-        context, offset = Segment(prompt), 0
-        for delay, max_tokens, reply in script:
-            for _ in range(delay):
-                await asyncio.sleep(0)
-            request = Request(context, max_tokens, key, offset)
-            answers.append((request, segment := await generator.generate(request)))
-            context, offset = Segment((5,) * reply, segment), offset + max_tokens + reply
-        generator.forget(key)
-
     with generator.serving(network, rows):
-        run_all([caller((place,), prompt, data.draw(turns)) for place, prompt in enumerate(prompts)])
+        answers = answers_to_any_callers(generator, prompts, data)
         states = generator.scheduler.cache.states
         assert not states or not (states.rows or states._held)
     assert not bursts or generator.graphs.usable
@@ -60,7 +52,7 @@ def test_any_callers_at_any_time_get_the_plain_samples(kind, prompts, data, rows
 
 
 def episodes(generator, network, count, next_context, rows=64, lengths=None):
-    """Four turns each. Returns the tokens computed, and the last segments."""
+    """Four turns each. Returns the tokens computed."""
     answers = []
 
     async def episode(place):
@@ -122,18 +114,7 @@ def test_states_keep_to_their_budget_and_the_samples_stay(monkeypatch):
 
 
 def test_states_are_released_before_the_update():
-    trainer, tensors = tiny.trainer(model=families.model("lfm2")), []
-
-    def look():
-        tensors.extend(map(weakref.ref, trainer._run.sampler.generator.scheduler.cache.states.tensors()))
-
-    gc.disable()
-    try:
-        with watch(trainer.model, look):
-            trainer.sample()
-        assert tensors and not any(tensor() is not None for tensor in tensors)
-    finally:
-        gc.enable()
+    assert_released_by_sampling(tiny.trainer(model=families.model("lfm2")), lambda cache: cache.states.tensors())
 
 
 def test_layers_that_share_keys_share_pages():

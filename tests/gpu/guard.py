@@ -4,7 +4,7 @@ import logging
 import warnings
 import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from unittest import mock
 
 import torch
@@ -52,21 +52,25 @@ def _step_that_may_not_wait(faults: list[str]):
         nonlocal warmed
         is_first = warmed is None or warmed() is not decoder
         warmed = weakref.ref(decoder)
-        mode = torch.cuda.get_sync_debug_mode()
-        if not (decoder.is_traced or is_first or decoder.find_kernel is plain_kernel):
-            _set_debug_mode("error")
+        is_let_off = decoder.is_traced or is_first or decoder.find_kernel is plain_kernel
         try:
-            return usual(decoder, *args, **kwargs)
+            with nullcontext() if is_let_off else no_waiting():
+                return usual(decoder, *args, **kwargs)
         except RuntimeError as error:
             if "synchronizing" in str(error) or "capturing" in str(error):
                 faults.append(f"A decode step waited for the host: {error}")
             raise
-        finally:
-            _set_debug_mode(mode)
 
     return step
 
 
-def _set_debug_mode(mode) -> None:
+@contextmanager
+def no_waiting() -> Iterator[None]:
+    """Whatever has the host wait for the device raises."""
+    before = torch.cuda.get_sync_debug_mode()
     with warnings.catch_warnings(action="ignore"):  # that the mode is a prototype
-        torch.cuda.set_sync_debug_mode(mode)
+        torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode(before)

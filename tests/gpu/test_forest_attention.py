@@ -1,7 +1,5 @@
 """Attention over a forest on CUDA, by the kernels and by the tiles that stand in for them."""
 
-import contextlib
-
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -15,6 +13,7 @@ from covey.models.forest import Forest
 from covey.models.forest_attention import ForestAttention
 from covey.models.fused_variants import FUSED, FusedVariant, check_fused
 from tests import plain_attention
+from tests.gpu.guard import no_waiting
 
 pytestmark = pytest.mark.gpu
 
@@ -46,15 +45,6 @@ class Watching(TorchDispatchMode):
             self.sizes.append(max(x.numel() for x in made))
             self.uploads += any(isinstance(x, torch.Tensor) and x.is_cpu for x in args)
         return out
-
-
-@contextlib.contextmanager
-def no_waiting():
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        yield
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,7 @@ from covey.functional._loss import head_loss
 from covey.functional._objective import Objective, Targets
 from covey.functional._tile import LogitTransform, TorchTile, tile_maths
 from tests import plain_distillation
+from tests.gpu.guard import no_waiting
 
 pytestmark = pytest.mark.gpu
 
@@ -92,12 +93,8 @@ def test_a_tile_takes_three_aligned_products_no_other_pass_over_the_weight_and_n
             head_loss(Head(weight, tile_tokens=tile_tokens), hidden, tokens, targets, Objective(beta=0.1))
 
     loss(10)  # the trials
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        with Passes() as passes:
-            loss(2)
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
+    with no_waiting(), Passes() as passes:
+        loss(2)
     assert (passes.products, passes.others) == (3 * 5, 2)  # the weight is cast once, and its gradient zeroed
 
 

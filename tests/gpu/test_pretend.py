@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from tests import pretend
+from tests.gpu.guard import no_waiting
 
 if not pretend.is_installed():
     pytest.skip("These are tests of the pretend device.", allow_module_level=True)
@@ -101,12 +102,8 @@ def test_a_capture_refuses_the_host_and_so_does_the_debug_mode(case):
     x = ones(4)
     with pytest.raises(RuntimeError, match="capturing"):
         captured(lambda: case(x))
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        with pytest.raises(RuntimeError, match="synchronizing"):
-            case(x)
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
+    with no_waiting(), pytest.raises(RuntimeError, match="synchronizing"):
+        case(x)
 
 
 @pytest.mark.parametrize("case", READS)

@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
 from covey import UsageError
-from covey.generate import vllm
+from covey.generate.vllm_weights import merged_weights, served_model
 from covey.models.towers import unused_weights
 from tests import plain, tiny
 from tests.models import wrapped
@@ -228,9 +228,9 @@ def test_a_family_without_a_classifier_is_refused_as_a_reward_model(tmp_path):
 def test_vllm_is_given_a_checkpoint_of_the_language_model(family, tmp_path):
     config = peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False)
     model = peft.get_peft_model(wrapped.model(family), config)
-    served = vllm.served_model(model)
+    served = served_model(model)
     served.config.save_pretrained(tmp_path)
-    weights = {name: weight.detach().clone().contiguous() for name, weight in vllm.merged_weights(model, served)}
+    weights = {name: weight.detach().clone().contiguous() for name, weight in merged_weights(model, served)}
     save_file(weights, tmp_path / "model.safetensors")
     loaded, info = AutoModelForCausalLM.from_pretrained(tmp_path, output_loading_info=True)
     assert not info["missing_keys"] and not info["unexpected_keys"]
@@ -239,4 +239,4 @@ def test_vllm_is_given_a_checkpoint_of_the_language_model(family, tmp_path):
 
 def test_vllm_is_refused_where_the_language_model_has_no_class():
     with pytest.raises(UsageError, match="without use_vllm"):
-        vllm.served_model(wrapped.model("qwen3_vl"))
+        served_model(wrapped.model("qwen3_vl"))
