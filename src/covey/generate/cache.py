@@ -58,6 +58,7 @@ class PagedCache:
     A page that a sliding window has left behind is given back.
 
     max_tokens or max_bytes: the budget. It always has room for the one longest sequence that `expect` was told of.
+    growth: the factor by which a pool grows when no page is free.
     states: if the model has mixers. A prefix then counts as cached only as far as they have a snapshot.
     """
 
@@ -66,8 +67,8 @@ class PagedCache:
         windows: Sequence[WindowSize],
         max_tokens: int | None,
         max_bytes: int,
-        growth: float = 1.5,
-        states: StateStore | None = None,
+        growth: float,
+        states: StateStore | None,
     ) -> None:
         # With no attention at all, empty pages still tell which prefixes have been seen.
         self.pools = {window: PagePool(window, growth) for window in windows or [None]}
