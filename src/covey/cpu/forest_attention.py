@@ -26,12 +26,7 @@ def kernels_for(query: Tensor, key: Tensor, value: Tensor) -> Any:
 def _tried_kernels(size: int) -> Any:
     if (kernels := library("forest_attention", SIZE=size)) is None:
         return None
-    with (  # a pass is under way, whose settings are not the trial's, and whose checkpoint must not count its tensors
-        torch.inference_mode(False),
-        torch.enable_grad(),
-        torch.autocast("cpu", enabled=False),
-        torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach),
-    ):
+    with trials.outside_the_pass():
         return kernels if trials.passes("The C kernel for attention", lambda: _try(kernels, size)) else None
 
 
