@@ -5,6 +5,8 @@ import math
 import random
 import re
 
+from covey.report.page import LiveReport
+
 
 def healthy_line(step, rng, steps=100):
     done = 1 - math.exp(-4 * step / steps)
@@ -85,6 +87,12 @@ def save_checkpoints(folder, *steps):
         (folder / f"checkpoint-{step}").mkdir()
         (folder / f"checkpoint-{step}" / "covey_state.json").write_text("{}")
     return folder
+
+
+def refreshed(run, report=None):
+    """The run's page, written afresh."""
+    (report or LiveReport(run)).finish()
+    return run / "report.html"
 
 
 def page_data(path):

@@ -9,7 +9,7 @@ from covey.report.compare import write_report
 from covey.report.page import LiveReport
 from tests import tiny
 from tests.endpoint.playing import CALLS, TOOLS, agent_trainer, ask, calling, user
-from tests.report.runs import append, group, healthy, with_evaluations, write_run
+from tests.report.runs import append, group, healthy, refreshed, with_evaluations, write_run
 from tests.report.test_thumbnails import run_with, tampered, with_pictures
 from tests.vision import picture
 
@@ -52,16 +52,11 @@ def once_drawn(page):
     return page
 
 
-def report(run):
-    LiveReport(run).finish()
-    return run / "report.html"
-
-
 @pytest.mark.parametrize(("width", "columns"), [(1400, 3), (360, 1)])
 def test_findings_charts_and_groups_fit_the_window(visit, tmp_path, width, columns):
     lines = with_evaluations(healthy(), [0.4, 0.7, 0.6, 0.5, 0.45])
     groups = [group(step, texts=[f"step {step}", "long" * 200]) for step in range(1, 101)]
-    page = visit(report(write_run(tmp_path / "run", lines, groups)), width)
+    page = visit(refreshed(write_run(tmp_path / "run", lines, groups)), width)
     expect(page.locator("#findings .current")).to_contain_text("held-out reward fell from 0.7")
     assert set(page.locator("#charts h3").all_inner_texts()) >= {
         *("Reward", "Reward per function", "KL", "Entropy", "Completion length"),
@@ -80,7 +75,7 @@ def test_markup_stays_text_everywhere(visit, tmp_path):
     lines = [{"step": s, f"rewards/{MARKUP}/mean": 1, f"rewards/{MARKUP}/std": 0} for s in range(1, 20)]
     lines = [line | {"rewards/other/mean": 0} for line in lines]  # a lone series has no name in its tooltip
     run = write_run(tmp_path / "run", lines, [group(1, MARKUP, [MARKUP])], model=MARKUP, run_name=MARKUP)
-    page = visit(report(run))
+    page = visit(refreshed(run))
     for selector in ("h1", ".prompt", ".completion pre", ".legend button"):
         assert page.locator(selector).first.text_content() == MARKUP
     assert MARKUP in page.locator("#findings h3").text_content()
@@ -95,7 +90,7 @@ def test_turns_failures_and_own_prompts_are_shown_as_text(visit, tmp_path):
     turns[0] |= {"reasoning": MARKUP, "calls": [MARKUP]}
     logged["completions"][0] |= {"reward": None, "advantage": None, "failure": MARKUP}
     logged["completions"][1] |= {"turns": turns, "prompt": MARKUP}
-    page = visit(report(write_run(tmp_path / "run", healthy(), [logged])))
+    page = visit(refreshed(write_run(tmp_path / "run", healthy(), [logged])))
     played, failed = page.locator(".completion").all()[:2]
     assert played.locator("pre").all_text_contents() == [*[MARKUP] * 4, "go on"]
     assert played.locator(".turn p").all_text_contents() == [
@@ -113,7 +108,7 @@ def sizes_of(images):
 def test_pictures_are_small_and_the_same_one_is_shown_early_and_late(visit, tmp_path):
     wide, tall, reply = picture(0, 800, 400), picture(1, 400, 800), picture(2)
     groups = [with_pictures(step, image, reply) for step, image in ((1, wide), (9, tall), (9, wide))]
-    page = visit(report(run_with(tmp_path / "run", *groups)), width=360)
+    page = visit(refreshed(run_with(tmp_path / "run", *groups)), width=360)
     for column in page.locator("#groups .card").all():
         assert sizes_of(column.locator("img")) == [[192, 96], [32, 24], [192, 96]]
         assert sizes_of(column.locator(".reply img")) == [[32, 24], [192, 96]]
@@ -121,7 +116,7 @@ def test_pictures_are_small_and_the_same_one_is_shown_early_and_late(visit, tmp_
 
 
 def test_a_tampered_folder_loads_nothing(visit, tmp_path):
-    page = visit(report(tampered(tmp_path / "run")))
+    page = visit(refreshed(tampered(tmp_path / "run")))
     assert sizes_of(page.locator("#groups .card").last.locator("img")) == [[32, 24]]
 
 
@@ -196,8 +191,8 @@ def test_a_live_page_waits_while_it_is_paused(visit, tmp_path):
 
 def test_choices_outlast_a_hidden_line_a_reload_and_the_back_button(visit, tmp_path):
     lines = with_evaluations(healthy(), [0.4, 0.5, 0.6, 0.7])
-    path = report(write_run(tmp_path / "run", lines, [group(step, texts=[f"step {step}", ""]) for step in range(1, 9)]))
-    page = visit(path)
+    groups = [group(step, texts=[f"step {step}", ""]) for step in range(1, 9)]
+    page = visit(refreshed(write_run(tmp_path / "run", lines, groups)))
     plot = page.locator(".plot").first
 
     def seen():
@@ -220,7 +215,7 @@ def test_choices_outlast_a_hidden_line_a_reload_and_the_back_button(visit, tmp_p
     assert seen() == chosen
     page.reload()
     assert once_drawn(page) and seen() == chosen
-    visit(report(write_run(tmp_path / "other", healthy(3))))
+    visit(refreshed(write_run(tmp_path / "other", healthy(3))))
     page.go_back()
     assert once_drawn(page) and seen() == chosen
     plot.dblclick()

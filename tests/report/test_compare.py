@@ -30,6 +30,17 @@ def test_by_time_runs_are_interpolated_where_all_have_data(tmp_path):
     assert "Another goes on to 8." in page_data(tmp_path / "out" / "page.html")["charts"][0]["shading"]
 
 
+def test_failures_are_drawn_if_any_run_has_one_or_they_are_asked_for(tmp_path):
+    title = "Share of episodes that failed"
+    sound, also_sound, failing = (
+        write_run(tmp_path / str(beta), [{"step": 1, "episodes/failed": share}], beta=beta)
+        for beta, share in enumerate((0, 0, 0.5))
+    )
+    assert title not in compared(tmp_path, [sound, also_sound])
+    assert title in compared(tmp_path, [sound, also_sound], metrics=["episodes/failed"])
+    assert [series["mean"] for series in compared(tmp_path, [sound, failing])[title].values()] == [[0], [0.5]]
+
+
 def page_of(tmp_path, runs):
     compared(tmp_path, runs)
     return page_data(tmp_path / "out" / "page.html")

@@ -7,16 +7,11 @@ from covey.report import page
 from covey.report.curves import MAX_POINTS
 from covey.report.groups import sample_groups
 from covey.report.page import LiveReport
-from tests.report.runs import append, drawn, evaluation, group, healthy, page_data, write_run
+from tests.report.runs import append, drawn, evaluation, group, healthy, page_data, refreshed, write_run
 
 
 def rewards(*values, start=1):
     return [{"step": step, "reward": value} for step, value in enumerate(values, start)]
-
-
-def refreshed(run, report=None):
-    (report or LiveReport(run)).finish()
-    return run / "report.html"
 
 
 def test_the_page_draws_the_logged_values(tmp_path):
@@ -74,8 +69,11 @@ def test_failures_staleness_and_idleness_have_charts_where_there_are_any(tmp_pat
     charts = drawn(refreshed(write_run(tmp_path / "a", [line | waiting for line in healthy(3)])))
     assert charts["Episodes"]["failed"]["mean"] == [0.1] * 3 and charts["Staleness"]["staleness"]["mean"] == [2] * 3
     assert charts["Idle time"]["idle"]["mean"] == [1.5] * 3 and "idle" not in charts["Time by stage"]
-    busy = drawn(refreshed(write_run(tmp_path / "b", [line | {"time/idle": 0.001} for line in healthy(3)])))
-    assert not {"Idle time", "Staleness"} & busy.keys()
+    smooth = [line | {"time/idle": 0.001, "episodes/failed": 0} for line in healthy(3)]
+    assert not {"Episodes", "Idle time", "Staleness"} & drawn(refreshed(write_run(tmp_path / "b", smooth))).keys()
+    held_out = evaluation(3, 1) | {"eval_episodes/failed": 0.5}
+    charts = drawn(refreshed(write_run(tmp_path / "c", [*smooth, held_out])))
+    assert charts["Episodes"]["failed (held-out)"]["mean"] == [0.5]
 
 
 @pytest.mark.parametrize(

@@ -1,10 +1,9 @@
 import json
 
 from covey.report import thumbnails
-from covey.report.page import LiveReport
 from covey.run.folder import RunFolder
 from tests import vision
-from tests.report.runs import append, group, healthy, page_data, write_run
+from tests.report.runs import append, group, healthy, page_data, refreshed, write_run
 from tests.vision import picture
 
 
@@ -37,8 +36,7 @@ def tampered(folder):
 
 
 def data_of(folder):
-    LiveReport(folder).finish()
-    return page_data(folder / "report.html")
+    return page_data(refreshed(folder))
 
 
 def test_a_page_holds_each_thumbnail_once(tmp_path):

@@ -5,14 +5,19 @@ from fnmatch import fnmatchcase
 
 from covey.report.curves import Axis, Curve, Curves
 from covey.report.findings.of_episodes import CUT_OFF_PREFERRED
-from covey.report.names import beside, held_out_sets, span
+from covey.report.names import IDLE, STAGES, beside, held_out_sets, span
 
 # Okabe and Ito's palette, which colour-blind readers can tell apart.
 COLORS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#7f7f7f")
 X_TITLES = {"step": "Step", "time": "Wall time (s)"}
-_STAGES = ("sample", "score", "estimate", "update")
+_GONE_WRONG = {
+    "episodes/failed": "failed",
+    "eval_*episodes/failed": "{}failed (held-out)",
+    CUT_OFF_PREFERRED: "cut off, and ranked above one that ended",
+}
 
 # Title, how to read it, and each metric's label. A pattern's label is what its star matched.
+# The code below knows a chart by its first metric.
 LAYOUT: list[tuple[str, str, dict[str, str]]] = [
     ("Reward", "This, not the loss, shows learning.", {"reward": "training"}),
     (
@@ -28,17 +33,9 @@ LAYOUT: list[tuple[str, str, dict[str, str]]] = [
         "Shares of groups and of completions.",
         {"frac_reward_zero_std": "groups that tie", "completions/clipped_ratio": "completions cut off"},
     ),
-    (
-        "Episodes",
-        "Shares that went wrong.",
-        {
-            "episodes/failed": "failed",
-            "eval_*episodes/failed": "{}failed (held-out)",
-            CUT_OFF_PREFERRED: "cut off, and ranked above one that ended",
-        },
-    ),
+    ("Episodes", "Shares that went wrong.", _GONE_WRONG),
     ("Turns", "Per episode.", {"turns/mean": "by the policy", "tools/call_frequency": "tool calls"}),
-    ("Idle time", "Seconds per step that the model waits.", {"time/idle": "idle", "step_time": "the whole step"}),
+    ("Idle time", "Seconds per step that the model waits.", {IDLE: "idle", "step_time": "the whole step"}),
     ("Staleness", "Steps from a rollout's start to its update.", {"staleness/max": "staleness"}),
     ("KL", "Nats per token from the reference.", {"kl": "kl"}),
     ("KL per completion", "Nats, summed over tokens.", {"objective/kl": "objective/kl"}),
@@ -50,13 +47,13 @@ LAYOUT: list[tuple[str, str, dict[str, str]]] = [
     ("Loss", "The policy's part is near 0, as advantages average to 0.", {"loss": "loss"}),
     ("Gradient norm", "Before clipping.", {"grad_norm": "grad_norm"}),
     ("Sampler against trainer", "Gap in log-probs.", {"sampling/sampling_logp_difference/*": "{}"}),
-    ("Time by stage", "Seconds per step.", {f"time/{stage}": stage for stage in _STAGES}),
+    ("Time by stage", "Seconds per step.", STAGES),
     ("Throughput", "Tokens per second.", {"tokens_per_second": "tokens_per_second"}),
     ("Learning rate", "As scheduled.", {"learning_rate": "learning_rate"}),
 ]
-_WITH_A_TEACHER = {
-    "Reward": "It is trained on if reward_coef is above 0.",
-    "Loss": "The divergence, and any other term.",
+_NOTES_WITH_A_TEACHER = {
+    "reward": "It is trained on if reward_coef is above 0.",
+    "loss": "The divergence, and any other term.",
 }
 
 
@@ -69,6 +66,8 @@ class Series:
 
 @dataclass(frozen=True)
 class Chart:
+    """What a page or a figure draws on one pair of axes."""
+
     title: str
     note: str
     series: list[Series]
@@ -76,15 +75,16 @@ class Chart:
 
 
 def run_charts(curves: Curves, x: Axis, has_teacher: bool) -> list[Chart]:
-    """The charts of one run's page, less those with nothing logged."""
+    """The charts of one run's page, less those with nothing to show."""
     charts = []
     for title, note, patterns in LAYOUT:
-        labels = _labels(curves, patterns) | (held_out_sets(curves.names) if title == "Reward" else {})
+        first, *_ = patterns
+        labels = _labels(curves, patterns) | (held_out_sets(curves.names) if first == "reward" else {})
         found = {name: curve for name in labels if (curve := _with_interval(curves, name, x))}
-        if found and _is_of_use(title, curves, has_teacher):
+        if found and is_of_use(first, curves, has_teacher):
             series = [Series(labels[name], curve, color) for color, (name, curve) in enumerate(found.items())]
             shading = dict.fromkeys(_shading(curves, name, labels[name], curve) for name, curve in found.items())
-            note = _WITH_A_TEACHER.get(title, note) if has_teacher else note
+            note = _NOTES_WITH_A_TEACHER.get(first, note) if has_teacher else note
             charts.append(Chart(title, note, series, " ".join(filter(None, shading))))
     return charts
 
@@ -99,11 +99,14 @@ def _labels(curves: Curves, patterns: dict[str, str]) -> dict[str, str]:
     return labels
 
 
-def _is_of_use(title: str, curves: Curves, has_teacher: bool) -> bool:
-    if title == "Idle time":
-        idle, whole = (curves.get(name, "step") for name in ("time/idle", "step_time"))
+def is_of_use(metric: str, curves: Curves, has_teacher: bool) -> bool:
+    """Whether it gets a chart unasked. Every run logs its waits and failures, and most have none."""
+    if metric == IDLE:
+        idle, whole = (curves.get(name, "step") for name in (IDLE, "step_time"))
         return bool(idle and whole and idle.high.max() > 0.02 * whole.mean.mean())
-    return has_teacher or title != "Divergence"
+    if metric in _GONE_WRONG:
+        return any(curve.high.any() for name in _labels(curves, _GONE_WRONG) if (curve := curves.get(name, "step")))
+    return has_teacher or metric != "divergence"
 
 
 def _with_interval(curves: Curves, name: str, x: Axis) -> Curve | None:

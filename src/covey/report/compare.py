@@ -8,7 +8,7 @@ from covey.console import log
 from covey.errors import UsageError
 from covey.keeping import keep_unless_marked
 from covey.report.bands import Band, bands_of, cautions
-from covey.report.charts import Chart, Series, prompts_in, thinning
+from covey.report.charts import Chart, Series, is_of_use, prompts_in, thinning
 from covey.report.curves import Axis, band
 from covey.report.document import MARK, write_page
 from covey.report.ends import when
@@ -16,7 +16,8 @@ from covey.report.labels import differing, settings
 from covey.report.names import capitalised, figure, held_out_sets, reward_functions, span
 from covey.report.page import RunPage, all_clear, as_clock
 
-# What a comparison page shows unless told otherwise, and each one's title.
+# What a comparison page shows unless told otherwise. Here a chart has one metric and a line for each run, and a
+# figure has no note, so these titles say more than those of one run's page.
 TITLES = {
     "reward": "Reward",
     "divergence": "Divergence from the teacher",
@@ -61,7 +62,8 @@ def write_report(runs: list[Path], output: Path, *, x: Axis = "step", metrics: l
     _check_metrics(metrics or [], logged)
     bands = bands_of(pages)
     per_function = reward_functions(logged)
-    names = metrics or [*titles, *(per_function if len(per_function) > 1 else [])]
+    usual = [name for name in titles if any(is_of_use(name, page.curves, has_teacher) for page in pages)]
+    names = metrics or [*usual, *(per_function if len(per_function) > 1 else [])]
     charts = [chart for name in names if (chart := _chart(name, titles, bands, x)).series]
     if metrics and not charts:
         raise UsageError(f"No line with {', '.join(metrics)} has 'elapsed', so there is no wall time. Use --x step.")

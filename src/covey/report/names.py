@@ -3,6 +3,9 @@
 import re
 from collections.abc import Iterable
 
+STAGES = {f"time/{stage}": stage for stage in ("sample", "score", "estimate", "update")}  # of a step, by their metrics
+IDLE = "time/idle"  # a part of the stages, and no stage itself
+
 _HELD_OUT = re.compile(r"eval_(?:([^/]+)_)?(reward|divergence)")
 _FUNCTION = re.compile(r"rewards/(.+)/mean", re.DOTALL)
 _SHAPE_THE_REWARD = ("reward_weights", "missing_eos_penalty", "non_eos_penalty", "penalty_reward_value")

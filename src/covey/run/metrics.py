@@ -11,11 +11,9 @@ from typing import Any
 import torch
 
 from covey.algorithms.base import Metrics
+from covey.report.names import IDLE, STAGES
 from covey.rollout.rewards import Rewards
 from covey.trace import ScoredGroup, traces_of
-
-IDLE = "time/idle"  # a part of the stages, and no stage itself
-_STAGES = ("time/sample", "time/score", "time/estimate", "time/update")
 
 
 @dataclass
@@ -42,7 +40,7 @@ class Meter:
 
     def _start(self) -> None:
         self.updates = RunningMeans()
-        self._values: Metrics = dict.fromkeys((*_STAGES, IDLE), 0.0) | {"tokens/sampled": 0}
+        self._values: Metrics = dict.fromkeys((*STAGES, IDLE), 0.0) | {"tokens/sampled": 0}
 
     def note(self, metrics: Metrics) -> None:
         self._values |= metrics
@@ -77,7 +75,7 @@ class Meter:
     def take(self) -> Metrics:
         """All of them. It then starts afresh."""
         metrics = self._values | self.updates.means()
-        metrics["step_time"] = sum(self._values[stage] for stage in _STAGES)
+        metrics["step_time"] = sum(self._values[stage] for stage in STAGES)
         self._start()
         return metrics
 

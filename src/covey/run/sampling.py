@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 
+from covey.report.names import IDLE
 from covey.run.keeping_outputs import tokens_to_keep
-from covey.run.metrics import IDLE
 from covey.run.randomness import SAMPLING
 from covey.run.run import Run
 from covey.trace import Group, Prompt, traces_of
