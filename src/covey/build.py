@@ -109,6 +109,8 @@ class Builder:
         callbacks = Callbacks(self.trackers + given.callbacks, config, state, model, tokenizer, engine.optimizer)
         callbacks.handler.lr_scheduler = given.scheduler
         parts = self._parts(args, given, self.datasets, callbacks, running=None)
+        made_from = self.provenance.of(given, self.datasets, parts["scorer"].sources)
+        record = Record(made_from, model_settings(engine.network))
         self.run = Run(
             **parts,
             **from_the_models,
@@ -117,12 +119,10 @@ class Builder:
             schedule=Schedule(engine.optimizer, args, given.scheduler),
             state=state,
             callbacks=callbacks,
-            logbook=Logbook(args, state, callbacks),
+            logbook=Logbook(args, state, callbacks, record),
             meter=Meter(world.device),
             signals=Signals(world),
-            record=Record(
-                self.provenance.of(given, self.datasets, parts["scorer"].sources), model_settings(engine.network)
-            ),
+            record=record,
             seed=args.seed,
             model_name=name_of(given.model),
         )

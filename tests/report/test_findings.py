@@ -7,7 +7,7 @@ import pytest
 from covey.report import findings
 from covey.report.findings.history import History
 from covey.report.findings.trend import MOST_POINTS
-from tests.report.runs import evaluation, healthy, save_checkpoints, with_evaluations, write_run
+from tests.report.runs import evaluation, healthy, page_data, refreshed, save_checkpoints, with_evaluations, write_run
 
 
 def diagnose(lines, config, folder=None):
@@ -193,8 +193,8 @@ def test_no_checkpoint_is_named_that_is_worse_than_the_model_or_than_another_on_
 @pytest.mark.parametrize(("name", "is_a_fall"), [("reward f", False), ("train_dataset, rows", False), ("beta", True)])
 def test_scores_are_not_compared_across_a_change_of_reward_or_data(tmp_path, name, is_a_fall):
     lines = with_evaluations(course(lambda s: 60 if s <= 40 else 8, 80), [60, 60, 8, 8])
-    folder = write_run(tmp_path / "run", described={"changes": [{"step": 40, "name": name}]})
-    assert bool(diagnose(lines, {}, folder)) == is_a_fall
+    folder = write_run(tmp_path / "run", lines, described={"changes": [{"step": 40, "name": name}]})
+    assert bool(page_data(refreshed(folder))["findings"]) == is_a_fall
 
 
 def test_failed_held_out_episodes_do_not_pass_for_learning():

@@ -109,7 +109,17 @@ def test_none_fires_on_a_healthy_run(kind, tmp_path):
     )
 
 
-def test_a_damaged_description_costs_the_findings_and_not_the_run(tmp_path, said):
+@pytest.mark.parametrize("is_another_reward", [False, True])
+def test_lower_scores_from_another_reward_are_no_fall_even_with_no_run_folder(is_another_reward, said):
+    trainer = tiny.trainer(reward_funcs=soured, max_steps=20, max_completion_length=2)
+    for step in range(20):
+        if step == 13 and is_another_reward:
+            trainer.reward_funcs = [lottery]
+        trainer.update(trainer.sample())
+    assert ("Reward has fallen" in said.text) != is_another_reward
+
+
+def test_a_damaged_description_costs_the_report_and_not_the_run(tmp_path, said):
     def damaging(prompts):
         (tmp_path / "run.json").write_text("{")
         return lottery(prompts)

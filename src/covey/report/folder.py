@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from covey.errors import UsageError
-from covey.report.names import decides_the_reward
 
 FORMAT_VERSION = 1
 
@@ -29,14 +28,6 @@ class Run:
     def has_teacher(self) -> bool:
         """If not, a metric called `divergence` is the user's own."""
         return self.algorithm == "distillation"
-
-    def changes_of_yardstick(self) -> list[dict[str, Any]]:
-        """Those to the rewards, the teachers or the data, across which scores cannot be compared."""
-
-        def is_one(name: str) -> bool:
-            return decides_the_reward(name) or name.startswith("teacher") or "_dataset" in name
-
-        return [change for change in self.changes if is_one(str(change.get("name")))]
 
 
 def read_run(folder: Path) -> Run:

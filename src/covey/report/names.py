@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable
+from typing import Any
 
 STAGES = {f"time/{stage}": stage for stage in ("sample", "score", "estimate", "update")}  # of a step, by their metrics
 IDLE = "time/idle"  # a part of the stages, and no stage itself
@@ -29,6 +30,15 @@ def reward_functions(names: Iterable[str]) -> dict[str, str]:
 
 def decides_the_reward(setting: str) -> bool:
     return setting in _SHAPE_THE_REWARD or setting.startswith(("reward ", "rewards", "environment", "agent"))
+
+
+def changes_of_yardstick(changes: Iterable[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Of a run's changes, those to the rewards, the teachers or the data, across which scores cannot be compared."""
+
+    def is_one(name: str) -> bool:
+        return decides_the_reward(name) or name.startswith("teacher") or "_dataset" in name
+
+    return [change for change in changes if is_one(str(change.get("name")))]
 
 
 def capitalised(text: str) -> str:

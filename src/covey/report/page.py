@@ -16,7 +16,7 @@ from covey.report.findings import diagnose
 from covey.report.findings.history import MIN_STEPS, History
 from covey.report.folder import MetricsTail, read_run
 from covey.report.groups import sample_groups
-from covey.report.names import capitalised, figure, held_out_sets
+from covey.report.names import capitalised, changes_of_yardstick, figure, held_out_sets
 from covey.report.thumbnails import embed
 
 TIME_SHARE = 0.0025  # of wall time; well under 1%, since each refresh may cost more than the last
@@ -49,8 +49,9 @@ class RunPage:
     def _diagnose(self) -> None:
         for seen in self._findings.values():
             seen["current"] = False
+        run = self.run
         current = {}
-        for finding in diagnose(self._history, self.run.config, self.run.has_teacher, self.run.folder):
+        for finding in diagnose(self._history, run.config, run.has_teacher, run.folder, run.changes):
             first = self._findings.pop(finding.key, {}).get("first", self.step)
             current[finding.key] = {**asdict(finding), "first": first, "last": self.step, "current": True}
             for consequence in finding.consequences:  # which still holds
@@ -77,7 +78,7 @@ class RunPage:
             f"{name} was logged for more than one set of prompts. Its figures are of the first, and its chart of all."
             for name in sorted(self.ends.mixed)
         ]
-        if changes := self.run.changes_of_yardstick():
+        if changes := changes_of_yardstick(self.run.changes):
             steps = ", ".join(dict.fromkeys(str(change.get("step")) for change in changes))
             said.append(f"The rewards or the data changed at step {steps}. Scores before and after cannot be compared.")
         return said

@@ -8,7 +8,6 @@ from transformers import TrainerState
 
 from covey.config.common import Output
 from covey.console import warn_once
-from covey.errors import UsageError
 from covey.models.overrides import overridden
 from covey.report.findings import diagnose
 from covey.report.findings.evidence import Finding
@@ -18,6 +17,7 @@ from covey.run import trackers
 from covey.run.callbacks import Callbacks
 from covey.run.folder import RunFolder
 from covey.run.metrics import Metrics, RunningMeans
+from covey.run.record import Record
 from covey.run.terminal import ProgressBar, completion_rows, show_completions
 
 
@@ -36,7 +36,7 @@ class Logbook:
     Each line goes to `write` by way of `send`, for which a trainer puts its own `log`.
     """
 
-    def __init__(self, output: Output, state: TrainerState, callbacks: Callbacks) -> None:
+    def __init__(self, output: Output, state: TrainerState, callbacks: Callbacks, record: Record) -> None:
         self.output = output
         self.state = state
         self.callbacks = callbacks
@@ -51,6 +51,7 @@ class Logbook:
         self._is_closing = False
         self.lines_written = 0
         self._history = History()
+        self._runs_record = record
         self._said: set[str] = set()
 
     @property
@@ -110,13 +111,14 @@ class Logbook:
             if rows := completion_rows(groups)[: 8 if most is None else most]:
                 show_completions(f"Step {step}, {split}", rows)
             trackers.log_completions(self.callbacks.handler.callbacks, step, groups, self.output.log_unique_prompts)
-        with suppress(OverflowError, UsageError):  # absurd rewards, or a damaged run.json. The report warns of both
+        with suppress(OverflowError):  # absurd rewards, which the report warns of
             self._tell_of_findings()
 
     def _tell_of_findings(self) -> None:
         self._history = self._history.following(self.state.log_history)
         path = self.folder.path if self.folder else None
-        for finding in diagnose(self._history, vars(self.output), self.output._has_teacher, path):
+        changes = self._runs_record.changes
+        for finding in diagnose(self._history, vars(self.output), self.output._has_teacher, path, changes):
             self.tell(finding)
 
     def close_with(self, summary: Metrics, totals: dict[str, int]) -> None:

@@ -1,5 +1,7 @@
 """What is going wrong in a run, in plain words."""
 
+import math
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -7,6 +9,7 @@ from typing import Any
 from covey.report.findings import of_episodes, of_falls, of_rewards, of_updates
 from covey.report.findings.evidence import Evidence, Finding
 from covey.report.findings.history import History
+from covey.report.names import changes_of_yardstick
 
 # In the order in which they are told. A cause comes before what it explains.
 _RULES = (
@@ -39,15 +42,20 @@ _EXPLAINS = {
 
 
 def diagnose(
-    history: History, config: dict[str, Any], has_teacher: bool = False, folder: Path | None = None
+    history: History,
+    config: dict[str, Any],
+    has_teacher: bool = False,
+    folder: Path | None = None,
+    changes: Sequence[dict[str, Any]] = (),
 ) -> list[Finding]:
     """The findings that hold at the end of the history. One that another explains is among that one's consequences.
 
-    folder: the run's, in which a checkpoint to go back to is looked for.
+    folder: the run's, in which a checkpoint to go back to is looked for. changes: as run.json lists them.
     """
     if not history.last:
         return []
-    evidence = Evidence(history, config, has_teacher, folder)
+    comparable_since = max((change["step"] for change in changes_of_yardstick(changes)), default=-math.inf)
+    evidence = Evidence(history, config, has_teacher, folder, comparable_since)
     left = [finding for rule in _RULES if (finding := rule(evidence))]
     causes = []
     while left:

@@ -2,17 +2,17 @@
 
 import math
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from covey.checkpoint_names import checkpoints_in, step_of
 from covey.report.findings.history import History, mean, values
-from covey.report.folder import read_run
 
 
 @dataclass(frozen=True)
 class Finding:
+    """One sign of trouble, and what to do about it. The terminal tells it once, and the report keeps it."""
+
     key: str  # stable, whatever the figures
     message: str
     advice: str
@@ -25,10 +25,13 @@ class Finding:
 class Evidence:
     """What a rule reads: the two ends of a history, and how the reward moved between them."""
 
-    def __init__(self, history: History, config: dict[str, Any], has_teacher: bool, folder: Path | None) -> None:
+    def __init__(
+        self, history: History, config: dict[str, Any], has_teacher: bool, folder: Path | None, comparable_since: float
+    ) -> None:
         self.history = history
         self.config = config
         self.folder = folder
+        self.comparable_since = comparable_since  # the step at which the rewards or the data last changed
         self.first = history.first
         self.last = list(history.last)
         self.step = self.last[-1]["step"]
@@ -48,13 +51,6 @@ class Evidence:
         """The median of the last three lines, which one spike does not move."""
         found = values(self.last[-3:], name)
         return sorted(found)[(len(found) - 1) // 2] if found and self.step >= 3 else math.nan
-
-    @cached_property
-    def comparable_since(self) -> float:
-        """The step at which the rewards or the data last changed."""
-        if not (self.folder and (self.folder / "run.json").is_file()):
-            return -math.inf
-        return max((change["step"] for change in read_run(self.folder).changes_of_yardstick()), default=-math.inf)
 
     def saved_steps(self) -> list[int]:
         """Those of the checkpoints that are still there."""
