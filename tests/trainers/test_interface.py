@@ -1,4 +1,5 @@
 import json
+import math
 
 import huggingface_hub
 import numpy as np
@@ -12,6 +13,7 @@ import covey
 from covey import UsageError
 from covey.run.evaluation import interval, pass_at
 from tests import tiny
+from tests.report.runs import page_data
 from tests.run.test_resume import noisy
 
 EVERY_RUN = """
@@ -281,6 +283,12 @@ def test_the_older_ppo_call(tmp_path):
     trainer.train()
     line = trainer.state.log_history[0]
     assert (line["episode"], line["objective/kl_coef"], line["completions/max_length"]) == (8, 0.03, 5)
+
+
+def test_an_infinite_option_is_shown_as_that(tmp_path):
+    tiny.trainer("grpo", tmp_path, max_grad_norm=math.inf, max_steps=1).train()
+    assert json.loads((tmp_path / "run.json").read_text())["config"]["max_grad_norm"] == "Infinity"
+    assert ["max_grad_norm", '"Infinity"', "1.0"] in page_data(tmp_path / "report.html")["tables"][0]["rows"]
 
 
 def test_an_evaluation_after_training_reaches_the_report(tmp_path):

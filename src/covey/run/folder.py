@@ -161,6 +161,7 @@ class RunFolder:
 
     def describe(self, **entries: Any) -> None:
         run = {"format_version": FORMAT_VERSION, **entries, "versions": versions()}
+        run = json.loads(files.to_json(run, strict=False), parse_constant=str)  # JSON has no Infinity, so it is text
         files.replace(self.path / "run.json", [files.to_json(run, indent=2), "\n"])
         self.take_over()
 
