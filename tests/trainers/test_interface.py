@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM, TrainerCallback
 
 import covey
 from covey import UsageError
+from covey.run import evaluation
 from covey.run.evaluation import interval, pass_at
 from tests import tiny
 from tests.report.runs import page_data
@@ -121,6 +122,20 @@ def test_evaluation_scores_each_prompt_once_and_leaves_training_alone(tmp_path):
     assert asked == [prompt for prompt in tiny.PROMPTS for _ in range(3)]
     assert metrics["eval_reward_ci_low"] < metrics["eval_reward"] < metrics["eval_reward_ci_high"]
     assert 0 < metrics["eval_pass@1"] < metrics["eval_pass@2"] <= metrics["eval_pass@3"]
+
+
+def test_an_evaluations_bar_moves_as_each_group_ends(monkeypatch):
+    shown = []
+
+    class Bar(evaluation.tqdm):
+        def update(self, n=1):
+            super().update(n)
+            shown.append(self.n)
+
+    monkeypatch.setattr(evaluation, "tqdm", Bar)
+    monkeypatch.setattr(evaluation, "_ROWS_PER_PROCESS", 16)
+    tiny.trainer(disable_tqdm=False).evaluate(tiny.rows())
+    assert list(dict.fromkeys(shown)) == [1, 2, 3, 4, 5, 6, 7]
 
 
 def test_pass_at_k_and_the_interval():

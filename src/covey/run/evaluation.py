@@ -3,6 +3,7 @@
 import copy
 import itertools
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -19,7 +20,7 @@ from covey.run.group_records import group_records, logged_groups
 from covey.run.metrics import Metrics, RunningMeans, describe
 from covey.run.randomness import EVALUATING, random_state_kept
 from covey.run.run import Run
-from covey.trace import Prompt, ScoredGroup, Segment, Trace, Turn
+from covey.trace import Group, Prompt, ScoredGroup, Segment, Trace, Turn
 
 _ROWS_PER_PROCESS = 256  # sampled and scored in one go
 
@@ -77,14 +78,24 @@ def pass_at(k: int, passes: np.ndarray, failed: np.ndarray) -> float:
 
 
 def sample_and_score(
-    run: Run, prompts: list[Prompt], group_size: int, first_place: int = 0, rows: int | None = None
+    run: Run,
+    prompts: list[Prompt],
+    group_size: int,
+    first_place: int = 0,
+    rows: int | None = None,
+    count_group: Callable[[], object] = lambda: None,
 ) -> Trial:
     """With the same random numbers every time. A judge starts on a group as soon as that has ended."""
     sampler = run.sampler
     scoring = Scoring(run.scorer, run.state)
+
+    def on_group(place: int, group: Group) -> None:
+        scoring.add(place, group)
+        count_group()
+
     with random_state_kept(run.world.device), run.signals.interruptible():
         try:
-            groups = sampler.sample(prompts, group_size, (run.seed, EVALUATING, 0), first_place, rows, scoring.add)
+            groups = sampler.sample(prompts, group_size, (run.seed, EVALUATING, 0), first_place, rows, on_group)
             scoring.ask_all(groups)
             scored, logged = scoring.finish(groups)
         finally:
@@ -109,14 +120,14 @@ def evaluate(run: Run, prompts: PromptStream) -> Evaluation:
     bar = tqdm(total=prompts.size, desc="Evaluating", unit="prompt", leave=False, disable=not run.logbook.shows_bars)
     with bar:
         while chunk := list(itertools.islice(remaining, chunk_size)):
-            trial = sample_and_score(run, chunk, group_size, len(groups), output.per_device_eval_batch_size)
+            trial = sample_and_score(run, chunk, group_size, len(groups), output.per_device_eval_batch_size, bar.update)
             if has_loss and not all(causes_of(trial.groups)):
                 losses.append(losses_of(run, trial.groups))
             for group in trial.groups:
                 groups.append(_bare(group, is_logged=len(groups) < logged_groups(group_size)))
             logged.add(trial.logged)
             first_error = first_error or trial.first_error
-            bar.update(len(chunk))
+            bar.update(len(groups) - bar.n)  # those that other processes played, or a rollout_func
 
     tell_of_failures(groups, run.scorer.said, first_error)
     rewards = Rewards(groups, run.reward_rule)
