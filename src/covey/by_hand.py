@@ -17,12 +17,7 @@ from covey.run.draw import Rollout
 from covey.run.hooks import Hooks
 from covey.run.randomness import IN_ROLLOUT_FUNC
 from covey.run.run import Run
-from covey.trace import (
-    FailedScore,
-    Score,
-    ScoredGroup,
-    traces_of,
-)
+from covey.trace import FailedScore, Score, ScoredGroup, traces_of
 
 _GIVEN = "given"  # the name of rewards that are passed to update()
 

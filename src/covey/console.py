@@ -22,6 +22,12 @@ def is_main_process() -> bool:
     return os.environ.get("RANK", "0") == "0"
 
 
+def show(*lines: str) -> None:
+    """A command's results, on stdout and at any `log_level`."""
+    if is_main_process():
+        print(printable("\n".join(lines)), flush=True)
+
+
 class _AboveProgressBar(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         if is_main_process():

@@ -173,7 +173,7 @@ class Trainer(TrainerSurface):
             raise UsageError("train() takes no trial. Build a trainer for each set of options.")
         self._follow_edits(will_train=True)
         run = self._run
-        own_stages = [name for name in ("sample", "score", "update") if self._overrides(name)]
+        own_stages = [name for name in _STAGES if self._overrides(name)]
         if run.prompts is None and "sample" not in own_stages:
             raise UsageError("train() needs a train_dataset.")
         if own_stages and run.refill_factor:

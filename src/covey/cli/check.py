@@ -11,7 +11,7 @@ from covey.config.algorithms import GRPOConfig
 from covey.config.fields import Options, option
 from covey.config.parser import ArgumentParser
 from covey.config.scripts import ModelConfig
-from covey.console import printable
+from covey.console import show
 from covey.errors import TrainingError, UsageError
 
 
@@ -60,11 +60,7 @@ def run(command: str, words: list[str]) -> None:
         faults = _check(model, args, parser.from_flags | parser.from_recipe)
     if faults:
         raise TrainingError(f"{faults} of these checks failed. Please put all that it printed in a bug report.")
-    _say("No check failed.")
-
-
-def _say(*lines: str) -> None:
-    print(*map(printable, lines), sep="\n", flush=True)
+    show("No check failed.")
 
 
 def _check(model: ModelConfig, args: GRPOConfig, named: set[str]) -> int:
@@ -78,26 +74,26 @@ def _check(model: ModelConfig, args: GRPOConfig, named: set[str]) -> int:
 
     device = world_of(args.use_cpu, args.ddp_backend, args.ddp_timeout).device
     work = WORK.get(device.type, WORK["cpu"])
-    _say(*machine.description(device))
+    show(*machine.description(device))
     trainer = _trainer(model, args, named, work)
     network = trainer._run.engine.network
     exactness.wake_adapters(network)
     name = model.model_name_or_path or f"Random weights in the shape {work.shape}"
     precision = f"{next(network.parameters()).dtype} weights, computed in {network.compute_type}"
-    _say(f"{name}, on {device}, {precision.replace('torch.', '')}", "", "Speed")
+    show(f"{name}, on {device}, {precision.replace('torch.', '')}", "", "Speed")
     try:
         _time(trainer, network, work)
     except torch.OutOfMemoryError:
-        _say("  The rest does not fit this device's memory.")
+        show("  The rest does not fit this device's memory.")
 
-    _say("", "Against the model's own code, one sequence at a time")
+    show("", "Against the model's own code, one sequence at a time")
     trainer.args.max_completion_length = 24
     gaps = exactness.gaps_of(trainer, network, trainer.sample(_prompts(network, count=2, length=40, shared=10)))
-    _say(*(f"  {gap.verdict:7}{gap.what}: {gap.size:.2g}, limit {gap.limit:.2g}" for gap in gaps))
+    show(*(f"  {gap.verdict:7}{gap.what}: {gap.size:.2g}, limit {gap.limit:.2g}" for gap in gaps))
     if any(gap.verdict == "unsure" for gap in gaps):
-        _say("  At this precision the model's own code is far from its fp32 result. Train it in fp32.")
-    _say("", "Fast paths")
-    _say(*(f"  off    {path}: {why}" if why else f"  on     {path}" for path, why in paths_of(network).items()), "")
+        show("  At this precision the model's own code is far from its fp32 result. Train it in fp32.")
+    show("", "Fast paths")
+    show(*(f"  off    {path}: {why}" if why else f"  on     {path}" for path, why in paths_of(network).items()), "")
     return sum(gap.verdict == "WRONG" for gap in gaps) + sum(map(bool, trials.outcomes.values()))
 
 
@@ -135,13 +131,13 @@ def _time(trainer: Any, network: Any, work: Work) -> None:
 
     def tell(what: str, timing: Timing) -> None:
         share = "" if timing.share is None else f", {timing.share:.2f} of the speed that the device allows"
-        _say(f"  {what}: {1000 * timing.seconds:,.1f} ms{share}")
+        show(f"  {what}: {1000 * timing.seconds:,.1f} ms{share}")
 
     if network.policy.device.type == "cpu" and not has_instructions_for(network.compute_type):
-        return _say("  Not timed, as this CPU has no instructions for that type. fp32 is far faster on it.")
+        return show("  Not timed, as this CPU has no instructions for that type. fp32 is far faster on it.")
     roofline = Roofline(network)
     rates = f"{roofline.matrix_rate / 1e12:.3g} TFLOP/s, and reads {roofline.memory_rate / 1e9:,.0f} GB/s"
-    _say(f"  The device multiplies at {rates}")
+    show(f"  The device multiplies at {rates}")
     tokens = min(work.tokens, context_of(network.policy.config) or work.tokens)
     if network.policy.has(Capability.PAGED_DECODING):
         tell(f"A decode step, {work.rows} rows of {tokens:,} tokens", roofline.decode_step(work.rows, tokens))

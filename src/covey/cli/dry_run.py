@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from covey.cli.footprint import can_run, table, verdict
-from covey.console import is_main_process, printable
+from covey.console import show
 from covey.errors import UsageError
 from covey.footprint import Setup
 from covey.pictures import PictureToken, has_pictures, plain_ids
@@ -27,11 +27,6 @@ class _WillNotFit(Exception):
     """Ends the dry run before the model is loaded."""
 
 
-def _show(*lines: str) -> None:
-    if is_main_process():
-        print(printable("\n".join(lines)), flush=True)
-
-
 def _as_text(run: Run, ids: list[int]) -> str:
     """A run of a picture's placeholders is written once, with their number."""
     pieces = []
@@ -49,16 +44,16 @@ def dry_run(trainer_class: Any, arguments: dict[str, Any]) -> None:
     class Trainer(trainer_class):
         def _before_loading(self, setup: Setup, device: torch.device) -> None:
             card = torch.cuda.get_device_name(device) if device.type == "cuda" else "a GPU as large as this machine"
-            _show(*table(setup, card), verdict(setup))
+            show(*table(setup, card), verdict(setup))
             if not can_run(setup):
                 raise _WillNotFit
 
     try:
         run = Trainer(**arguments)._run
     except _WillNotFit:
-        return _show("The model was not loaded, so the other checks were not made. Nothing was trained.")
+        return show("The model was not loaded, so the other checks were not made. Nothing was trained.")
     _show_one_group(run)
-    _show("The checks passed. Nothing was trained.")
+    show("The checks passed. Nothing was trained.")
 
 
 def _show_one_group(run: Run) -> None:
@@ -77,7 +72,7 @@ def _show_one_group(run: Run) -> None:
     start_schedule(run, steps)
     asked = f"{length.per_device_train_batch_size} per device x {length.gradient_accumulation_steps} accumulated"
     asked += f" x {run.world.size} processes"
-    _show(
+    show(
         *opening_lines(run, steps),
         f"Asked for: {f'{length.prompts_per_step} prompts per step' if length.prompts_per_step else asked}",
         f"A rollout is {plan.prompts * plan.group_size} completions of at most {run.sampler.max_tokens} tokens",
@@ -88,7 +83,7 @@ def _show_one_group(run: Run) -> None:
     )
     groups = sample_and_score(run, prompts, plan.group_size).groups
     if (played := prompts_of(groups)[0].ids) != prompts[0].ids:
-        _show("As its first episode began:", _as_text(run, played))
+        show("As its first episode began:", _as_text(run, played))
     rewards = Rewards(groups, run.reward_rule)
     if rewards.failed.all():
         raise UsageError(f"Every episode of the first group failed: {rewards.causes[0]}")
@@ -96,4 +91,4 @@ def _show_one_group(run: Run) -> None:
     metrics = rewards.metrics()
     if run.measurer.teachers:
         metrics["divergence"] = losses_of(run, groups).metrics.get("divergence", np.nan)
-    _show(*(f"{name}: {value:.4g}" for name, value in metrics.items()))
+    show(*(f"{name}: {value:.4g}" for name, value in metrics.items()))

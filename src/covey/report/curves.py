@@ -12,6 +12,8 @@ COUNT, STEP, TIME, VALUE, LOW, HIGH = range(6)  # a bucket; step, time and value
 
 @dataclass(frozen=True)
 class Curve:
+    """One metric along an axis. `low` and `high` are the edges of its shading."""
+
     x: np.ndarray
     mean: np.ndarray
     low: np.ndarray

@@ -11,19 +11,21 @@ MAX_TEXT = 3000  # characters shown of one prompt or completion
 MAX_COMPLETIONS = 16  # shown of one group
 MAX_TURNS = 20  # shown of one episode
 MAX_CALLS = 8  # shown of one turn
+_AT_EACH_END = 4  # groups
+_BETWEEN = 8
 
 
-def sample_groups(folder: Path, ends: int = 4, between: int = 8) -> list[dict[str, Any]]:
+def sample_groups(folder: Path) -> list[dict[str, Any]]:
     """The first and last groups of completions.jsonl and some evenly between, found by seeking."""
     path = folder / "completions.jsonl"
     if not path.exists():
         return []
     size = path.stat().st_size
     with path.open("rb") as file:
-        starts = {_line_start(file, size * i // (between + 1)) for i in range(1, between + 1)}
+        starts = {_line_start(file, size * i // (_BETWEEN + 1)) for i in range(1, _BETWEEN + 1)}
         early = 0
         late = size
-        for _ in range(ends):
+        for _ in range(_AT_EACH_END):
             late = _line_start(file, max(late - 1, 0))
             starts |= {early, late}
             early = file.seek(early) + len(file.readline())

@@ -179,7 +179,7 @@ class Run:
         self.sampler.desk.clear()
 
     def drop_ahead(self) -> None:
-        """Gives their prompts back to the dataset."""
+        """Gives their prompts back to the dataset, with any that dynamic sampling has taken since and used."""
         if self.ahead and self.prompts:
             self.halt()
             self.prompts.load_state_dict(self.ahead[0].position)
