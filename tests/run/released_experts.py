@@ -20,13 +20,8 @@ END = 4
 
 def trainer(until, **options):
     """The first checkpoint falls inside a rollout."""
-
-    def stop(state, control, **_):
-        if state.global_step == until:
-            control.should_save = control.should_training_stop = True
-
     options = {"max_steps": END, "num_iterations": 2, "per_device_train_batch_size": 8} | options
-    return tiny.sgd_trainer("grpo", "run", model="start", callbacks=[tiny.on("on_step_end", stop)], **options)
+    return tiny.sgd_trainer("grpo", "run", model="start", callbacks=[released.StopAt(until)], **options)
 
 
 if __name__ == "__main__":

@@ -100,7 +100,6 @@ def test_where_the_whole_rollout_counts_only_the_other_models_run_early(monkeypa
 
 @pytest.mark.parametrize("at", [2, 3])
 def test_running_out_of_memory_on_top_of_an_early_gradient_starts_afresh(monkeypatch, at):
-
     backward, calls = DDP.backward, []
 
     def short_of_memory(self, loss, is_last):

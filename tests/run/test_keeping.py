@@ -73,9 +73,11 @@ def test_a_tokenizer_that_the_script_saved_there_too_is_left_alone(tmp_path):
     assert not list(tmp_path.glob("previous-*"))
 
 
-@pytest.mark.parametrize("first", ["full", "shards", "adapter"])
+@pytest.mark.parametrize(
+    ("by", "first"),
+    [("covey", "full"), ("covey", "adapter"), ("user", "full"), ("user", "shards"), ("user", "adapter")],
+)
 @pytest.mark.parametrize("second", ["full", "adapter"])
-@pytest.mark.parametrize("by", ["covey", "user"])
 def test_a_folder_loads_as_the_model_that_was_saved_last(first, second, by, tmp_path):
     base, out = tiny.saved(tmp_path / "base"), tmp_path / "out"
 

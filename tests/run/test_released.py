@@ -1,7 +1,6 @@
 """What the first release wrote still resumes, to the weights that it reached, and a seed still gives its samples."""
 
 import json
-import re
 import shutil
 from pathlib import Path
 
@@ -10,6 +9,7 @@ from safetensors.torch import load_file
 
 from covey.cli import main
 from tests import plain
+from tests.report.runs import drawn
 from tests.run import released
 
 
@@ -50,11 +50,8 @@ def test_a_released_run_resumes_on_two_processes(name):
 @pytest.mark.parametrize("name", released.RUNS)
 def test_the_report_opens_a_released_run(name):
     assert main(["report", f"{name}/run", "--output", "report.html"]) == 0
-    data = re.search(r'<script id="data" type="application/json">(.*?)</script>', Path("report.html").read_text())
-    charts = json.loads(data[1])["charts"]
-    curves = [series["mean"] for chart in charts for series in chart["series"]]
     rewards = list(released.logged_rewards(Path(name, "run")).values())
-    assert pytest.approx(rewards, rel=1e-5) in curves
+    assert drawn(Path("report.html"))["Reward"]["training"]["mean"] == pytest.approx(rewards, rel=1e-5)
 
 
 @pytest.mark.parametrize("name", released.SAMPLINGS)

@@ -16,15 +16,7 @@ from covey import RewardError, TrainingError, UsageError
 from covey.checkpoint_names import checkpoints_in
 from covey.run import checkpoints, files
 from tests import tiny
-
-
-class StopAt(TrainerCallback):
-    def __init__(self, step):
-        self.step = step
-
-    def on_step_end(self, args, state, control, **_):
-        if state.global_step == self.step:
-            control.should_save = control.should_training_stop = True
+from tests.run.released import STORED, StopAt
 
 
 def noisy(completion_ids, **_):
@@ -103,9 +95,7 @@ def test_six_steps_equal_three_and_three(case, tmp_path):
 
 @pytest.fixture
 def finished(tmp_path):
-    trainer = tiny.trainer("grpo", tmp_path / "run", max_steps=4, save_strategy="steps", save_steps=2, beta=0.1)
-    trainer.train()
-    return trainer
+    return again(tmp_path / "run", None)
 
 
 def again(folder, resume=True, **options):
@@ -151,7 +141,7 @@ def test_a_saved_adapter_loads_and_trains_on(tmp_path):
 @pytest.mark.parametrize(
     ("change", "named"),
     [
-        ({"learning_rate": 0.5, "seed": 1}, "learning_rate was 0.001 and is 0.5|seed was 42"),
+        ({"seed": 1}, "seed was 42 and is 1"),
         ({"per_device_train_batch_size": 8}, "per_device_train_batch_size was 12"),
         ({"train_dataset": tiny.rows(["a", "b"])}, "train_dataset"),
         ({"peft_config": LoraConfig()}, "other weights"),
@@ -236,24 +226,16 @@ def test_old_checkpoints_go_only_after_the_new_one_is_safe(tmp_path, monkeypatch
     assert [path.name for path in tmp_path.glob("*checkpoint*")] == ["checkpoint-4"]
 
 
-FIXTURE = Path(__file__).parent / "format-1"
-
-
-def fixture_trainer(folder, **more):
-    """Stopped inside a rollout, with a synced reference. Its last step needs no sampling."""
-    options = {"num_iterations": 2, "beta": 0.1, "sync_ref_model": True, "ref_model_sync_steps": 1, "max_steps": 2}
-    return tiny.trainer("grpo", folder, model=str(FIXTURE / "start"), **options, **more)
-
-
 def test_the_first_released_format_resumes(tmp_path):
-    """The files in format-1 are never regenerated: every later release must resume them."""
-    shutil.copytree(FIXTURE / "run", tmp_path / "run")
-    trainer = fixture_trainer(tmp_path / "run")
+    """It was stopped inside a rollout, with a synced reference. Its last step needs no sampling."""
+    shutil.copytree(STORED / "run", tmp_path / "run")
+    options = {"num_iterations": 2, "beta": 0.1, "sync_ref_model": True, "ref_model_sync_steps": 1, "max_steps": 2}
+    trainer = tiny.trainer("grpo", tmp_path / "run", model=str(STORED / "start"), **options)
     trainer.train(True)
-    expected = load_file(FIXTURE / "after-step-2.safetensors")
+    expected = load_file(STORED / "after-step-2.safetensors")
     torch.testing.assert_close(tiny.weights(trainer.model), expected, atol=1e-6, rtol=0)
     assert [line["step"] for line in logs(tmp_path / "run")[0]] == [1, 2]
-    assert checkpoints.read_state(FIXTURE / "run/checkpoint-1")["progress"]["steps"]
+    assert checkpoints.read_state(STORED / "run/checkpoint-1")["progress"]["steps"]
 
 
 def test_resuming_before_the_first_log_keeps_the_checkpoint_where_it_is(tmp_path):

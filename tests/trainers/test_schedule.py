@@ -5,6 +5,7 @@ import torch
 from transformers import TrainerCallback
 
 from tests import tiny
+from tests.run.released import StopAt
 
 SGD = {"optim": "sgd", "learning_rate": 0.04, "max_grad_norm": 0}
 SCHEDULES = {
@@ -32,8 +33,7 @@ def flat(tensors):
 class Watch(TrainerCallback):
     """Under SGD a step's length is the rate times the gradient's norm, which gives the rate that was applied."""
 
-    def __init__(self, stop_at=None):
-        self.stop_at = stop_at
+    def __init__(self):
         self.policy_rates = []
         self.value_head_rates = []
 
@@ -47,11 +47,6 @@ class Watch(TrainerCallback):
     def on_optimizer_step(self, *_, **__):
         for part, weights, gradient, rates in self.before:
             rates.append(((flat(part) - weights).norm() / gradient.norm()).item())
-
-    def on_step_end(self, args, state, control, **_):
-        if state.global_step == self.stop_at:
-            control.should_save = True
-            control.should_training_stop = True
 
 
 def assert_logged(trainer, rates):
@@ -75,7 +70,7 @@ def test_a_run_follows_its_schedule(name, tmp_path):
 @pytest.mark.parametrize(("name", "stop"), [("cosine", 2), ("warm-up in steps", 1), ("warm-up as a share", 3)])
 def test_a_resumed_run_goes_on_with_its_schedule(name, stop, tmp_path):
     options, rates = SCHEDULES[name]
-    tiny.trainer("grpo", tmp_path, callbacks=[Watch(stop_at=stop)], **SGD, **options).train()
+    tiny.trainer("grpo", tmp_path, callbacks=[StopAt(stop)], **SGD, **options).train()
     watch = Watch()
     trainer = tiny.trainer("grpo", tmp_path, callbacks=[watch], **SGD, **options)
     trainer.train(resume_from_checkpoint=True)
@@ -130,12 +125,13 @@ USERS_SCHEDULERS = {
 @pytest.mark.parametrize("scheduler", USERS_SCHEDULERS)
 @pytest.mark.parametrize("kind", ["grpo", "ppo"])
 def test_a_users_scheduler_rules_before_and_after_a_resume(kind, scheduler, tmp_path):
-    watch = Watch(stop_at=2)
+    watch = Watch()
+    callbacks = [watch, StopAt(2)]
     for resume in (False, True):
         model = tiny.model()
         optimizer = torch.optim.SGD(model.parameters(), lr=0.08)
         given = {"model": model, "optimizers": (optimizer, USERS_SCHEDULERS[scheduler](optimizer))}
-        trainer = tiny.trainer(kind, tmp_path, callbacks=[watch], max_steps=4, num_iterations=1, **given, **SGD)
+        trainer = tiny.trainer(kind, tmp_path, callbacks=callbacks, max_steps=4, num_iterations=1, **given, **SGD)
         trainer.train(resume_from_checkpoint=resume)
 
     rates = [0.08, 0.04, 0.02, 0.01]
