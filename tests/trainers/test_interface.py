@@ -1,4 +1,5 @@
 import json
+import math
 
 import huggingface_hub
 import numpy as np
@@ -10,8 +11,10 @@ from transformers import AutoModelForCausalLM, TrainerCallback
 
 import covey
 from covey import UsageError
+from covey.run import evaluation
 from covey.run.evaluation import interval, pass_at
 from tests import tiny
+from tests.report.runs import page_data
 from tests.run.test_resume import noisy
 
 EVERY_RUN = """
@@ -119,6 +122,20 @@ def test_evaluation_scores_each_prompt_once_and_leaves_training_alone(tmp_path):
     assert asked == [prompt for prompt in tiny.PROMPTS for _ in range(3)]
     assert metrics["eval_reward_ci_low"] < metrics["eval_reward"] < metrics["eval_reward_ci_high"]
     assert 0 < metrics["eval_pass@1"] < metrics["eval_pass@2"] <= metrics["eval_pass@3"]
+
+
+def test_an_evaluations_bar_moves_as_each_group_ends(monkeypatch):
+    shown = []
+
+    class Bar(evaluation.tqdm):
+        def update(self, n=1):
+            super().update(n)
+            shown.append(self.n)
+
+    monkeypatch.setattr(evaluation, "tqdm", Bar)
+    monkeypatch.setattr(evaluation, "_ROWS_PER_PROCESS", 16)
+    tiny.trainer(disable_tqdm=False).evaluate(tiny.rows())
+    assert list(dict.fromkeys(shown)) == [1, 2, 3, 4, 5, 6, 7]
 
 
 def test_pass_at_k_and_the_interval():
@@ -281,6 +298,12 @@ def test_the_older_ppo_call(tmp_path):
     trainer.train()
     line = trainer.state.log_history[0]
     assert (line["episode"], line["objective/kl_coef"], line["completions/max_length"]) == (8, 0.03, 5)
+
+
+def test_an_infinite_option_is_shown_as_that(tmp_path):
+    tiny.trainer("grpo", tmp_path, max_grad_norm=math.inf, max_steps=1).train()
+    assert json.loads((tmp_path / "run.json").read_text())["config"]["max_grad_norm"] == "Infinity"
+    assert ["max_grad_norm", '"Infinity"', "1.0"] in page_data(tmp_path / "report.html")["tables"][0]["rows"]
 
 
 def test_an_evaluation_after_training_reaches_the_report(tmp_path):
