@@ -19,6 +19,16 @@ _SCALARS = (str, bytes, int, float, type(None))
 _DEPTH = 32
 
 
+class Identity:
+    """Equals another that holds the very same object. Unlike an `id`, it goes along when its owner is deep-copied."""
+
+    def __init__(self, thing: Any) -> None:
+        self.thing = thing
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Identity) and other.thing is self.thing
+
+
 def digest(text: str) -> str:
     return hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()[:16]
 

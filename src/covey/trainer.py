@@ -144,18 +144,7 @@ class Trainer(TrainerSurface):
             self._show()
 
     def _given_the_trainer(self, rollout_func: Callable[..., Any] | None) -> Callable[..., Any] | None:
-        if rollout_func is None:
-            return None
-
-        @functools.wraps(rollout_func, updated=())
-        def call(prompts: list[Any], group_size: int) -> Any:
-            with (
-                overridden("num_generations", [(self, group_size)]),  # so that it is right in evaluation too
-                overridden("_in_rollout_func", [(self, InRolloutFunc(self._run, group_size))]),
-            ):
-                return rollout_func(prompts, self)
-
-        return call
+        return None if rollout_func is None else _RolloutFunc(rollout_func, self)
 
     # Training
 
@@ -361,6 +350,23 @@ class Trainer(TrainerSurface):
 
 
 _STAGES = {name: getattr(Trainer, name) for name in ("sample", "score", "update")}
+
+
+class _RolloutFunc:
+    """A user's, as the sampler calls it. A closure would go on with the first trainer in a deep copy of that."""
+
+    def __init__(self, function: Callable[..., Any], trainer: Trainer) -> None:
+        functools.update_wrapper(self, function, updated=())
+        self.function = function
+        self.trainer = trainer
+
+    def __call__(self, prompts: list[Any], group_size: int) -> Any:
+        trainer = self.trainer
+        with (
+            overridden("num_generations", [(trainer, group_size)]),  # so that it is right in evaluation too
+            overridden("_in_rollout_func", [(trainer, InRolloutFunc(trainer._run, group_size))]),
+        ):
+            return self.function(prompts, trainer)
 
 
 class GRPOTrainer(Trainer):

@@ -1,5 +1,6 @@
 """What is assigned after a trainer is built gives the run that it would have given at first, or is refused."""
 
+import copy
 import json
 
 import pytest
@@ -11,6 +12,7 @@ from covey import UsageError
 from covey.config.fields import fixed_options
 from tests import tiny
 from tests.config.test_every_option import BASE, CHANGES, length
+from tests.run.released import TURNS
 
 REFUSED = ("seed",)
 HEAD = "policy.model.lm_head.weight"
@@ -184,6 +186,36 @@ def test_a_merged_model_that_takes_the_policys_place_is_the_one_saved(tmp_path):
     trainer.model = trainer.model.merge_and_unload()
     trainer.save_model(tmp_path)
     torch.testing.assert_close(tiny.weights(tiny.model().from_pretrained(tmp_path)), tiny.weights(trainer.model))
+
+
+def by_its_trainer(prompts, trainer):
+    rollouts = trainer.sample(prompts, num_generations=1)
+    return {
+        "prompt_ids": [prompt.ids for prompt in rollouts.prompts],
+        "completion_ids": [row.ids for row in rollouts.completions],
+        "logprobs": [row.logprobs for row in rollouts.completions],
+    }
+
+
+COPIED = {
+    "grpo": {"beta": 0.1},
+    "grpo with a rollout_func": {"rollout_func": by_its_trainer},
+    "grpo with an environment": TURNS,
+    "ppo with an adapter": {"peft_config": LoraConfig(), "num_ppo_epochs": 1},
+}
+
+
+@pytest.mark.parametrize("case", COPIED)
+def test_a_deep_copy_goes_on_alone_as_its_original_would_with_the_edits_so_far(case):
+    original = tiny.trainer(case.split()[0], max_steps=1, **COPIED[case])
+    before = end_of(original)
+    original.temperature, original.args.max_steps = 0.5, 3
+    twin = copy.deepcopy(original)
+    twin.args.output_dir += "-twin"
+    after = end_of(twin)
+    assert twin.args.temperature == 0.5 and twin.state.global_step == 3
+    torch.testing.assert_close(tiny.weights(original._run.engine.network), before, atol=0, rtol=0)
+    torch.testing.assert_close(end_of(original), after, atol=0, rtol=0)
 
 
 def test_two_names_for_one_argument_are_refused():

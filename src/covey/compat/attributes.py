@@ -9,6 +9,7 @@ from transformers import GenerationConfig, PreTrainedTokenizerBase
 
 from covey.arguments import Arguments, listed
 from covey.config.common import TrainerConfig
+from covey.digests import Identity
 from covey.errors import UsageError
 from covey.models.processors import is_processor
 from covey.rollout.reward_model import RewardModel
@@ -50,11 +51,15 @@ class Attributes:
     """Shows a run on its trainer, and finds what has been assigned or edited there since."""
 
     def __init__(self, trainer: Any) -> None:
-        self.values = vars(trainer)
+        self._trainer = trainer
         self.subclasses_own = set(dir(trainer)) - set(_ALWAYS_SET)  # left as they are, though later edits count
         self._shown: dict[str, Any] = {}
         self._marks: dict[str, Any] = {}
         self._was_edited = False
+
+    @property
+    def values(self) -> dict[str, Any]:
+        return vars(self._trainer)
 
     def show(self, run: Run, config: TrainerConfig, given: Arguments) -> None:
         values = {name: getattr(config, option) for name, option in _OPTIONS.items() if hasattr(config, option)}
@@ -155,14 +160,14 @@ def _mark(name: str, value: Any) -> Any:
     if isinstance(value, GenerationConfig):
         return copy.deepcopy(vars(value))
     if isinstance(value, PreTrainedTokenizerBase):
-        return id(value), value.chat_template, value.eos_token
+        return Identity(value), value.chat_template, value.eos_token
     if is_processor(value):
-        return id(value), value.chat_template, _mark(name, value.tokenizer)
+        return Identity(value), value.chat_template, _mark(name, value.tokenizer)
     if name.endswith("dataset"):
         is_listed = isinstance(value, Sized) and hasattr(value, "__getitem__") and not hasattr(value, "set_epoch")
-        return id(value), len(value) if is_listed else None
+        return Identity(value), len(value) if is_listed else None
     if name.startswith(("environment_factor", "teacher_model")) and isinstance(value, Mapping):
-        return {key: id(item) for key, item in value.items()}
+        return {key: Identity(item) for key, item in value.items()}
     if isinstance(value, list | tuple | torch.Tensor):
         return [_mark(name, item) for item in (value.tolist() if isinstance(value, torch.Tensor) else value)]
-    return id(value)
+    return Identity(value)

@@ -6,6 +6,7 @@ from typing import Any
 from covey.arguments import Arguments
 from covey.config.common import TrainerConfig
 from covey.config.plan import BATCH_OPTIONS, LENGTH_OPTIONS
+from covey.digests import Identity
 from covey.errors import UsageError
 from covey.parallel.engine import Engine, trained_weights
 from covey.run.run import Run
@@ -42,7 +43,7 @@ _USED_IN_OPENING = {"output_dir", "report_to", "logging_dir"}
 def weights_that_train(engine: Engine) -> dict[str, Any]:
     """For telling whether they have changed. An engine that shards swaps the tensors itself."""
     weights = trained_weights(engine.network).items()
-    return {name: None if engine.in_lockstep else (id(x), x.shape, x.dtype) for name, x in weights}
+    return {name: None if engine.in_lockstep else (Identity(x), x.shape, x.dtype) for name, x in weights}
 
 
 def refuse_what_cannot_change(run: Run, args: TrainerConfig, given: Arguments, changed: Collection[str]) -> None:
