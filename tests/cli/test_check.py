@@ -10,7 +10,7 @@ from covey.cli import check, main
 from covey.cpu import products
 from covey.generate import draws
 from covey.models.network import Network
-from tests import tiny
+from tests import families, tiny
 
 
 @pytest.fixture(autouse=True)
@@ -85,6 +85,11 @@ def test_it_fails_on_a_kernel_that_stepped_down(capsys):
 @pytest.mark.parametrize("flag", ["--load_in_4bit --use_peft", "--lora_r 4", "--learning_rate 1"])
 def test_a_flag_that_would_do_nothing_is_refused(flag):
     assert main(["check", "--use_cpu", *flag.split()]) == 2
+
+
+@pytest.mark.parametrize(("kind", "applies"), [("llama4", False), ("qwen3_5_moe", False), ("qwen3_5", True)])
+def test_a_model_with_experts_is_given_no_least_time(kind, applies):
+    assert speed.Roofline(Network(families.model(kind))).applies == applies
 
 
 def test_the_least_time_of_a_decode_step_counts_a_shared_start_once():

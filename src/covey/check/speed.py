@@ -17,6 +17,7 @@ from covey.generate.paged import PagedGenerator
 from covey.generate.pages import PAGE
 from covey.generate.protocol import Request
 from covey.models.network import Network
+from covey.models.routers import is_of_experts
 from covey.trace import Segment
 
 _STEPS = 48
@@ -41,7 +42,7 @@ class Roofline:
         self.matrix_rate = matrix_rate(self.dtype, network.policy.device)
         self.memory_rate = memory_rate(network.policy.device)
         self.trunk, self.head = matrix_weights(model)
-        has_experts = any(hasattr(module, "is_transposed") for module in model.modules())
+        has_experts = any(map(is_of_experts, model.parameters()))
         self.applies = not (has_experts or getattr(model, "is_quantized", False))
 
     def decode_step(self, rows: int, tokens: int, siblings: int = 1) -> Timing:

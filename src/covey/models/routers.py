@@ -19,6 +19,12 @@ NO_ROUTER = "it is not a mixture of experts with output_router_logits in its con
 _TRIAL_TOKENS = 8  # few, as over many the loads even out and every formula gives about the same
 
 
+def is_of_experts(weight: Tensor) -> bool:
+    """Whether it stacks a matrix of each. ZeRO-3 may have sharded it."""
+    shape = getattr(weight, "ds_shape", weight.shape)
+    return len(shape) == 3 and shape[1] > 1  # a depthwise convolution has three axes too
+
+
 @dataclass(frozen=True)
 class Routers:
     """A policy's routers, or why they cannot be used."""

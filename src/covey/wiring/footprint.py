@@ -19,6 +19,7 @@ from covey.models.attention import windows_of
 from covey.models.loading import Loader, is_name
 from covey.models.network import layers_of, unwrapped
 from covey.models.precision import kept_in_fp32, matrices
+from covey.models.routers import is_of_experts
 from covey.models.towers import is_wrapped
 from covey.parallel.engine import Engine
 from covey.wiring import learning
@@ -33,11 +34,6 @@ _FEW_ROWS = 4
 def count_of(weights: Any) -> int:
     """The numbers in these tensors, each whole even if ZeRO-3 has sharded it."""
     return sum(getattr(weight, "ds_numel", weight.numel()) for weight in set(weights))
-
-
-def _is_of_experts(weight: Any) -> bool:
-    shape = getattr(weight, "ds_shape", weight.shape)
-    return len(shape) == 3 and shape[1] > 1  # a depthwise convolution has three axes too
 
 
 def size_of(model: Any, sees: bool = False) -> Size:
@@ -67,7 +63,7 @@ def size_of(model: Any, sees: bool = False) -> Size:
         matrices=count_of({named[name] for name in matrices(model, torch.bfloat16)} & base),
         linears=count_of(linears.values()),
         adapted_or_merged=count_of(w for name, w in linears.items() if name.endswith((*_MERGED, "base_layer"))),
-        experts=count_of(weight for weight in base & text if _is_of_experts(weight)),
+        experts=count_of(weight for weight in base & text if is_of_experts(weight)),
         layer=max((count_of(layer.parameters()) for layer in layers), default=0),
         outside_layers=count_of(used - in_layers),
         layers=len(layers),
