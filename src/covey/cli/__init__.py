@@ -12,7 +12,7 @@ from covey.errors import RewardError, TrainingError, UsageError
 
 # command: (module, what it does)
 _COMMANDS = {
-    "demo": ("demo", "Teach a small model a task, in a few minutes on a CPU."),
+    "demo": ("demo", "Teach a small model a task, in a minute or two on a CPU."),
     "grpo": ("train", "Train with GRPO."),
     "rloo": ("train", "Train with RLOO."),
     "ppo": ("train", "Train with PPO."),

@@ -35,7 +35,7 @@ _ADDED_TO_PPO = """
     ref_model_mixup_alpha ref_model_sync_steps repetition_penalty reward_weights shuffle_dataset sync_ref_model target
     top_k top_p use_vllm value_model_path vllm_enable_sleep_mode vllm_gpu_memory_utilization vllm_max_model_length
     vllm_mode vllm_model_impl router_aux_loss_coef vllm_group_port vllm_server_base_url vllm_server_host
-    vllm_server_port vllm_server_timeout vllm_tensor_parallel_size"""
+    vllm_server_port vllm_server_timeout vllm_tensor_parallel_size log_unique_prompts"""
 _ADDED_TO_DISTILLATION = """
     epsilon epsilon_high mask_truncated_completions num_generations num_generations_eval num_iterations
     ref_model_mixup_alpha ref_model_sync_steps reward_coef reward_weights router_aux_loss_coef scale_rewards
