@@ -152,4 +152,4 @@ def test_the_update_takes_its_products_from_sampling(adapter, monkeypatch):
     verdicts, is_output = [], kept._is_output
     monkeypatch.setattr(kept, "_is_output", lambda *x: verdicts.append(is_output(*x)) or verdicts[-1])
     vision.trainer("idefics3", peft_config=adapter, max_steps=1).train()
-    assert len(verdicts) >= 2 * 7 and all(verdicts)
+    assert verdicts == [True] * (2 * 7 - 3)  # the last MLP runs on the few tokens that are read
