@@ -6,6 +6,7 @@ import pytest
 import torch
 from peft import LoraConfig
 
+from covey.cpu import products
 from covey.models import last_mlp
 from tests import families, plain, tiny
 
@@ -24,10 +25,11 @@ def tokens_run(monkeypatch):
     return counts
 
 
-def updated_exactly(model, prompts=PROMPTS, **options):
+def updated_exactly(model, edit=lambda model: None, **options):
     trainer = tiny.sgd_trainer(model=model, max_completion_length=4, **options)
+    edit(trainer.model)
     start = copy.deepcopy(trainer.model)
-    rollouts = trainer.sample(prompts)
+    rollouts = trainer.sample(PROMPTS)
     advantages = plain.grpo_advantages(trainer.score(rollouts), 4)
     trainer.update(rollouts)
     plain.assert_same_update(start, trainer.model, plain.grpo(start, rollouts, advantages))
@@ -56,6 +58,27 @@ def test_a_hybrid_skips_them_too(tokens_run):
     assert tokens_run
 
 
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="no oneDNN")
+def test_so_does_a_model_whose_products_go_to_onednn(tokens_run, monkeypatch):
+    monkeypatch.setattr(products, "prefers_onednn", lambda: True)
+    updated_exactly(tiny.model())
+    assert tokens_run
+
+
+def test_a_layer_that_only_looks_like_the_last_after_an_edit_is_left_alone(tokens_run):
+    class Wrapper(torch.nn.ModuleDict):
+        def forward(self, *args, **keywords):
+            return self["layer"](*args, **keywords)
+
+    def wrap_last(model):
+        model.model.layers[1] = Wrapper({"layer": model.model.layers[1]})
+
+    model = tiny.model()
+    model.model.layers[1].requires_grad_(False)
+    updated_exactly(model, wrap_last)
+    assert not tokens_run
+
+
 def test_a_router_sees_every_token(tokens_run):
     updated_exactly(tiny.model("mixtral"))
     assert not tokens_run
@@ -80,13 +103,32 @@ def test_so_is_one_that_attention_follows(tokens_run):
     assert not tokens_run
 
 
-def test_a_hook_sees_the_true_output_of_every_token():
-    trainer = tiny.sgd_trainer(max_completion_length=4)
+def test_so_is_one_that_gives_more_than_a_tensor(tokens_run):
+    model = tiny.model()
+    layer = model.model.layers[1]
+
+    class WithExtra(type(layer.mlp)):
+        def forward(self, x):
+            return super().forward(x), None
+
+    class Unpacking(type(layer)):
+        def forward(self, x, **keywords):
+            x = x + self.self_attn(self.input_layernorm(x), **keywords)[0]
+            return x + self.mlp(self.post_attention_layernorm(x))[0]
+
+    layer.__class__, layer.mlp.__class__ = Unpacking, WithExtra
+    updated_exactly(model)
+    assert not tokens_run
+
+
+@pytest.mark.parametrize("part", ["norm", "layers.1.post_feedforward_layernorm", "layers.1.mlp.down_proj"])
+def test_a_hook_sees_the_true_output_of_every_token(part):
+    trainer = tiny.sgd_trainer(model=tiny.model("gemma2"), max_completion_length=4)
     rollouts = trainer.sample(PROMPTS[:1])
-    prompt = torch.tensor([rollouts.prompts[0].ids])
-    expected = trainer.model.model(prompt).last_hidden_state.detach()
     seen = []
-    trainer.model.model.norm.register_forward_hook(lambda _, __, out: seen.append(out.detach()))
+    trainer.model.model.get_submodule(part).register_forward_hook(lambda _, __, out: seen.append(out.detach()))
+    trainer.model(torch.tensor([rollouts.prompts[0].ids]))
     trainer.score(rollouts)
     trainer.update(rollouts)
-    torch.testing.assert_close(seen[-1][:, : prompt.shape[1]], expected, atol=1e-4, rtol=0)
+    expected, in_update = seen
+    torch.testing.assert_close(in_update[:, : expected.shape[1]], expected, atol=1e-4, rtol=0)

@@ -9,9 +9,16 @@ from torch import Tensor, nn
 
 from covey.models.inputs import ForestLayout
 from covey.models.linears import is_4bit, is_plain, is_plain_lora
-from covey.models.overrides import is_hooked, overridden
+from covey.models.overrides import has_hooks, has_own_forward, overridden
+
+Outline = list[tuple[str, type]]
 
 _MOST_READ = 0.5  # of a pass's tokens. Past this, picking them out costs about what it saves
+
+
+def outline_of(model: nn.Module) -> Outline:
+    """It changes if a part is added, removed or wrapped, and is the same in a copy."""
+    return [(name, type(part)) for name, part in model.named_modules()]
 
 
 def dense_mlp_of(layer: nn.Module) -> nn.Module | None:
@@ -23,7 +30,7 @@ def dense_mlp_of(layer: nn.Module) -> nn.Module | None:
     return mlp if all(is_plain(part) or is_plain_lora(part) or is_4bit(part) for part in with_weights) else None
 
 
-def last_mlp_on_read_tokens(layer: Any, decoder: nn.Module) -> AbstractContextManager[None]:
+def last_mlp_on_read_tokens(layer: Any, trunk: nn.Module) -> AbstractContextManager[None]:
     """The other tokens get zeros from it, so it is left alone where a hook could see them."""
     own_forward = layer.forward
 
@@ -34,7 +41,7 @@ def last_mlp_on_read_tokens(layer: Any, decoder: nn.Module) -> AbstractContextMa
         with overridden("forward", [(layer.mlp, partial(_on_read_tokens, layer.mlp.forward, layout))]):
             return own_forward(*args, **keywords)
 
-    is_watched = any(map(is_hooked, (layer.mlp, layer, decoder, *decoder.children())))
+    is_watched = any(map(has_hooks, trunk.modules())) or has_own_forward(layer) or has_own_forward(layer.mlp)
     return overridden("forward", [] if is_watched else [(layer, forward)])
 
 

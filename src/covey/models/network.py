@@ -25,7 +25,7 @@ from covey.models.half_linears import half_linears
 from covey.models.inputs import Inputs
 from covey.models.interception import output_of
 from covey.models.kept import KeptOutputs
-from covey.models.last_mlp import last_mlp_on_read_tokens
+from covey.models.last_mlp import Outline, last_mlp_on_read_tokens, outline_of
 from covey.models.overrides import overridden, without_cudnn_attention
 from covey.models.recurrence import counters_of, following_the_layout, mixers_of
 from covey.models.scan_choice import cpu_scans
@@ -92,7 +92,7 @@ class Backbone(nn.Module):
         self.refusal: str | None = None  # of any picture, in a run that may well have none
         self.switches_rope = False  # its output depends on the longest row of a batch
         self.forks_states = True  # its mixers can go on from a state for several tokens
-        self.ends_in_mlp = False  # a dense one, after all that mixes tokens
+        self.outline_with_last_mlp: Outline | None = None  # as it was, if the probe found that it ends in an MLP
         self.state_bytes = 1  # of all its mixers, for one row. The decoding probe measures it, and needs no limit
         self.batching = Batching.PADDED
         self.after_head = LogitTransform()  # what it does to its head's product
@@ -104,7 +104,7 @@ class Backbone(nn.Module):
         self.refusal = other.refusal
         self.switches_rope = other.switches_rope
         self.forks_states = other.forks_states
-        self.ends_in_mlp = other.ends_in_mlp
+        self.outline_with_last_mlp = other.outline_with_last_mlp
         self.state_bytes = other.state_bytes
         self.batching = other.batching
         self.after_head = other.after_head
@@ -116,6 +116,11 @@ class Backbone(nn.Module):
     def rows_alone(self) -> bool:
         """Whether a pass may have only one row. So it is where pictures need the model's own forward."""
         return self.switches_rope or (self.sight is not None and not self.has(Capability.SHARED_PREFIXES))
+
+    @property
+    def ends_in_mlp(self) -> bool:
+        """A dense one, after all that mixes tokens. The finding lapses if the model's parts are changed."""
+        return self.outline_with_last_mlp is not None and self.outline_with_last_mlp == outline_of(self.trunk)
 
     @property
     def device(self) -> torch.device:
@@ -310,7 +315,7 @@ class Network(nn.Module):
             stack.enter_context(without_cudnn_attention())  # here too, for the checkpoints of padded rows
             for backbone in self.backbones:
                 if backbone.ends_in_mlp and not dropout:  # first, as it leaves alone a part that is changed already
-                    stack.enter_context(last_mlp_on_read_tokens(layers_of(backbone.decoder)[-1], backbone.decoder))
+                    stack.enter_context(last_mlp_on_read_tokens(layers_of(backbone.decoder)[-1], backbone.trunk))
             if self.autocast is not None:
                 stack.enter_context(half_linears(self, keeps_casts))
             for backbone in self.backbones:

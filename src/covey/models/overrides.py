@@ -13,11 +13,16 @@ _HOOKS = ("forward", "forward_pre", "backward", "backward_pre")
 
 
 def is_hooked(module: Any) -> bool:
-    """Whether a call of it does more than its class says. The idle hooks that transformers leaves do not count."""
+    """Whether a call of it does more than its class says."""
+    return has_hooks(module) or has_own_forward(module)
+
+
+def has_hooks(module: Any) -> bool:
+    """The idle ones that transformers leaves do not count."""
     own = [getattr(module, f"_{kind}_hooks") for kind in _HOOKS]
     of_all = [getattr(nn.modules.module, f"_global_{kind}_hooks") for kind in _HOOKS]
     names = {getattr(hook, "__name__", "") for hooks in own + of_all for hook in hooks.values()}
-    return bool(names - {"output_capturing_hook"}) or has_own_forward(module)
+    return bool(names - {"output_capturing_hook"})
 
 
 class IdleForward(functools.partial[Any]):

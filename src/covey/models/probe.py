@@ -16,7 +16,7 @@ from covey.models.forest import Reading
 from covey.models.forest_states import ForestStates
 from covey.models.head_probe import head_fault
 from covey.models.inputs import Inputs
-from covey.models.last_mlp import dense_mlp_of
+from covey.models.last_mlp import dense_mlp_of, outline_of
 from covey.models.network import Backbone, Capability, Network, dropout_mode, layers_of
 from covey.models.overrides import overridden
 from covey.models.recurrence import Mixer
@@ -117,7 +117,7 @@ def watched_pass(backbone: Backbone) -> "Watched":
     inputs = Inputs.as_forest([Reading(sample_ids(backbone, 3), [0])], backbone.device)
     layout = inputs.arguments["covey_layout"]
     watched = Watched(layout, layout.positions)
-    with backbone.on_layouts(), watched.noting_last_mlp(layers_of(backbone.decoder)):
+    with watched.noting_last_mlp(layers_of(backbone.decoder)), backbone.on_layouts():
         backbone.hidden(Inputs(inputs.arguments | {"covey_layout": watched}, inputs.reads))
     if len(watched.windows) != len(windows_of(config)):
         raise Unsupported("it mixes tokens outside transformers' attention interface")
@@ -139,12 +139,16 @@ class Watched:
 
     @contextmanager
     def noting_last_mlp(self, layers: Sequence[nn.Module]) -> Iterator[None]:
-        """Finds whether it runs once, and after all that mixes tokens."""
+        """Finds whether it runs once, after all that mixes tokens, and gives a tensor. Enter it before any change."""
         mlp = dense_mlp_of(layers[-1]) if layers else None
-        mixed_before: list[int] = []
-        with mlp.register_forward_pre_hook(lambda *_: mixed_before.append(len(self.modules))) if mlp else nullcontext():
+        calls: list[tuple[int, type]] = []
+
+        def note(_: nn.Module, __: Any, out: Any) -> None:
+            calls.append((len(self.modules), type(out)))
+
+        with mlp.register_forward_hook(note) if mlp else nullcontext():
             yield
-        self.ends_in_mlp = mixed_before == [len(self.modules)] and layers[-1] not in self.modules
+        self.ends_in_mlp = calls == [(len(self.modules), Tensor)] and layers[-1] not in self.modules
 
     def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         self.modules.append(layer.module)
@@ -189,7 +193,7 @@ def _forest_fault(backbone: Backbone, output: Callable[[Inputs], Tensor]) -> str
     with backbone.on_layouts():
         fault = mismatch(backbone, output(inputs), plain)
     backbone.forks_states = fault is None
-    backbone.ends_in_mlp = fault is None and watched.ends_in_mlp
+    backbone.outline_with_last_mlp = outline_of(backbone.trunk) if fault is None and watched.ends_in_mlp else None
     return fault
 
 
