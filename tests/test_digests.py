@@ -4,7 +4,9 @@ import sys
 
 import pytest
 
+from covey import rewards
 from covey.digests import code_digest
+from tests import tiny
 
 SOURCE = """
 import argparse, functools
@@ -63,6 +65,40 @@ def digests(source, use=False):
 def test_a_digest_follows_what_the_code_computes(old, new, changed):
     pairs = zip(digests(SOURCE), digests(SOURCE.replace(old, new)), strict=True)
     assert [place for place, (before, after) in enumerate(pairs) if before != after] == changed
+
+
+class Judge:
+    def __init__(self, strict):
+        self.strict = strict
+
+    def __call__(self, completion):
+        return self.strict
+
+
+@pytest.mark.parametrize(
+    ("make", "one", "other"),
+    [
+        (rewards.regex_format, "a.*", ".*"),
+        (lambda search: rewards.regex_format("a", search=search), True, False),
+        (lambda end: rewards.exact_match(pattern=300 * "a" + end), "b", "c"),
+        (rewards.exact_match, "answer", "solution"),
+        (rewards.math_answer, "answer", "solution"),
+        (rewards.tag_format, "think", "answer"),
+        (rewards.valid_json, ["a"], ["b"]),
+        (rewards.get_cosine_scaled_reward, 10, 20),
+        (rewards.soft_length_penalty, 10, 20),
+        (rewards.repetition_penalty, 2, 3),
+        (lambda strict: rewards.per_completion(Judge(strict)), True, False),
+    ],
+)
+def test_a_built_in_reward_counts_by_its_arguments(make, one, other):
+    assert code_digest(make(one)) == code_digest(make(one)) != code_digest(make(other))
+
+
+def test_a_classifier_counts_by_its_weights_and_not_by_its_folder(tmp_path):
+    folders = [tiny.saved(tmp_path / str(at), tiny.classifier(seed=seed)) for at, seed in enumerate((1, 1, 2))]
+    first, moved, other = (code_digest(rewards.classifier(folder, "LABEL_0")) for folder in folders)
+    assert first == moved != other
 
 
 def test_it_is_the_same_after_use_and_in_another_process():

@@ -7,16 +7,19 @@ import inspect
 import re
 import sys
 from argparse import Namespace
-from collections.abc import Iterator, Mapping, Sequence, Set
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from contextlib import suppress
 from dataclasses import is_dataclass
 from types import CodeType, FunctionType, SimpleNamespace
-from typing import Any
+from typing import Any, TypeVar
+
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 PYTHON = f"py{sys.version_info.major}.{sys.version_info.minor}"  # digests of code hold for one version's bytecode
 
 _SCALARS = (str, bytes, int, float, type(None))
 _DEPTH = 32
+_MADE_FROM = "covey_made_from"
 
 
 class Identity:
@@ -45,9 +48,17 @@ def spelt(value: Any, depth: int = _DEPTH) -> str:
         return f"{{{','.join(sorted(spelt(item, depth - 1) for item in value))}}}"
     if depth and hasattr(type(value), "tolist"):
         return spelt(value.tolist(), depth - 1)
+    if isinstance(value, re.Pattern):  # whose repr is cut short
+        return spelt([value.pattern, value.flags])
     if type(value).__module__ in ("datetime", "decimal", "fractions", "pathlib", "re", "uuid"):
         return str(value)
     return type(value).__name__
+
+
+def made_from(function: Function, *arguments: Any) -> Function:
+    """For a function that Covey makes: its maker's arguments count in its digest, in whatever form it keeps them."""
+    vars(function)[_MADE_FROM] = arguments
+    return function
 
 
 def code_digest(function: Any) -> str:
@@ -66,8 +77,8 @@ def _parts(thing: Any, seen: set[int]) -> Iterator[str]:
     seen.add(id(thing))
     if isinstance(thing, functools.partial):
         yield from _parts(thing.func, seen)
-        for setting in (*thing.args, *(part for pair in sorted(thing.keywords.items()) for part in pair)):
-            yield from _parts(setting, seen) if callable(setting) else [spelt(setting)]
+        keywords = (part for pair in sorted(thing.keywords.items()) for part in pair)
+        yield from _argument_parts([*thing.args, *keywords], seen)
     elif inspect.ismethod(thing):
         yield thing.__name__
         yield from _parts(thing.__self__, seen)
@@ -87,6 +98,11 @@ def _parts(thing: Any, seen: set[int]) -> Iterator[str]:
             yield from () if name in state else _setting_parts(name, value, seen)
 
 
+def _argument_parts(arguments: Sequence[Any], seen: set[int]) -> Iterator[str]:
+    for argument in arguments:
+        yield from _parts(argument, seen) if callable(argument) else [spelt(argument)]
+
+
 def _members(cls: type) -> dict[str, Any]:
     """Those of the class, and of its bases from the same package."""
     package = cls.__module__.partition(".")[0]
@@ -103,6 +119,7 @@ def _function_parts(function: FunctionType, seen: set[int]) -> Iterator[str]:
         for instruction in dis.get_instructions(code):
             yield instruction.opname + ("" if inspect.iscode(instruction.argval) else spelt(instruction.argval))
     yield function.__name__ if is_covey else spelt([function.__defaults__, function.__kwdefaults__])
+    yield from _argument_parts(vars(function).get(_MADE_FROM, ()), seen)
 
     state = _assigned(function.__code__)
     named = sorted({name for code in codes for name in code.co_names} - state)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from covey.errors import UsageError
 from covey.rewards._answers import reference_texts
@@ -78,8 +78,7 @@ def get_cosine_scaled_reward(
     return _CosineScaled(right, wrong)
 
 
-@dataclass(frozen=True)
-class _Cosine:
+class _Cosine(NamedTuple):
     max_length: int
     shortest: float
     longest: float

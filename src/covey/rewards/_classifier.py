@@ -3,6 +3,7 @@
 import os
 from typing import Any
 
+from covey.digests import made_from
 from covey.errors import UsageError
 from covey.rewards._contract import Reward, Text, answer_text
 from covey.variables import loading_every_weight
@@ -57,7 +58,8 @@ def classifier(
         return scores
 
     reward.__name__ = f"classifier_{str(label).lower()}"
-    return reward
+    heads = [weight for name, weight in network.named_parameters() if not name.startswith(network.base_model_prefix)]
+    return made_from(reward, [f"{float(weight.double().abs().sum()):.5g}" for weight in heads])  # wherever it lies
 
 
 def _load(model: str | os.PathLike[str]) -> tuple[Any, Any]:

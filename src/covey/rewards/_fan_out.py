@@ -13,6 +13,7 @@ from weakref import WeakValueDictionary
 from covey.calling import cause_of, keywords_for, reward_being_called
 from covey.concurrency import in_thread, needs_calling_thread, result_of
 from covey.console import warn_once
+from covey.digests import made_from
 from covey.errors import UsageError
 from covey.rewards._contract import Text
 from covey.trace import FailedScore
@@ -119,7 +120,7 @@ def per_completion(
 
     reward.__name__ = name
     reward.scores_rows_alone = True  # type: ignore[attr-defined]  # so each group is scored as soon as it ends
-    return reward
+    return made_from(reward, function)
 
 
 def _delays(first: float, count: int) -> Iterator[float]:

@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from covey.digests import made_from
 from covey.errors import UsageError
 from covey.rewards._contract import Reward, Text, answer_text, first_text
 
@@ -19,7 +20,7 @@ def regex_format(pattern: str, *, search: bool = False) -> Reward:
     """
     regex = compiled(pattern, "regex_format")
     tags = _TAG_IN_PATTERN.findall(regex.pattern.replace("\\", ""))
-    return _format_reward("regex_format", tags, regex.search if search else regex.fullmatch)
+    return made_from(_format_reward("regex_format", tags, regex.search if search else regex.fullmatch), regex, search)
 
 
 def tag_format(*tags: str) -> Reward:
@@ -51,7 +52,7 @@ def valid_json(keys: Sequence[str] = ()) -> Reward:
             return False
         return wanted <= value.keys() if isinstance(value, dict) else isinstance(value, list) and not wanted
 
-    return _format_reward("valid_json", [], matches)
+    return made_from(_format_reward("valid_json", [], matches), wanted)
 
 
 def think_format_reward(completions: list[Text], **_: Any) -> list[float]:
