@@ -115,6 +115,13 @@ def test_the_table_of_results_has_seeds_means_and_ranges(tmp_path):
     assert page["results"]["rows"][1][:4] == ["beta=1", "1", "2\nstep 2", "0.1\nstep 2"]
 
 
+def test_a_comparison_tells_of_a_late_first_evaluation_and_a_figure_of_its_shading(tmp_path):
+    runs = [write_run(tmp_path / str(seed), [evaluation(10, 1), evaluation(20, 2)], seed=seed) for seed in (1, 2)]
+    assert "1 (1)\nstep 10; not measured before training" in page_of(tmp_path, runs)["results"]["rows"][0]
+    write_report(runs, tmp_path / "figure.svg", metrics=["eval_reward"])
+    assert "Shading runs from the lowest run to the highest." in (tmp_path / "figure.svg").read_text()
+
+
 @pytest.mark.parametrize(
     ("configs", "labels"),
     [

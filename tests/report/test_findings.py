@@ -169,6 +169,16 @@ def test_a_fall_names_the_last_checkpoint_whose_weights_were_seen_to_be_good(tmp
     assert finding.advice.startswith("Go back to checkpoint-60, near which it was 9. Copy it")
 
 
+@pytest.mark.parametrize(("onset", "checkpoint"), [(3, 2), (17, 15)])
+def test_a_cliff_near_either_end_is_told_with_the_levels_on_its_two_sides(tmp_path, onset, checkpoint):
+    lines = changed(
+        course(lambda s: 9 if s <= onset else 0.5, 20, noise=0), {"reward_std": 0.5, "episode": lambda s: 16 * s}
+    )
+    (finding,) = diagnose(lines, {"num_generations": 4}, save_checkpoints(tmp_path, 2, 10, 15))
+    assert finding.message == f"Reward has fallen, from 9 to 0.5. The fall began after step {onset}."
+    assert finding.advice.startswith(f"Go back to checkpoint-{checkpoint}, near which it was 9.")
+
+
 @pytest.mark.parametrize(
     ("rewards", "onset"),
     [([9, 9, 0.5, 0.5], 20), ([3, 7, 9, 4, 0.5], 30), ([2, 5, 8, 9, 8.5, 5, 2, 0.5], 50), ([9] * 9 + [0.5], 90)],
@@ -260,6 +270,12 @@ def test_a_fall_within_the_intervals_or_shared_by_training_is_not_overfitting():
     both_fall = changed(healthy(), {"reward": lambda s: min(0.2 + 0.015 * s, 1 - 0.005 * s)})
     (finding,) = diagnose(with_evaluations(both_fall, scores), {})
     assert [each.key for each in (finding, *finding.consequences)] == ["reward_fell", "held_out_fell"]
+
+
+@pytest.mark.parametrize(("half_width", "found"), [(0.2, ["held_out_falls"]), (0.3, [])])
+def test_two_evaluations_show_a_fall_once_their_intervals_part(half_width, found):
+    lines = [evaluation(0, 0.8, half_width), *healthy(), evaluation(100, 0.3, half_width)]
+    assert [finding.key for finding in diagnose(lines, {})] == found
 
 
 def test_any_held_out_set_may_fall_even_between_two_evaluations_and_while_training_is_flat():

@@ -46,6 +46,14 @@ def test_a_line_stands_for_all_the_steps_since_the_last(tmp_path):
     assert "lower than at the start" in page_data(refreshed(write_run(tmp_path / "few", lines[-2:])))["allClear"]
 
 
+def test_a_lower_reward_is_named_even_where_it_is_no_finding(tmp_path):
+    short = page_data(refreshed(write_run(tmp_path / "short", rewards(9, 9, 1, 1))))
+    assert short["allClear"].startswith("No findings yet, though reward went lower than at the start.")
+    lines = [evaluation(0, 0.5, half_width=0.2), *healthy(), evaluation(100, 0.4, half_width=0.2)]
+    held_out = page_data(refreshed(write_run(tmp_path / "held-out", lines)))
+    assert held_out["allClear"].startswith("No findings, though held-out reward went lower than at the start.")
+
+
 def test_other_held_out_rows_and_a_new_reward_are_pointed_out(tmp_path):
     lines = [evaluation(s, r) | {"eval_prompts": n} for s, r, n in ((0, 1, 7), (10, 2, 7), (10, 50, 3))]
     changes = {"changes": [{"step": 5, "name": "reward_weights"}, {"step": 6, "name": "learning_rate"}]}

@@ -14,7 +14,7 @@ from covey.report.document import MARK, write_page
 from covey.report.ends import when
 from covey.report.labels import differing, settings
 from covey.report.names import capitalised, figure, held_out_sets, reward_functions, span
-from covey.report.page import RunPage, all_clear, as_clock
+from covey.report.page import NOT_FROM_THE_START, RunPage, all_clear, as_clock
 
 # What a comparison page shows unless told otherwise. Here a chart has one metric and a line for each run, and a
 # figure has no note, so these titles say more than those of one run's page.
@@ -125,7 +125,8 @@ def _results(bands: list[Band]) -> dict[str, object]:
         values = [found.value for found in figures]
         spread = f" ({span(values)})" if len(values) > 1 else ""
         some = f", {len(values)} of {len(each.pages)} runs" if len(values) < len(each.pages) else ""
-        return f"{figure(fmean(values))}{spread}\n{when(figures)}{some}"
+        is_late = end == "first" and name.startswith("eval_") and any(found.steps[0] for found in figures)
+        return f"{figure(fmean(values))}{spread}\n{when(figures)}{some}{NOT_FROM_THE_START if is_late else ''}"
 
     def row(each: Band) -> list[str]:
         seconds = [page.seconds for page in each.pages if page.seconds is not None]

@@ -2,6 +2,7 @@
 
 from math import ceil
 from pathlib import Path
+from textwrap import fill
 
 from matplotlib import rc_context
 from matplotlib.figure import Figure
@@ -36,7 +37,14 @@ def write_figure(path: Path, charts: list[Chart], x: Axis) -> None:
                 axes.fill_between(curve.x, curve.low, curve.high, color=color, alpha=0.18, linewidth=0.4)
                 (line,) = axes.plot(curve.x, curve.mean, color=color, ls=dash, lw=1.4, marker=marker, markersize=3)
                 legend[printable(series.label)] = line
-        across = max(1, int(13 * figure.get_figwidth()) // (max(map(len, legend)) + 7))
-        figure.legend(list(legend.values()), list(legend), loc="outside lower center", ncols=across, frameon=False)
+        letters = int(13 * figure.get_figwidth())
+        figure.legend(
+            list(legend.values()),
+            list(legend),
+            title=fill(printable(" ".join(dict.fromkeys(chart.shading for chart in charts))), letters),
+            loc="outside lower center",
+            ncols=max(1, letters // (max(map(len, legend)) + 7)),
+            frameon=False,
+        )
         with replacing(path) as partial:
             figure.savefig(partial, format=path.suffix[1:].lower(), dpi=300, metadata={"Date": None, "Title": MARK})

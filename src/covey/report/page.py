@@ -20,6 +20,7 @@ from covey.report.names import capitalised, changes_of_yardstick, figure, held_o
 from covey.report.thumbnails import embed
 
 TIME_SHARE = 0.0025  # of wall time; well under 1%, since each refresh may cost more than the last
+NOT_FROM_THE_START = "; not measured before training"
 
 
 class RunPage:
@@ -73,6 +74,13 @@ class RunPage:
         return {name: capitalised(title) for name, title in titles.items() if self.ends.last(name)}
 
     @property
+    def lower_rewards(self) -> list[str]:
+        """The titles of those, in training or held out, whose last figure is below their first."""
+        rewards = {name: title for name, title in self.headline_metrics.items() if name.endswith("reward")}
+        ends = {title: (self.ends.first(name), self.ends.last(name)) for name, title in rewards.items()}
+        return [title for title, (first, last) in ends.items() if first and last and last.value < first.value]
+
+    @property
     def cautions(self) -> list[str]:
         said = [
             f"{name} was logged for more than one set of prompts. Its figures are of the first, and its chart of all."
@@ -119,7 +127,7 @@ class RunPage:
             ends = list(filter(None, (self.ends.first(name), self.ends.last(name))))
             steps = " → ".join(when([end]) for end in ends)
             if name.startswith("eval_") and ends[0].steps[0]:
-                steps += "; not measured before training"
+                steps += NOT_FROM_THE_START
             figures.append((title, " → ".join(figure(end.value) for end in ends), steps))
         if self.seconds is not None:
             figures.append(("Training time", as_clock(self.seconds), ""))
@@ -135,11 +143,13 @@ def all_clear(pages: list[RunPage]) -> str:
     """What a page says if it has no finding."""
     if not any(page.curves.names for page in pages):
         return "Nothing logged yet."
+    lower = " and ".join(dict.fromkeys(title.lower() for page in pages for title in page.lower_rewards))
+    though = lower and f", though {lower} went lower than at the start"
     if not all(page.can_be_judged for page in pages):
-        return f"No findings yet. Most signs of trouble are looked for from step {MIN_STEPS}, and the second log, on."
-    ends = [(page.ends.first("reward"), page.ends.last("reward")) for page in pages]
-    if any(first and last and last.value < first.value for first, last in ends):
-        return "No findings, though reward is lower than at the start. These logs cannot tell that from chance."
+        looked_for = f"Most signs of trouble are looked for from step {MIN_STEPS}, and the second log, on."
+        return f"No findings yet{though}. {looked_for}"
+    if though:
+        return f"No findings{though}. These logs cannot tell that from chance."
     return "No findings: none of the usual signs of trouble. Whether it learnt is in the figures and the charts."
 
 

@@ -87,12 +87,15 @@ def _held_out_fall(run: Evidence, kind: str) -> _HeldOutFall | None:
 
 
 def _peak_fallen_from(evaluations: list[Evaluation], least: float, unknown_chance: float) -> list[Evaluation]:
-    """The best stretch, if the last two lie below it by more than chance, or the last one by half as much again."""
+    """The best stretch, if the last two lie below it by more than chance, or the last one by half as much again.
+
+    With only two evaluations, the first was not picked for its luck, so chance is enough.
+    """
     scores = [each.score for each in evaluations]
     # Second differences measure the jitter without the trend; their median is 1.65 sigma.
     bends = [abs(a - 2 * b + c) for a, b, c in zip(scores, scores[1:], scores[2:], strict=False)]
     jitter = 3 * median(bends) if len(bends) >= 4 else math.nan
-    for count, factor in ((2, 1.0), (1, 1.5)):
+    for count, factor in ((2, 1.0), (1, 1.5 if len(scores) > 2 else 1.0)):
         earlier, latest = evaluations[:-count], evaluations[-count:]
         # The best of many noisy evaluations is a lucky one, so neighbours are averaged.
         width = min(3, 1 + len(earlier) // 4)
@@ -121,7 +124,8 @@ def _way_back(run: Evidence, kind: str, fall: Fall | None = None) -> str:
             return "The model that the run began with is better."
     if fall:
         # A step's score is that of the weights from before its update.
-        scores = {step: run.history.trends[kind].score_after(step) for step in saved if step < fall.last_good_step}
+        trend = run.history.trends[kind]
+        scores = {step: trend.score_after(step, fall.last_good_step) for step in saved if step < fall.last_good_step}
         for share in (0.8, 0.3):  # of the way from now to the best
             if good := [step for step, score in scores.items() if score > fall.now + share * (fall.best - fall.now)]:
                 value = figure(SIGNS[kind] * scores[good[-1]])

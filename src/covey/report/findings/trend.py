@@ -60,9 +60,9 @@ class Trend:
             self.points = [_merged(self.points[at : at + 2]) for at in range(0, MOST_POINTS, 2)]
             self._lines_per_point *= 2
 
-    def score_after(self, step: int) -> float:
-        """That of the weights saved at a step, which the next few steps sample from."""
-        later = [point for point in self.points if point.step > step]
+    def score_after(self, step: int, until: int) -> float:
+        """That of the weights saved at a step, which the next few steps sample from. until: the last that counts."""
+        later = [point for point in self.points if step < point.step <= until]
         return _merged([point for point in later if point.step <= max(later[0].step, step + 3)]).score
 
     def fall(self, group_size: int = 1, since: float = -math.inf) -> Fall | None:
@@ -94,7 +94,11 @@ def _fall(points: list[Point], width: int, group_size: int) -> Fall | None:
         return None
     slack = min(0.2 * drop, max(0.05 * drop, 2 * _noise(scores)))
     surplus = list(accumulate(score - best.score + slack for score in scores[peak:]))
-    return Fall(best.score, now.score, points[peak + surplus.index(max(surplus))].step)
+    last_good = peak + surplus.index(max(surplus))
+    # A cliff may lie inside either stretch, whose mean is then a level that the run never had.
+    before = points[peak : last_good + 1][:width]
+    after = points[last_good + 1 :][-width:] or points[-1:]
+    return Fall(_merged(before).score, _merged(after).score, points[last_good].step)
 
 
 def _draws(stretch: Point, group_size: int, is_halved: bool) -> float:
