@@ -1,9 +1,10 @@
 """Trains SmolLM2-135M-Instruct to reverse lists of words, and prints one JSON line for each run.
 
-    pip install reasoning-gym
+    make install-peers && .venv/bin/pip install reasoning-gym
+    export MALLOC_TRIM_THRESHOLD_=17179869184 MALLOC_MMAP_MAX_=0   # for both: it spares TRL page faults
     python benchmarks/reasoning.py runs/reversal covey-grpo covey-rloo covey-ppo --seeds 3 4 5
-    python benchmarks/reasoning.py runs/reversal trl-grpo --seeds 3 4 5 --until 0.7
-    covey report runs/reversal/*grpo* --x time --metrics eval_reward --output reversal.png
+    python benchmarks/reasoning.py runs/timed covey-grpo trl-grpo --seeds 3 4 5 --until 0.7
+    covey report runs/timed/* --x time --metrics eval_reward --output reversal.png
 
 The task is `word_sequence_reversal` of Reasoning Gym (Stojanovski et al. 2025), with two or three words. Both libraries
 get the same rows, reward and settings. The clock stands while the weights are examined, which one piece of code does
@@ -40,7 +41,8 @@ SETTINGS = {
 ON_A_CPU = {"use_cpu": True, "bf16": False, "gradient_checkpointing": False, "model_init_kwargs": {"dtype": "float32"}}
 QUIET = {"save_strategy": "no", "report_to": "none", "disable_tqdm": True, "logging_steps": EXAMINED_EVERY}
 
-# Without these, about one sampled reply in a hundred is right, and some seeds never learn.
+# Without these, about one sampled reply in a hundred is right, and some seeds never learn. They also suit
+# Covey, which computes them once for all prompts.
 EXAMPLES = [
     {"role": "system", "content": "Be brief."},
     {"role": "user", "content": "Reverse this list of words: red, cup, under"},
@@ -125,8 +127,9 @@ def run(name: str, seed: int, folder: Path, until: float, overrides: dict[str, A
             callbacks=[examiner],
         ).train()
     folder.mkdir(parents=True, exist_ok=True)
-    config = settings | {"run_name": f"{'TRL' if library == 'trl' else 'Covey'}, {algorithm.upper()}"}
-    described = {"format_version": 1, "algorithm": name, "model": MODEL, "config": config}
+    title = f"{'TRL' if library == 'trl' else 'Covey'}, {algorithm.upper()}"
+    config = settings | {"run_name": title if until == math.inf else f"{title}, seed {seed}"}  # unequal runs, no mean
+    described = {"format_version": 1, "algorithm": config["run_name"], "model": MODEL, "config": config}
     (folder / "run.json").write_text(json.dumps(described | {"given": {"reward accuracy": "accuracy"}}))
     (folder / "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in examiner.lines))
     return examiner.lines
