@@ -20,7 +20,7 @@ class TestInC(BlockChecks):
 
     @contextmanager
     def launching(self, names, _):
-        token = build.listener.set(lambda function, _: names.append(function.__name__))
+        token = build.listener.set(lambda kernel, _: names.append(kernel.function.__name__))
         try:
             yield
         finally:

@@ -37,9 +37,13 @@ def assert_are_the_models(model, segments):
         torch.testing.assert_close(torch.tensor(segment.logprobs), expected.detach().float(), atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize("kind", families.FAMILIES)
-def test_every_family_samples_the_same_with_a_tape(kind, played, said):
-    network = tiny.trainer(model=families.model(kind))._run.engine.network
+@pytest.mark.parametrize(
+    ("kind", "changes"),
+    [(kind, {}) for kind in families.FAMILIES]
+    + [(kind, {"head_dim": 16}) for kind in ("phi3", "qwen3_5", "gemma3n_text", "gemma4")],  # for attention in C
+)
+def test_every_family_samples_the_same_with_a_tape(kind, changes, played, said):
+    network = tiny.trainer(model=families.model(kind, **changes))._run.engine.network
     if not network.policy.has(Capability.PAGED_DECODING):
         pytest.skip("it does not decode on pages")
     requests = [Request(Segment(tuple(ids)), limit, (limit,)) for ids, limit in zip(PROMPTS, LIMITS, strict=True)]
@@ -55,8 +59,9 @@ def test_every_family_samples_the_same_with_a_tape(kind, played, said):
     assert {rows for rows, _ in played} == (set() if has_router else {1, 2, 3}) and "its check" not in said.text
 
 
-def test_rows_may_come_and_go(played):
-    model, generator = tiny.model(), paged(stops=())
+@pytest.mark.parametrize("head_dim", [8, 16], ids=["attention by torch", "attention in C"])
+def test_rows_may_come_and_go(head_dim, played):
+    model, generator = tiny.model(head_dim=head_dim), paged(stops=())
 
     async def late(number):
         while generator.scheduler.tokens_computed < number**2 // 4:
@@ -70,6 +75,42 @@ def test_rows_may_come_and_go(played):
     assert 2 < len(rooms) < 8 and rooms[-1] < max(rooms)
 
 
+@pytest.mark.parametrize("family", ["llama", "gemma2"])
+@pytest.mark.parametrize("budget", [None, 160], ids=["growing", "with rows set aside"])
+def test_attention_in_c_follows_the_cache_as_it_changes(family, budget, played):
+    model, generator = tiny.model(family, head_dim=16), paged(stops=(), max_cache_tokens=budget)
+    assert_are_the_models(model, sample(model, PROMPTS, 2, [70, 20, 50], generator=generator)[0])
+    assert generator.tapes.usable and len(played) > 60
+
+
+@pytest.mark.parametrize("dtype", blocks.TYPES)
+def test_pythons_part_in_a_pass_does_not_grow_with_the_layers(dtype, monkeypatch):
+    monkeypatch.setattr("covey.cpu.products.has_matrix_unit", lambda: False)
+    counts, play = set(), Recording.play
+    monkeypatch.setattr(Recording, "play", lambda self, rows: counts.add(len(self._calls)) or play(self, rows))
+    for layers in (1, 4):
+        sample(tiny.model(head_dim=16, num_hidden_layers=layers).to(dtype), [[4]], 2, 20, generator=paged(stops=()))
+    assert len(counts) == 1
+
+
+@pytest.mark.parametrize("first", [*blocks.TYPES, torch.float16, torch.long])
+@pytest.mark.parametrize("second", [*blocks.TYPES, torch.float64])
+@pytest.mark.parametrize("shape", [(), (1,), (3, 37)])
+def test_sums_and_casts_are_played_back_to_the_bit(first, second, shape):
+    def work(x, y):
+        sums = x + y, y + x, x + 0.1, x + y.sum(), x + y.t().contiguous().t(), torch.add(y, x, alpha=3)
+        return *sums, x.to(second, copy=True), x.t().to(second, copy=True), y.clone(), y.t().contiguous()
+
+    torch.manual_seed(0)
+    x, y, recording = torch.zeros(shape, dtype=first), torch.zeros(shape, dtype=second), Recording(3)
+    with recording.taking():
+        outputs = work(x, y)
+    x.copy_(9 * torch.randn(shape))
+    y.copy_(torch.randn(shape))
+    recording.play(3)
+    torch.testing.assert_close(outputs, work(x, y), rtol=0, atol=0)
+
+
 def test_each_rollout_samples_from_the_weights_of_its_time(played):
     adapter = LoraConfig(target_modules="all-linear", init_lora_weights=False)
     trainer = tiny.sgd_trainer(peft_config=adapter, max_completion_length=20, max_steps=3, learning_rate=1.0)
@@ -77,8 +118,11 @@ def test_each_rollout_samples_from_the_weights_of_its_time(played):
     assert played and max(line["sampling/sampling_logp_difference/max"] for line in trainer.state.log_history) < 1e-4
 
 
-@pytest.mark.parametrize("options", [{"bf16": True}, {"model": tiny.model().bfloat16()}])
-def test_a_tape_changes_no_sample_in_bf16(options, played, monkeypatch):
+@pytest.mark.parametrize("head_dim", [8, 16])
+@pytest.mark.parametrize("is_autocast", [True, False])
+def test_a_tape_changes_no_sample_in_bf16(head_dim, is_autocast, played, monkeypatch):
+    model = tiny.model(head_dim=head_dim)
+    options = {"model": model, "bf16": True} if is_autocast else {"model": model.bfloat16()}
     taped = tiny.trainer(max_completion_length=20, **options).sample(tiny.PROMPTS)
     assert played
     monkeypatch.setattr(tapes, "_LEAST_STEPS", 99)
@@ -157,12 +201,13 @@ def test_a_hook_sees_every_pass():
     assert len(seen) == 20
 
 
-def test_a_tape_goes_with_its_rollout(monkeypatch):
+@pytest.mark.parametrize("head_dim", [8, 16])
+def test_a_tape_goes_with_its_rollout(head_dim, monkeypatch):
     made, play = [], tapes.Tape.play
     monkeypatch.setattr(tapes.Tape, "play", lambda tape, *x: made.append(weakref.ref(tape.logits)) or play(tape, *x))
     gc.disable()
     try:
-        sample(tiny.model(), [[4]], 1, 20, generator=(generator := paged(stops=())))
+        sample(tiny.model(head_dim=head_dim), [[4]], 1, 20, generator=(generator := paged(stops=())))
         assert generator.tapes.usable and made[0]() is None
     finally:
         gc.enable()

@@ -97,6 +97,11 @@ void norm_backward(const void *x, int64_t x_bf16, const void *weight, int64_t we
     }
 }
 
+// out[count] = x + y, or with no y just x, in the type of out.
+void add(const void *x, int64_t x_bf16, const void *y, int64_t y_bf16, void *out, int64_t out_bf16, int64_t count) {
+  EACH_VECTOR(count) STORE(out, 0, y ? LOAD(x, 0) + LOAD(y, 0) : LOAD(x, 0));
+}
+
 INLINE vec sigmoid(vec x) {
   const vec small = exp_below_zero(where(x < 0, x, -x));
   return where(x < 0, small, each(1)) / (1 + small);
@@ -249,4 +254,9 @@ void scatter_rows(const float *x, float *to, const int64_t *destinations, int64_
 #pragma omp parallel for num_threads(threads) if (rows * size > FEW)
   for (int64_t row = 0; row < rows; row++)
     if (destinations[row] >= 0) memcpy(to + destinations[row] * size, x + row * size, sizeof(float) * size);
+}
+
+// Each call is the address of a kernel's twin, and then the array that the twin takes. See `Kernel` in build.py.
+void call_in_turn(void ***calls, int64_t count) {
+  for (int64_t i = 0; i < count; i++) ((void (*)(void **))calls[i][0])(calls[i] + 1);
 }

@@ -1,7 +1,7 @@
 """The kernels of blocks.c as functions, for which `are_built()` must hold. This is `Kernels` of models/blocks.py."""
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Sized
 from typing import Any, NamedTuple
 
 import torch
@@ -57,6 +57,11 @@ def norm_backward(
     tensors = _typed(x, weight, *d_outs, d_x)
     _kernels().norm_backward(*tensors, d_weights, *layout, runs, torch.get_num_threads(), offset, eps)
     return d_weights
+
+
+def add(x: Tensor, y: Tensor | None, out: Tensor) -> None:
+    """out = x + y, or with no y just x. All are contiguous, of one shape, and in either of `TYPES`."""
+    _kernels().add(*_typed(x, y, out), x.numel())
 
 
 def gated(
@@ -134,3 +139,8 @@ class Copies(NamedTuple):
 def scatter_rows(x: Tensor, copies: Copies) -> None:
     """x: [rows, size]."""
     _kernels().scatter_rows(x.contiguous(), *copies, *x.shape, torch.get_num_threads())
+
+
+def call_in_turn(calls: Sized) -> None:
+    """calls: a C array, as kernel_calls.py lays it out."""
+    _kernels().call_in_turn(calls, len(calls))

@@ -1,7 +1,7 @@
 // Decode attention in one call: it stores each row's new key and value in its page, and attends to the row's pages.
 // Build flags: PAGE, the tokens in a page; SIZE and VALUE_SIZE, those of a key and a value; GROUP, the query heads that
 // share a key head; HEADS, how many of those go through a page together, so that it is loaded once for them; BF16, the
-// type of the inputs.
+// type of the inputs and the output.
 #include <math.h>
 #include <stdlib.h>
 
@@ -17,9 +17,13 @@ typedef uint16_t number;
 typedef uint16_t halves __attribute__((vector_size(2 * LANES), aligned(2)));
 typedef uint32_t words __attribute__((vector_size(4 * LANES)));
 static inline vec load(const number *x) { return (vec)(__builtin_convertvector(*(const halves *)x, words) << 16); }
+static inline void store(number *to, vec x) {
+  for (int lane = 0; lane < LANES; lane++) to[lane] = narrowed(x[lane]);
+}
 #else
 typedef float number;
 static inline vec load(const number *x) { return *(const vec *)x; }
+static inline void store(number *to, vec x) { *(vec *)to = x; }
 #endif
 
 // products[head][PAGE] = query[head][SIZE] keys[SIZE][PAGE]. `next` is fetched meanwhile, as pages are not adjacent.
@@ -74,9 +78,9 @@ static inline void mix_page(const float *weights, int64_t stride, const number *
 
 // query, out: [rows, key_heads x GROUP, size]. key, value: [rows, key_heads, size]. table: [rows, width].
 // keys: [pages, key_heads, SIZE, PAGE]. values: [pages, key_heads, PAGE, VALUE_SIZE]. sinks: [heads], or null.
-void attend(const number *query, const number *key, const number *value, float *out, number *keys, number *values,
-            const int64_t *table, const int64_t *positions, const float *sinks, int64_t rows, int64_t key_heads,
-            int64_t width, int64_t window, int64_t chunked, int64_t threads, float scale, float cap) {
+void attend(const number *query, const number *key, const number *value, number *out, const float *sinks, number *keys,
+            number *values, const int64_t *table, const int64_t *positions, int64_t rows, int64_t width,
+            int64_t key_heads, int64_t window, int64_t chunked, int64_t threads, float scale, float cap) {
 #pragma omp parallel num_threads(threads)
   {
     const int64_t stride = width * PAGE + LANES;
@@ -111,7 +115,7 @@ void attend(const number *query, const number *key, const number *value, float *
             mix_page(weights + page * PAGE, stride, VALUES(page), next, from, to, mixed);
           }
           for (int v = 0; v < HEADS * VECTORS; v++)
-            ((vec *)(out + head * VALUE_SIZE))[v] = mixed[v] / totals[v / VECTORS];
+            store(out + head * VALUE_SIZE + v * LANES, mixed[v] / totals[v / VECTORS]);
         }
       }
     free(weights);

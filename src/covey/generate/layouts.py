@@ -9,7 +9,7 @@ from torch import Tensor
 
 from covey.generate.cache import PagedCache, Placement, WindowSize
 from covey.generate.paged_attention import KernelFinder
-from covey.generate.pages import PAGE
+from covey.generate.pages import PAGE, LayerPages
 from covey.generate.parts import Table
 from covey.generate.states import Snapshot
 from covey.models.attention import Layer
@@ -135,9 +135,12 @@ class Decode:
     find_kernel: KernelFinder
 
     def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        return self.find_kernel(query, key, value)(layer, query, key, value, *self.places(layer, key, value))
+
+    def places(self, layer: Layer, key: Tensor, value: Tensor) -> tuple[LayerPages, Table, Tensor]:
+        """Where the layer's earlier keys lie, and where the new ones go."""
         store = self.cache.pools[layer.window].layer(layer.lender or layer.module, key, value)
-        kernel = self.find_kernel(query, key, value)
-        return kernel(layer, query, key, value, store, self.tables[layer.window], self.positions)
+        return store, self.tables[layer.window], self.positions
 
     def mix(self, mixer: Mixer, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
         assert self.cache.states is not None

@@ -9,6 +9,7 @@ from covey import trials
 from covey.cpu import blocks
 from covey.cpu.linear import MOST_ROWS
 from covey.cpu.recording import Recording
+from covey.generate.cpu_decode import CpuAttention
 from covey.generate.layouts import Decode
 from covey.models.attention import Layer
 from covey.models.inputs import Inputs
@@ -28,8 +29,8 @@ def can_tape(policy: Backbone) -> bool:
 class Tape:
     """One decode pass, which serves for any number of rows up to its room.
 
-    It is the layout of the pass that it records. Attention and mixers are asked afresh each time, so it holds no
-    address in the cache. Rows past the live ones keep old numbers, and the linear layers skip them.
+    It is the layout of the pass that it records. Attention in C is told where the cache is before each play, and any
+    other, like a mixer, is asked afresh. Rows past the live ones keep old numbers, and the linear layers skip them.
     """
 
     def __init__(self, network: Network, ids: Tensor, positions: Tensor, layout: Decode, room: int) -> None:
@@ -55,7 +56,16 @@ class Tape:
         return self.logits[: self.rows]
 
     def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        return self._afresh(lambda live: [self.layout.attend(layer, *live)], [query, key, value])[0]
+        with self.recording.paused():
+            way = self.layout.find_kernel(query, key, value)
+            places = self.layout.places(layer, key, value)
+        if not isinstance(way, CpuAttention):
+            return self._afresh(lambda live: [self.layout.attend(layer, *live)], [query, key, value])[0]
+        with self.recording.changing(way.kernel, lambda: way.of_step(*self.layout.places(layer, key, value))):
+            out = way(layer, query, key, value, *places)
+        with self.recording.paused():
+            out[self.rows :] = 0
+        return out
 
     def mix(self, mixer: Mixer, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
         return self._afresh(lambda live: self.network(lambda: self.layout.mix(mixer, live)), inputs)
@@ -75,10 +85,6 @@ class Tape:
     def _live(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
         return tensors if self.rows == self.room else [x[: self.rows] for x in tensors]
 
-    def erase(self) -> None:
-        """Its calls refer to it, so its memory would otherwise wait for the garbage collector."""
-        self.recording.calls.clear()
-
 
 class Tapes:
     """Keeps a tape that fits the rows. It holds the addresses of a rollout's weights, so it goes with that rollout.
@@ -93,7 +99,7 @@ class Tapes:
 
     def clear(self) -> None:
         if self._tape:
-            self._tape.erase()
+            self._tape.recording.erase()
         self._tape = None
 
     def raw_logits(self, network: Network, ids: Tensor, positions: Tensor, layout: Decode, steps_left: int) -> Tensor:
