@@ -98,12 +98,40 @@ INLINE vec masked(Forest f, const Block *block, int key, int v, vec scores) {
   return where((place >= key) & (place < f.ends[key]) & (oldest <= f.positions[key]), scores, each(-INFINITY));
 }
 
+typedef float four __attribute__((vector_size(16), aligned(4)));
+
+// to[columns, rows] = from[rows, columns]^T, a square of four at a time.
+INLINE void transpose(float *to, const float *from, const int rows, const int columns) {
+  for (int i = 0; i < rows; i += 4)
+    for (int j = 0; j < columns; j += 4) {
+#define FROM(k) (*(const four *)(from + (i + k) * columns + j))
+#define TO(k) (*(four *)(to + (j + k) * rows + i))
+      const four top_left = SHUFFLE(FROM(0), FROM(1), 0, 4, 1, 5), top_right = SHUFFLE(FROM(0), FROM(1), 2, 6, 3, 7);
+      const four low_left = SHUFFLE(FROM(2), FROM(3), 0, 4, 1, 5), low_right = SHUFFLE(FROM(2), FROM(3), 2, 6, 3, 7);
+      TO(0) = SHUFFLE(top_left, low_left, 0, 1, 4, 5);
+      TO(1) = SHUFFLE(top_left, low_left, 2, 3, 6, 7);
+      TO(2) = SHUFFLE(top_right, low_right, 0, 1, 4, 5);
+      TO(3) = SHUFFLE(top_right, low_right, 2, 3, 6, 7);
+    }
+}
+
 // The block's part of x, times `scale`, in both orders. Spare lanes get 0.
 static void gather(const Block *block, const float *x, float scale, float rows[][SIZE], float columns[][QUERIES]) {
   for (int q = 0; q < QUERIES; q++)
-    for (int d = 0; d < SIZE; d++) rows[q][d] = q < block->count ? scale * x[block->at[q] * SIZE + d] : 0;
-  for (int d = 0; d < SIZE; d++)
-    for (int q = 0; q < QUERIES; q++) columns[d][q] = rows[q][d];
+    for (int v = 0; v < SIZE / LANES; v++)
+      AS_VEC(rows[q], v) = q < block->count ? scale * AS_VEC(x + block->at[q] * SIZE, v) : each(0);
+  transpose(*columns, *rows, QUERIES, SIZE);
+}
+
+// Sets the block's part of x to the columns, times `scale`, and over each one's total if there are totals.
+// rows: room to work in.
+static void scatter(const Block *block, float *x, float scale, const float *totals, float rows[][SIZE],
+                    float columns[][QUERIES]) {
+  transpose(*rows, *columns, SIZE, QUERIES);
+  for (int q = 0; q < block->count; q++) {
+    const float factor = totals ? scale / totals[q] : scale;
+    for (int v = 0; v < SIZE / LANES; v++) AS_VEC(x + block->at[q] * SIZE, v) = factor * AS_VEC(rows[q], v);
+  }
 }
 
 // query, out: [tokens, heads, SIZE]. keys, values: [key_heads, past + tokens, SIZE]. log_sum: [tokens, heads].
@@ -140,11 +168,8 @@ void forward(const float *query, const float *keys, const float *values, const f
       }
       add_to_queries(*mixed, values + own + (int64_t)from * SIZE, count, *weights);
     }
-    for (int q = 0; q < block.count; q++) {
-      const float share = 1 / total[q];
-      for (int d = 0; d < SIZE; d++) out[block.at[q] * SIZE + d] = mixed[d][q] * share;
-      log_sum[block.at[q]] = top[q] + logf(total[q]);
-    }
+    scatter(&block, out, 1, total, rows, mixed);
+    for (int q = 0; q < block.count; q++) log_sum[block.at[q]] = top[q] + logf(total[q]);
   }
 }
 
@@ -184,7 +209,6 @@ void backward(const float *query, const float *keys, const float *values, const 
         add_to_keys(d_keys + written, *d_scores, count, *rows);
         add_to_queries(*d_columns, keys + read, count, *d_scores);
       }
-      for (int q = 0; q < block.count; q++)
-        for (int d = 0; d < SIZE; d++) d_query[block.at[q] * SIZE + d] = scale * d_columns[d][q];
+      scatter(&block, d_query, scale, NULL, rows, d_columns);
     }
 }

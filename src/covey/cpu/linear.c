@@ -28,12 +28,6 @@ typedef float number;
 #define EVERY_OTHER(i) i, i + 2, i + 8, i + 10, i + 4, i + 6, i + 12, i + 14
 #endif
 
-#ifdef __clang__
-#define SHUFFLE __builtin_shufflevector
-#else
-#define SHUFFLE(a, b, ...) __builtin_shuffle(a, b, (integers){__VA_ARGS__})
-#endif
-
 INLINE vec repeated(const float *four) {
 #if defined(__AVX512F__)
   return _mm512_broadcast_f32x4(_mm_loadu_ps(four));

@@ -12,6 +12,13 @@
 typedef float vec __attribute__((vector_size(4 * LANES), aligned(4)));
 typedef int32_t integers __attribute__((vector_size(4 * LANES)));
 
+// Of two vectors side by side, the lanes that have those numbers.
+#ifdef __clang__
+#define SHUFFLE __builtin_shufflevector
+#else
+#define SHUFFLE(a, b, ...) __builtin_shuffle(a, b, (int32_t __attribute__((vector_size(sizeof(a))))){__VA_ARGS__})
+#endif
+
 // is: the result of a comparison.
 INLINE vec where(integers is, vec a, vec b) { return (vec)((is & (integers)a) | (~is & (integers)b)); }
 
