@@ -11,7 +11,8 @@ import transformers
 from torch import nn
 
 from covey import UsageError
-from tests import tiny
+from covey.models.packed_classifier import PackedClassifier
+from tests import plain, tiny
 
 
 def assert_scores_as(source, reference, **options):
@@ -20,6 +21,14 @@ def assert_scores_as(source, reference, **options):
     texts = [prompt.content + row.text for prompt, row in zip(rollouts.prompts, rollouts.completions, strict=True)]
     expected = [reference(input_ids=torch.tensor([tiny.tokenizer().encode(text)])).logits.item() for text in texts]
     assert trainer.score(rollouts) == pytest.approx(expected, abs=1e-5)
+
+
+@pytest.fixture
+def packed(monkeypatch):
+    """The rows of each pass that was a forest."""
+    passes, logits = [], PackedClassifier.logits
+    monkeypatch.setattr(PackedClassifier, "logits", lambda *given: passes.append(given[1]) or logits(*given))
+    return passes
 
 
 def saved_with_labels(folder, judge, count):
@@ -138,3 +147,93 @@ def test_a_module_that_takes_the_completions_is_a_function(wrap):
     trainer = tiny.trainer(reward_funcs=wrap(Length()))
     rollouts = trainer.sample()
     assert trainer.score(rollouts) == [len(row.text) for row in rollouts.completions]
+
+
+@pytest.mark.parametrize("family", ["llama", "mistral", "gemma3_text", "gpt2", "gpt_neox", "qwen3_moe"])
+@pytest.mark.parametrize("pad", [None, tiny.tokenizer().encode("b")[-1]], ids=["no pad id", "one that rows end in"])
+def test_a_decoder_scores_a_forest_as_it_does_each_row(family, pad, packed):
+    judge = tiny.classifier(family, pad_token_id=pad)
+    assert_scores_as(judge, judge)
+    assert packed and (pad is None or any(row[-1] == pad for rows in packed for row in rows))
+
+
+def test_a_reward_model_computes_each_distinct_token_once(packed):
+    class Counting(nn.Embedding):
+        def forward(self, ids):
+            fed.append(ids.numel())
+            return super().forward(ids)
+
+    fed, judge = [], tiny.classifier(pad_token_id=None)
+    judge.model.embed_tokens.__class__ = Counting
+    trainer = tiny.trainer(reward_funcs=judge, local_rollout_forward_batch_size=4)
+    rollouts = trainer.sample(["cabbage " * 3, "beef " * 3])
+    fed.clear()
+    trainer.score(rollouts)
+    assert fed == [plain.distinct_prefixes(rows) for rows in packed]
+    assert [len({tuple(row[:9]) for row in rows}) for rows in packed] == [1, 1]  # a group each
+
+
+def test_so_does_one_with_lora(packed):
+    judge = with_lora(tiny.classifier()).eval()
+    assert_scores_as(judge, judge)
+    assert packed
+
+
+def subclassed(judge):
+    class Capped(type(judge)):
+        def forward(self, *args, **keywords):
+            out = super().forward(*args, **keywords)
+            out.logits = out.logits.clamp(min=0)
+            return out
+
+    judge.__class__ = Capped
+    return judge
+
+
+def with_prefixes(judge):
+    return peft.get_peft_model(judge, peft.PromptTuningConfig(task_type="SEQ_CLS", num_virtual_tokens=2)).eval()
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: subclassed(tiny.classifier()),
+        lambda: with_prefixes(tiny.classifier(pad_token_id=None)),
+        lambda: tiny.classifier("bloom"),
+        lambda: tiny.classifier("gemma3_text", use_bidirectional_attention=True),
+    ],
+)
+def test_a_model_that_a_forest_could_misread_runs_its_own_forward(make, packed):
+    assert_scores_as(judge := make(), judge, local_rollout_forward_batch_size=1)
+    assert not packed
+
+
+def test_a_soft_cap_is_applied_only_if_the_models_own_attention_does(packed):
+    judge = tiny.classifier("gemma2", attn_logit_softcapping=0.5)
+    assert_scores_as(judge, judge)
+    assert bool(packed) == (judge.config._attn_implementation == "eager")
+
+
+def test_a_class_that_was_patched_runs_its_own_forward(monkeypatch, packed):
+    judge = tiny.classifier()
+    own = type(judge).forward
+
+    def forward(*args, **keywords):
+        out = own(*args, **keywords)
+        out.logits = out.logits.sigmoid()
+        return out
+
+    monkeypatch.setattr(type(judge), "forward", forward)
+    assert_scores_as(judge, judge)
+    assert not packed
+
+
+def test_a_hook_that_is_added_later_is_honoured():
+    def double(_, __, out):
+        out.logits = 2 * out.logits
+
+    trainer = tiny.trainer(reward_funcs=(judge := tiny.classifier()))
+    before = trainer.score(trainer.sample())
+    trainer = tiny.trainer(reward_funcs=judge)
+    judge.register_forward_hook(double)
+    assert trainer.score(trainer.sample()) == pytest.approx([2 * score for score in before], abs=1e-5)

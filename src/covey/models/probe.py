@@ -34,8 +34,13 @@ def probe_training(network: Network, longest: int | None) -> None:
         return logprobs_of(network, inputs)
 
     probe(network.policy, Capability.SHARED_PREFIXES, lambda: _forest_fault(network.policy, policy_output))
-    if (critic := network.critic) is not None:
-        probe(critic, Capability.SHARED_PREFIXES, lambda: _forest_fault(critic, critic.hidden))
+    if network.critic is not None:
+        probe_hidden_states(network.critic)
+
+
+def probe_hidden_states(backbone: Backbone) -> None:
+    """Probes shared prefixes, for a model that has no logits over the vocabulary."""
+    probe(backbone, Capability.SHARED_PREFIXES, lambda: _forest_fault(backbone, backbone.hidden))
 
 
 def allow_for_rows(network: Network, longest: int | None) -> None:

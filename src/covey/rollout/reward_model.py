@@ -15,6 +15,7 @@ from covey.memory import Budget
 from covey.models.loading import Loader, context_of, is_name, name_of, too_many_outputs
 from covey.models.network import dropout_mode
 from covey.models.overrides import overridden, without_cudnn_attention
+from covey.models.packed_classifier import PackedClassifier
 from covey.models.precision import matrices, scores_in_fp32, widen_when_called
 from covey.models.processors import tokenizer_of
 from covey.models.wrappers import core_of, is_pipeline, reads_tokens
@@ -58,6 +59,7 @@ class RewardModel:
         self.limit = min(tokenizer.model_max_length, context_of(self.config) or 1 << 30)
         self.budget = Budget("local_rollout_forward_batch_size", can_retry=not engine.shards_weights)
         self.said: set[str] = set()
+        self.packed: PackedClassifier | None = None  # once it is on its device, unless it is sharded
 
     def _text(self, prompt: Prompt, trace: Trace) -> tuple[str, bool]:
         """The prompt with its completion, and whether that text already holds the special tokens."""
@@ -102,21 +104,19 @@ class RewardModel:
         warn_once(self.said, "cut", cut)
         return ids[:kept] + ids[kept - self.limit :]
 
-    def _forward(self, rows: list[list[int]]) -> list[float]:
+    def _forward(self, rows: list[list[int]], packed: PackedClassifier | None = None) -> list[float]:
         config = self.config.get_text_config()
         device = self.engine.world.device
         # The model finds a row's end by its own pad id, so any other padding would move the score.
         pad = config.pad_token_id
         pad = min(set(range(len(rows) + 1)) - {row[-1] for row in rows}) if pad is None else pad
-        ids = pad_sequence([torch.tensor(row) for row in rows], True, pad).to(device)
-        mask = pad_sequence([torch.ones(len(row), dtype=torch.long) for row in rows], True).to(device)
         with (
             overridden("pad_token_id", [(config, pad)]),
             torch.autocast(device.type, self.autocast, self.autocast is not None, cache_enabled=False),
             scores_in_fp32(self.model),
             without_cudnn_attention(),
         ):
-            output = self.model(input_ids=ids, attention_mask=mask)
+            output = packed.logits(rows, pad) if packed else self.model(**_padded(rows, pad, device))
         scores = getattr(output, "logits", output).reshape(len(rows), -1)
         if scores.shape[1] != 1:
             raise too_many_outputs("reward model", self.__name__, self.config, scores.shape[1])
@@ -132,17 +132,24 @@ class RewardModel:
     @torch.no_grad()
     def score(self, groups: Sequence[Group]) -> list[float]:
         rows = [row for group in groups for row in self._rows(group)]
-        order = sorted(range(len(rows)), key=lambda i: -len(rows[i]))
+        packed = self.packed if self.packed and self.packed.applies else None
+        order = sorted(range(len(rows)), key=lambda i: rows[i] if packed else [-len(rows[i])])  # like beside like
 
         def attempt(size: int) -> list[float]:
             parts = (order[start : start + size] for start in range(0, len(rows), size))
-            return [score for part in parts for score in self._forward([rows[i] for i in part])]
+            return [score for part in parts for score in self._forward([rows[i] for i in part], packed)]
 
         sharded = self.engine.shards_weights
         in_step = self.engine.world.lockstep(self.model, lambda: self._forward([[0]])) if sharded else nullcontext()
         with dropout_mode(self.model, False), in_step:
             scores = dict(zip(order, self.budget.run(attempt, self.rows), strict=True))
         return [scores[i] for i in range(len(rows))]
+
+
+def _padded(rows: list[list[int]], pad: int, device: torch.device) -> dict[str, torch.Tensor]:
+    ids = pad_sequence([torch.tensor(row) for row in rows], True, pad)
+    mask = pad_sequence([torch.ones(len(row), dtype=torch.long) for row in rows], True)
+    return {"input_ids": ids.to(device), "attention_mask": mask.to(device)}
 
 
 def _in_words(message: Message) -> Message:
@@ -183,4 +190,6 @@ def load_reward_model(
     engine.place_frozen(model, types)
     widen_when_called(model, types)
     reward_model.check_outputs()
+    if not engine.shards_weights:
+        reward_model.packed = PackedClassifier(model, autocast, reward_model.limit)
     return reward_model
