@@ -1,5 +1,6 @@
 """The update takes the linear layers' outputs from sampling, and is the same for it."""
 
+import contextlib
 import copy
 import functools
 import gc
@@ -95,6 +96,49 @@ def test_the_forward_products_are_spared():
     assert flops[1] - flops[0] == pytest.approx(one_pass, rel=0.01)
 
 
+def ppo_trainer(family="llama", **options):
+    return long_trainer(kind="ppo", value_model=tiny.classifier(family), **options)
+
+
+def all_weights(trainer):
+    return tiny.weights(trainer._run.engine.network)
+
+
+@pytest.mark.parametrize(("family", "layers"), [("llama", 14), ("gpt2", 8), ("gpt_neox", 8)])
+@pytest.mark.parametrize("options", [{}, {"max_tokens_per_microbatch": 90}], ids=["one pass", "several"])
+def test_the_critics_first_epoch_takes_its_products_from_the_old_values(family, layers, options, offered, monkeypatch):
+    def offers_and_weights():
+        offered.clear()
+        (trainer := ppo_trainer(family, max_steps=1, **options)).train()
+        assert all(is_taken for _, is_taken in offered)
+        return len(offered), all_weights(trainer)
+
+    offers, weights = offers_and_weights()
+    monkeypatch.setattr(kept.KeptOutputs, "noting", lambda *_: contextlib.nullcontext())
+    of_policy, computed = offers_and_weights()
+    assert offers - of_policy in ((layers, 2 * layers) if options else (layers,))
+    torch.testing.assert_close(weights, computed, atol=0, rtol=0)
+    monkeypatch.setattr("covey.run.sampling.tokens_to_keep", lambda *_: 0)
+    torch.testing.assert_close(weights, offers_and_weights()[1], atol=1e-5, rtol=0)
+
+
+def test_a_critic_that_was_changed_since_is_computed_again(offered, monkeypatch):
+    def trained():
+        def edit(**_):
+            scaled(trainer._run.engine.network.critic.model.model.layers[0].mlp.up_proj)
+
+        trainer = ppo_trainer(max_steps=1)
+        step = trainer._run.learner.step
+        object.__setattr__(trainer._run.learner, "step", lambda minibatch: edit() or step(minibatch))
+        trainer.train()
+        return all_weights(trainer)
+
+    weights = trained()
+    assert not all(is_taken for _, is_taken in offered)
+    monkeypatch.setattr("covey.run.sampling.tokens_to_keep", lambda *_: 0)
+    torch.testing.assert_close(weights, trained(), atol=1e-5, rtol=0)
+
+
 def scaled(module):
     module.weight.data *= 1.01
 
@@ -179,7 +223,7 @@ def by_the_trainer(prompts, trainer):
     return {"prompt_ids": list(prompt_ids), "completion_ids": list(completion_ids), "logprobs": None}
 
 
-@pytest.mark.parametrize("options", [{}, {"dynamic_sampling": True}, {"rollout_func": by_the_trainer}])
+@pytest.mark.parametrize("options", [{}, {"dynamic_sampling": True}, {"rollout_func": by_the_trainer}, {"kind": "ppo"}])
 def test_an_update_that_failed_is_made_again_to_the_bit(options):
     failures, scored = [], []
 
@@ -192,7 +236,8 @@ def test_an_update_that_failed_is_made_again_to_the_bit(options):
         return tiny.count_a(**given)
 
     def new_trainer():
-        return long_trainer(reward_funcs=reward, callbacks=[tiny.on("on_pre_optimizer_step", fail)], **options)
+        make = ppo_trainer if "kind" in options else functools.partial(long_trainer, **options)
+        return make(reward_funcs=reward, callbacks=[tiny.on("on_pre_optimizer_step", fail)])
 
     whole, broken = new_trainer(), new_trainer()
     whole.train()
@@ -201,7 +246,7 @@ def test_an_update_that_failed_is_made_again_to_the_bit(options):
     with pytest.raises(KeyError):
         broken.train()
     broken.train()
-    torch.testing.assert_close(tiny.weights(broken.model), tiny.weights(whole.model), atol=0, rtol=0)
+    torch.testing.assert_close(all_weights(broken), all_weights(whole), atol=0, rtol=0)
     assert len(scored) == 2 * calls
 
 

@@ -18,14 +18,12 @@ from covey.cpu.linear import few_rows_linear
 from covey.footprint import SHARE_FOR_COPIES
 from covey.generate.merged import Flow, SharedProduct, flow_of, leading_to, trial_pass
 from covey.models.linears import base_of, is_4bit, is_plain, is_plain_lora, lora_terms, matrix_of
-from covey.models.network import Backbone, Network, layers_of
+from covey.models.network import Backbone, Network
 from covey.models.overrides import overridden
-from covey.models.recurrence import parts_of
 
 Forward = Callable[[Tensor], Tensor]
 
 _MERGING = "Merging linear layers and folding LoRA"
-_MOST_WIDENING = 12  # outputs per input. An MLP's first layer stays below it, and LoRA's B matrix does not
 
 
 class DecodingLinears:
@@ -82,7 +80,7 @@ def _bytes_of_copy(layer: Any, network: Network) -> int:
 
 
 def _on_cpu(network: Network, by_kernel: bool) -> dict[nn.Module, Forward]:
-    kept = _worth_keeping(network.policy) if network.kept.is_filling else set()
+    kept = network.policy.linears_worth_keeping() if network.kept.is_filling else set()
 
     def fast(module: nn.Module) -> Forward:
         weight, bias, _ = _stacked([module], network)
@@ -163,11 +161,3 @@ def dithered(matrix: Tensor, dtype: torch.dtype) -> Tensor:
     rows, columns = (torch.arange(size, device=matrix.device) for size in matrix.shape)
     thresholds = ((49471 * rows & 0xFFFF).int()[:, None] + (37345 * columns & 0xFFFF).int()).bitwise_and_(dropped)
     return thresholds.add_(matrix.view(torch.int32)).bitwise_and_(~dropped).view(torch.float32).to(dtype)
-
-
-def _worth_keeping(policy: Backbone) -> set[nn.Module]:
-    """The linear layers that see each token of a pass once, and whose output costs more to compute than to keep."""
-    in_layers = {part for layer in layers_of(policy.trunk) for part in layer.modules()}
-    linears = (part for part in in_layers - parts_of(policy.mixers) if is_plain(part) or is_plain_lora(part))
-    shapes = {part: matrix_of(base_of(part)).shape for part in linears}
-    return {part for part, (outputs, inputs) in shapes.items() if outputs <= _MOST_WIDENING * inputs}

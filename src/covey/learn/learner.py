@@ -172,7 +172,7 @@ class Learner:
             # Without checkpoints a pass holds all its casts of the weights at its peak, so keeping them adds nothing.
             keeps_casts = len(parts) > 1 and self.checkpointing is None and not self.engine.shards_weights
             with (
-                network.kept.reusing([part.readings for part in parts if part]),
+                network.kept.reusing([part.readings for part in parts if part], network.critics_linears_to_keep()),
                 network.running(dropout=self.dropout, checkpointing=self.checkpointing, keeps_casts=keeps_casts),
                 overridden("forward", compiled),
             ):

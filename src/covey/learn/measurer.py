@@ -154,7 +154,8 @@ class Measurer:
             return part.selection, out
 
         def work(parts: list[Microbatch | None]) -> list[tuple[Selection, Tensor] | None]:
-            with network.running():
+            to_keep = network.critics_linears_to_keep() if values else ()
+            with network.kept.noting(to_keep, [part.readings for part in parts if part]), network.running():
                 return [network(functools.partial(measure, part)) for part in parts]
 
         results = self.passes.run(

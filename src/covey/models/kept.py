@@ -1,13 +1,18 @@
 """Sampling has run the forward pass that an on-policy update needs, so the update takes its products from there.
 
+Likewise the critic's, from the pass that gave the old values.
+
 Nothing here is taken on trust. Each kept output is held to the layer's present input and weights, by a test that costs
 a few products with a vector (Freivalds 1977), and is computed again if it fails.
 """
 
 import bisect
+import functools
+import itertools
+import operator
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -22,10 +27,20 @@ from covey.models.overrides import overridden
 from covey.trace import Ids
 
 Forward = Callable[[Tensor], Tensor]
+Passes = Sequence[Sequence[Reading]]
 
 _TOLERANCE = 1e-4  # of an output's length; rounding reaches about a tenth of it
 _MOST_PER_KEPT = 2  # tokens sampled for each one kept. A larger rollout gains little for the memory, and keeps none
+_MOST_WIDENING = 12  # outputs per input. An MLP's first layer stays below it, and LoRA's B matrix does not
 _NOWHERE = -1
+
+
+def worth_keeping(module: nn.Module) -> bool:
+    """Whether it is a linear layer whose output costs more to compute than to keep."""
+    if not (is_plain(module) or is_plain_lora(module)):
+        return False
+    outputs, inputs = matrix_of(base_of(module)).shape
+    return outputs <= _MOST_WIDENING * inputs
 
 
 class KeptOutputs:
@@ -42,6 +57,8 @@ class KeptOutputs:
         self._outputs: dict[nn.Module, Tensor] = {}  # [room, out]
         self._row_of: dict[Ids, int] = {}
         self._prefixes: list[Ids] = []  # sorted
+        self._critics_passes: list[set[Ids]] = []  # the sequences of each
+        self._critics_outputs: dict[nn.Module, list[Tensor]] = {}  # one for each of those passes
         # A row for each token of the pass under way. A tape holds the addresses of this and of the outputs. So it is
         # replaced only between rollouts, and names no row once the outputs are gone.
         self._destinations = torch.empty(0, dtype=torch.long, device="cpu")
@@ -52,6 +69,12 @@ class KeptOutputs:
         self._outputs = {}
         self._row_of = {}
         self._prefixes = []
+        self._critics_passes = []
+        self._critics_outputs = {}
+
+    @property
+    def has_outputs(self) -> bool:
+        return bool(self._outputs)
 
     @contextmanager
     def filling(self, room: int) -> Iterator[None]:
@@ -106,27 +129,56 @@ class KeptOutputs:
             self._outputs[layer] = x.new_empty(self._room, outputs)
         return blocks.Copies(self._outputs[layer], self._destinations)
 
+    def noting(self, critics: Collection[nn.Module], passes: Passes) -> AbstractContextManager[None]:
+        """Keeps what those layers of a critic give in the first of these passes, as far as the same room goes.
+
+        Enter it before Covey changes the modules.
+        """
+        if not critics:
+            return nullcontext()
+        self._critics_passes = [_sequences_in(readings) for readings in self._first_that_fit(passes)]
+        self._critics_outputs = {layer: [] for layer in critics if is_plain(layer)}
+        forwards = [(layer, functools.partial(self._note, layer)) for layer in self._critics_outputs]
+        return overridden("forward", forwards)
+
+    def _note(self, layer: Any, x: Tensor) -> Tensor:
+        out = products.linear(x, layer.weight, layer.bias, isinstance(layer, Conv1D))
+        if len(outputs := self._critics_outputs[layer]) < len(self._critics_passes):
+            outputs.append(out.flatten(0, -2))
+        return out
+
+    def _first_that_fit(self, passes: Passes) -> Iterator[Sequence[Reading]]:
+        room = self._room
+        for readings in passes:
+            room -= len(Forest([reading.ids for reading in readings]))
+            if room < 0:
+                return
+            yield readings
+
     @contextmanager
-    def reusing(self, passes: Sequence[Sequence[Reading]]) -> Iterator[None]:
+    def reusing(self, passes: Passes, critics: Collection[nn.Module] = ()) -> Iterator[None]:
         """Has the layers reuse their outputs in passes over those forests, in that order, and then drops the rest.
 
         Enter it before Covey changes the modules.
         """
         try:
-            forwards = list(self._forwards(list(self._rows_by_pass(passes))))
+            forwards = [*self._forwards(list(self._rows_by_pass(passes))), *self._critics_forwards(critics, passes)]
         finally:
             self.clear()
         with overridden("forward", forwards):
             yield
 
-    def _rows_by_pass(self, passes: Sequence[Sequence[Reading]]) -> Iterator[Tensor]:
+    def _critics_forwards(self, critics: Collection[nn.Module], passes: Passes) -> list[tuple[nn.Module, Forward]]:
+        """A layer with nothing kept gets one too, so that the update has the same bits either way."""
+        are_same = map(operator.eq, self._critics_passes, map(_sequences_in, passes))
+        count = len(list(itertools.takewhile(bool, are_same)))
+        kept = self._critics_outputs
+        return [(each, _forward_from(each, deque(kept.get(each, [])[:count]))) for each in critics if is_plain(each)]
+
+    def _rows_by_pass(self, passes: Passes) -> Iterator[Tensor]:
         """For the first passes, as long as each of their tokens is kept, and their copies take no more room."""
-        room = self._room
-        for readings in passes if self._outputs else ():
+        for readings in self._first_that_fit(passes) if self._outputs else ():
             forest = Forest([reading.ids for reading in readings])
-            room -= len(forest)
-            if room < 0:
-                return
             rows = np.full(len(forest), _NOWHERE)
             for reading, path in zip(readings, forest.paths, strict=True):
                 for position in np.flatnonzero(rows[path] == _NOWHERE):
@@ -142,6 +194,10 @@ class KeptOutputs:
             if is_plain(module) or is_plain_lora(module):
                 by_pass = deque(outputs.index_select(0, rows) for rows in rows_by_pass)
                 yield base_of(module), _forward_from(module, by_pass)
+
+
+def _sequences_in(readings: Sequence[Reading]) -> set[Ids]:
+    return {reading.ids for reading in readings}
 
 
 def _forward_from(module: Any, outputs: deque[Tensor]) -> Forward:

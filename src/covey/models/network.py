@@ -24,10 +24,10 @@ from covey.models.fused import fused_blocks
 from covey.models.half_linears import half_linears
 from covey.models.inputs import Inputs
 from covey.models.interception import output_of
-from covey.models.kept import KeptOutputs
+from covey.models.kept import KeptOutputs, worth_keeping
 from covey.models.last_mlp import Outline, last_mlp_on_read_tokens, outline_of
 from covey.models.overrides import overridden, without_cudnn_attention
-from covey.models.recurrence import counters_of, following_the_layout, mixers_of
+from covey.models.recurrence import counters_of, following_the_layout, mixers_of, parts_of
 from covey.models.scan_choice import cpu_scans
 from covey.models.sight import Sight
 
@@ -166,6 +166,11 @@ class Backbone(nn.Module):
     def counters(self) -> list[nn.Module]:
         return counters_of(self.trunk)
 
+    def linears_worth_keeping(self) -> set[nn.Module]:
+        """Among those that see each token of a pass once. Ask before Covey changes the modules."""
+        in_layers = {part for layer in layers_of(self.trunk) for part in layer.modules()}
+        return set(filter(worth_keeping, in_layers - parts_of(self.mixers)))
+
     @contextmanager
     def on_layouts(self, is_traced: bool = False) -> Iterator[None]:
         """Has all that mixes tokens ask a layout. It must span the backward pass, where checkpoints run again.
@@ -243,6 +248,10 @@ class Network(nn.Module):
     @property
     def backbones(self) -> list[Backbone]:
         return [self.policy] if self.critic is None else [self.policy, self.critic]
+
+    def critics_linears_to_keep(self) -> set[nn.Module]:
+        """None unless the policy has kept outputs too."""
+        return self.critic.linears_worth_keeping() if self.critic and self.kept.has_outputs else set()
 
     @property
     def is_fp32(self) -> bool:
