@@ -34,7 +34,7 @@ test-pretend: install-peers
 # On the oldest releases that we admit: the core tests, the kernels' builds, and some steps on the pretend device.
 # PyPI's torch is a CUDA build, so this takes 5 GB.
 FLOORS := .peers/floors
-CORE := tests/trainers/test_exactness.py tests/functional \
+CORE := tests/trainers/test_exactness.py tests/functional tests/rollout/test_reward_models.py \
 	$(addprefix tests/generate/test_,generators.py paged.py) \
 	$(addprefix tests/models/test_,adapters.py families.py forests.py wrapped_released.py) \
 	$(addprefix tests/run/test_,resume.py released.py released_experts.py)

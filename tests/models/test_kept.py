@@ -97,7 +97,7 @@ def test_the_forward_products_are_spared():
 
 
 def ppo_trainer(family="llama", **options):
-    return long_trainer(kind="ppo", value_model=tiny.classifier(family), **options)
+    return long_trainer(kind="ppo", model=tiny.model(family), value_model=tiny.classifier(family), **options)
 
 
 def all_weights(trainer):
@@ -116,15 +116,29 @@ def test_the_critics_first_epoch_takes_its_products_from_the_old_values(family, 
     offers, weights = offers_and_weights()
     monkeypatch.setattr(kept.KeptOutputs, "noting", lambda *_: contextlib.nullcontext())
     of_policy, computed = offers_and_weights()
-    assert offers - of_policy in ((layers, 2 * layers) if options else (layers,))
+    passes, rest = divmod(offers - of_policy, layers)
+    assert not rest and (passes > 1 if options else passes == 1)
     torch.testing.assert_close(weights, computed, atol=0, rtol=0)
     monkeypatch.setattr("covey.run.sampling.tokens_to_keep", lambda *_: 0)
     torch.testing.assert_close(weights, offers_and_weights()[1], atol=1e-5, rtol=0)
 
 
+def test_a_larger_critic_keeps_no_more_bytes_than_the_policy(monkeypatch):
+    def reusing(store, *given):
+        of_critic = sum(out.nbytes for outputs in store._critics_outputs.values() for out in outputs)
+        shares.append(of_critic / sum(outputs.nbytes for outputs in store._outputs.values()))
+        return own(store, *given)
+
+    shares, own = [], kept.KeptOutputs.reusing
+    monkeypatch.setattr(kept.KeptOutputs, "reusing", reusing)
+    critic = tiny.classifier(num_hidden_layers=4)
+    long_trainer(kind="ppo", value_model=critic, max_steps=1, num_ppo_epochs=1, max_tokens_per_microbatch=90).train()
+    assert len(shares) == 1 and 0 < shares[0] <= 1
+
+
 def test_a_critic_that_was_changed_since_is_computed_again(offered, monkeypatch):
     def trained():
-        def edit(**_):
+        def edit():
             scaled(trainer._run.engine.network.critic.model.model.layers[0].mlp.up_proj)
 
         trainer = ppo_trainer(max_steps=1)

@@ -1,4 +1,4 @@
-"""A model that lacks the fast paths, and any reward model, attends by torch's SDPA."""
+"""A model that lacks the fast paths, be it the policy or a reward model, attends by torch's SDPA."""
 
 import torch
 import torch.nn.functional as F
@@ -12,6 +12,7 @@ def test_no_pass_leaves_sdpa_to_cudnn(monkeypatch):
         gradient_checkpointing=True, reward_funcs=[tiny.classifier()], reward_processing_classes=[tiny.tokenizer()]
     )
     trainer._run.engine.network.policy.lacks[Capability.SHARED_PREFIXES] = "the test says so"
+    next(iter(trainer._run.scorer.models.values())).packed = None
     usual, allowed = F.scaled_dot_product_attention, []
 
     def attend(*args, **options):

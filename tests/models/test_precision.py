@@ -129,15 +129,30 @@ def test_a_reward_model_computes_in_bf16_only_if_its_type_was_left_open(is_named
     trainer = tiny.trainer(reward_funcs=source, local_rollout_forward_batch_size=1, **options)
     (model,) = trainer.reward_funcs
     assert in_bf16(model) == (projections(model) if is_cast else set())
+    if is_cast:
+        model.register_forward_hook(lambda *_: None)  # so that its own forward runs, as a forest rounds otherwise
     rollouts = trainer.sample(["cab"])
-    expected = []
-    for completion in rollouts.completions:
-        ids = torch.tensor([trainer.processing_class("cab" + completion.text)["input_ids"]])
-        with torch.no_grad(), torch.autocast("cpu", torch.bfloat16, is_cast):
-            hidden = untouched.model(ids).last_hidden_state[0, -1]
-        expected.append(float(hidden @ untouched.score.weight[0].detach()))
-    assert trainer.score(rollouts) == pytest.approx(expected, abs=1e-5)
+    assert trainer.score(rollouts) == pytest.approx(own_scores(untouched, rollouts, is_cast), abs=1e-5)
     assert model(input_ids=IDS).logits.dtype == model.model(IDS)[0].dtype == torch.float32
+
+
+def own_scores(classifier, rollouts, is_cast):
+    scores = []
+    for prompt, completion in zip(rollouts.prompts, rollouts.completions, strict=True):
+        ids = torch.tensor([tiny.tokenizer()(prompt.content + completion.text)["input_ids"]])
+        with torch.no_grad(), torch.autocast("cpu", torch.bfloat16, is_cast):
+            hidden = classifier.model(ids).last_hidden_state[0, -1]
+        scores.append(float(hidden @ classifier.score.weight[0].detach()))
+    return scores
+
+
+def test_on_a_forest_in_bf16_a_reward_model_is_as_near_to_fp32_as_under_autocast(tmp_path):
+    trainer = tiny.trainer(reward_funcs=tiny.saved(tmp_path, classifier := tiny.classifier()), bf16=True)
+    assert next(iter(trainer._run.scorer.models.values())).packed.applies
+    rollouts = trainer.sample(tiny.PROMPTS * 3)
+    exact, under_autocast = (torch.tensor(own_scores(classifier, rollouts, is_cast)) for is_cast in (False, True))
+    error = (torch.tensor(trainer.score(rollouts)) - exact).norm()
+    assert 0.2 < error / (under_autocast - exact).norm() < 1.5
 
 
 def test_a_reward_model_in_half_precision_scores_in_fp32(tmp_path):

@@ -1,6 +1,7 @@
 """However a reward model or a value model is stored or wrapped, it gives its own scores."""
 
 import copy
+import functools
 import json
 from pathlib import Path
 
@@ -16,7 +17,10 @@ from tests import plain, tiny
 
 
 def assert_scores_as(source, reference, **options):
-    trainer = tiny.trainer(reward_funcs=source, **options)
+    assert_gives_scores_of(tiny.trainer(reward_funcs=source, **options), reference)
+
+
+def assert_gives_scores_of(trainer, reference):
     rollouts = trainer.sample()
     texts = [prompt.content + row.text for prompt, row in zip(rollouts.prompts, rollouts.completions, strict=True)]
     expected = [reference(input_ids=torch.tensor([tiny.tokenizer().encode(text)])).logits.item() for text in texts]
@@ -209,31 +213,51 @@ def test_a_model_that_a_forest_could_misread_runs_its_own_forward(make, packed):
 
 
 def test_a_soft_cap_is_applied_only_if_the_models_own_attention_does(packed):
-    judge = tiny.classifier("gemma2", attn_logit_softcapping=0.5)
-    assert_scores_as(judge, judge)
-    assert bool(packed) == (judge.config._attn_implementation == "eager")
+    assert_scores_as(judge := tiny.classifier("gemma2", attn_logit_softcapping=0.5), judge)
+    assert bool(packed) == (judge.config._attn_implementation == "eager")  # which depends on transformers' version
+    packed.clear()
+    assert_scores_as(judge := tiny.classifier(attn_logit_softcapping=0.5), judge)
+    assert judge.config._attn_implementation == "sdpa" and not packed
 
 
-def test_a_class_that_was_patched_runs_its_own_forward(monkeypatch, packed):
-    judge = tiny.classifier()
-    own = type(judge).forward
-
+def clip_its_class(judge, monkeypatch):
+    @functools.wraps(own := type(judge).forward)
     def forward(*args, **keywords):
         out = own(*args, **keywords)
-        out.logits = out.logits.sigmoid()
+        out.logits = out.logits.clamp(min=0)
         return out
 
     monkeypatch.setattr(type(judge), "forward", forward)
-    assert_scores_as(judge, judge)
-    assert not packed
 
 
-def test_a_hook_that_is_added_later_is_honoured():
-    def double(_, __, out):
-        out.logits = 2 * out.logits
+def double_by_a_hook(judge, _):
+    judge.register_forward_hook(lambda _, __, out: setattr(out, "logits", 2 * out.logits))
 
-    trainer = tiny.trainer(reward_funcs=(judge := tiny.classifier()))
-    before = trainer.score(trainer.sample())
-    trainer = tiny.trainer(reward_funcs=judge)
-    judge.register_forward_hook(double)
-    assert trainer.score(trainer.sample()) == pytest.approx([2 * score for score in before], abs=1e-5)
+
+@pytest.mark.parametrize(
+    "change", [clip_its_class, double_by_a_hook, lambda judge, _: setattr(judge.config, "is_causal", False)]
+)
+@pytest.mark.parametrize("is_later", [False, True], ids=["before the build", "after it"])
+def test_a_change_to_the_model_is_honoured(change, is_later, monkeypatch):
+    judge = tiny.classifier()
+    trainer = tiny.trainer(reward_funcs=judge) if is_later else None
+    change(judge, monkeypatch)
+    assert_gives_scores_of(trainer or tiny.trainer(reward_funcs=judge), judge)
+
+
+def test_the_trial_notices_a_clip_of_any_size(monkeypatch):
+    monkeypatch.setattr("covey.models.packed_classifier._is_known_kind", lambda _: True)
+    judge = tiny.classifier()
+    assert PackedClassifier(judge, None, 99).applies
+    judge.register_forward_hook(lambda _, __, out: setattr(out, "logits", out.logits.clamp(-1000, 1000)))
+    assert not PackedClassifier(judge, None, 99).applies
+
+
+async def waits(completions):
+    return [0.0] * len(completions)
+
+
+@pytest.mark.parametrize("beside", [waits, lambda completions: waits(completions)])
+def test_it_is_left_as_it_is_while_the_users_code_may_be_calling_it(beside, packed):
+    trainer = tiny.trainer(reward_funcs=[tiny.classifier(), beside])
+    assert len(set(trainer.score(trainer.sample()))) > 1 and not packed

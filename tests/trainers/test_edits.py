@@ -215,7 +215,8 @@ def test_a_deep_copy_goes_on_alone_as_its_original_would_with_the_edits_so_far(c
     after = end_of(twin)
     assert twin.args.temperature == 0.5 and twin.state.global_step == 3
     torch.testing.assert_close(tiny.weights(original._run.engine.network), before, atol=0, rtol=0)
-    torch.testing.assert_close(end_of(original), after, atol=0, rtol=0)
+    rounding = 1e-6 if COPIED[case] is TURNS else 0  # a decode batch depends on when the replies come
+    torch.testing.assert_close(end_of(original), after, atol=rounding, rtol=0)
 
 
 def test_two_names_for_one_argument_are_refused():

@@ -48,6 +48,7 @@ class KeptOutputs:
 
     The run opens it, the paged generator fills it, and the learner's next step empties it. A token is known by its
     prefix: all the ids up to it. Those that sort first stay, as they make up the step's first micro-batches.
+    The measurer adds a critic's outputs, by whole passes.
     """
 
     def __init__(self) -> None:
@@ -129,15 +130,17 @@ class KeptOutputs:
             self._outputs[layer] = x.new_empty(self._room, outputs)
         return blocks.Copies(self._outputs[layer], self._destinations)
 
-    def noting(self, critics: Collection[nn.Module], passes: Passes) -> AbstractContextManager[None]:
-        """Keeps what those layers of a critic give in the first of these passes, as far as the same room goes.
+    def noting(self, of_critic: Collection[nn.Module], passes: Passes) -> AbstractContextManager[None]:
+        """Keeps what those linear layers give in the first of these passes, in no more bytes than the policy's have.
 
         Enter it before Covey changes the modules.
         """
-        if not critics:
+        if not (layers := list(filter(is_plain, of_critic))):
             return nullcontext()
-        self._critics_passes = [_sequences_in(readings) for readings in self._first_that_fit(passes)]
-        self._critics_outputs = {layer: [] for layer in critics if is_plain(layer)}
+        numbers = sum(outputs.numel() for outputs in self._outputs.values())
+        room = numbers // sum(len(matrix_of(layer)) for layer in layers)
+        self._critics_passes = [_sequences_in(readings) for readings in _first_that_fit(passes, room)]
+        self._critics_outputs = {layer: [] for layer in layers}
         forwards = [(layer, functools.partial(self._note, layer)) for layer in self._critics_outputs]
         return overridden("forward", forwards)
 
@@ -147,37 +150,29 @@ class KeptOutputs:
             outputs.append(out.flatten(0, -2))
         return out
 
-    def _first_that_fit(self, passes: Passes) -> Iterator[Sequence[Reading]]:
-        room = self._room
-        for readings in passes:
-            room -= len(Forest([reading.ids for reading in readings]))
-            if room < 0:
-                return
-            yield readings
-
     @contextmanager
-    def reusing(self, passes: Passes, critics: Collection[nn.Module] = ()) -> Iterator[None]:
+    def reusing(self, passes: Passes, of_critic: Collection[nn.Module] = ()) -> Iterator[None]:
         """Has the layers reuse their outputs in passes over those forests, in that order, and then drops the rest.
 
         Enter it before Covey changes the modules.
         """
         try:
-            forwards = [*self._forwards(list(self._rows_by_pass(passes))), *self._critics_forwards(critics, passes)]
+            forwards = [*self._forwards(list(self._rows_by_pass(passes))), *self._critics_forwards(of_critic, passes)]
         finally:
             self.clear()
         with overridden("forward", forwards):
             yield
 
-    def _critics_forwards(self, critics: Collection[nn.Module], passes: Passes) -> list[tuple[nn.Module, Forward]]:
+    def _critics_forwards(self, layers: Collection[nn.Module], passes: Passes) -> list[tuple[nn.Module, Forward]]:
         """A layer with nothing kept gets one too, so that the update has the same bits either way."""
         are_same = map(operator.eq, self._critics_passes, map(_sequences_in, passes))
         count = len(list(itertools.takewhile(bool, are_same)))
         kept = self._critics_outputs
-        return [(each, _forward_from(each, deque(kept.get(each, [])[:count]))) for each in critics if is_plain(each)]
+        return [(each, _forward_from(each, deque(kept.get(each, [])[:count]))) for each in layers if is_plain(each)]
 
     def _rows_by_pass(self, passes: Passes) -> Iterator[Tensor]:
         """For the first passes, as long as each of their tokens is kept, and their copies take no more room."""
-        for readings in self._first_that_fit(passes) if self._outputs else ():
+        for readings in _first_that_fit(passes, self._room) if self._outputs else ():
             forest = Forest([reading.ids for reading in readings])
             rows = np.full(len(forest), _NOWHERE)
             for reading, path in zip(readings, forest.paths, strict=True):
@@ -194,6 +189,14 @@ class KeptOutputs:
             if is_plain(module) or is_plain_lora(module):
                 by_pass = deque(outputs.index_select(0, rows) for rows in rows_by_pass)
                 yield base_of(module), _forward_from(module, by_pass)
+
+
+def _first_that_fit(passes: Passes, tokens: int) -> Iterator[Sequence[Reading]]:
+    for readings in passes:
+        tokens -= len(Forest([reading.ids for reading in readings]))
+        if tokens < 0:
+            return
+        yield readings
 
 
 def _sequences_in(readings: Sequence[Reading]) -> set[Ids]:

@@ -250,7 +250,7 @@ class Network(nn.Module):
         return [self.policy] if self.critic is None else [self.policy, self.critic]
 
     def critics_linears_to_keep(self) -> set[nn.Module]:
-        """None unless the policy has kept outputs too."""
+        """Empty unless the policy has kept outputs too."""
         return self.critic.linears_worth_keeping() if self.critic and self.kept.has_outputs else set()
 
     @property

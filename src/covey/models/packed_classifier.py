@@ -12,6 +12,9 @@ from covey.models.last_mlp import outline_of
 from covey.models.network import Capability, Network, unwrapped
 from covey.models.overrides import is_hooked, overridden
 from covey.models.probe import allow_for_rows, fault_in_trial, probe_hidden_states
+from covey.models.wrappers import core_of
+
+_TRIAL_SCORES = (-32768.0, -0.25, 0.25, 32768.0)  # by place. Any clip changes some, and half precision holds them all
 
 
 class PackedClassifier:
@@ -23,17 +26,14 @@ class PackedClassifier:
     def __init__(self, model: nn.Module, autocast: torch.dtype | None, longest: int) -> None:
         self.network = Network(model, autocast=autocast)
         self.backbone = self.network.policy
-        self._outline = outline_of(model)
-        self._has_passed = _is_known_kind(model) and self._is_as_it_was() and self._passes_trials(longest)
+        self._as_tried = _make_up_of(model)
+        self._has_passed = _is_known_kind(model) and self._passes_trials(longest)
 
     @property
     def applies(self) -> bool:
-        return self._has_passed and self._is_as_it_was()
-
-    def _is_as_it_was(self) -> bool:
-        """A user's hook must see the model's own call, and a part that was added has had no trial."""
+        """A model that was changed since has had no trial."""
         model = self.backbone.model
-        return outline_of(model) == self._outline and not any(map(is_hooked, model.modules()))
+        return self._has_passed and _is_known_kind(model) and _make_up_of(model) == self._as_tried
 
     def logits(self, rows: Sequence[Sequence[int]], pad: int) -> Tensor:
         """[rows, labels]. The caller turns on any autocast."""
@@ -54,7 +54,7 @@ class PackedClassifier:
         return self.backbone.has(Capability.SHARED_PREFIXES)
 
     def _pooling_fault(self) -> str | None:
-        """The head is made to give each token's place. So the model's output says which it takes, and if unchanged."""
+        """The head is made to score each token by its place, so the output shows which is taken, and if unchanged."""
         backbone = self.backbone
         pad = 1
         rows = [[2, 3, 2, 3], [2, 3, pad], [pad, 2, pad, 3], [pad, pad]]
@@ -62,18 +62,18 @@ class PackedClassifier:
         arguments["input_ids"].masked_fill_(arguments["attention_mask"] == 0, pad)
         hidden: list[Tensor] = []
 
-        def places(x: Tensor) -> Tensor:
+        def by_place(x: Tensor) -> Tensor:
             hidden.append(x)
-            return torch.arange(x.shape[1], device=x.device).expand(len(x), -1)[..., None].to(x.dtype)
+            return x.new_tensor(_TRIAL_SCORES).expand(len(x), -1)[..., None]
 
         with (
             overridden("pad_token_id", [(backbone.config, pad)]),
-            overridden("forward", [(self._head, places)]),
+            overridden("forward", [(self._head, by_place)]),
             backbone.trunk.register_forward_hook(lambda _, __, out: hidden.append(out[0])),
         ):
             taken = backbone.model(**arguments).logits.flatten().tolist()
         of_trunk, given_to_head = hidden
-        is_usual = given_to_head is of_trunk and taken == [_scored_place(row, pad) for row in rows]
+        is_usual = given_to_head is of_trunk and taken == [_TRIAL_SCORES[_scored_place(row, pad)] for row in rows]
         return None if is_usual else "it scores something other than its last token's hidden state"
 
 
@@ -81,13 +81,21 @@ def _scored_place(row: Sequence[int], pad: int) -> int:
     return next((place for place in reversed(range(len(row))) if row[place] != pad), 0)
 
 
+def _make_up_of(model: nn.Module) -> tuple[Any, ...]:
+    config = core_of(model).config
+    return outline_of(model), config.to_dict(), config.get_text_config()._attn_implementation
+
+
 def _is_known_kind(model: nn.Module) -> bool:
-    """Other code round the layers could do anything, and SDPA may leave out a soft cap that a forest applies."""
+    """Other code round the layers could do anything, and a user's hook must see the model's own call."""
     core = unwrapped(model)
-    if not (type(core).__module__.startswith("transformers.") and hasattr(core, "score")):
+    file_of_forward = getattr(type(core).forward, "__globals__", {}).get("__name__", "")
+    is_theirs = all(file.startswith("transformers.") for file in (type(core).__module__, file_of_forward))
+    if not (is_theirs and hasattr(core, "score")) or any(map(is_hooked, model.modules())):
         return False
     config = core.config.get_text_config()
-    skips_cap = getattr(config, "attn_logit_softcapping", None) and config._attn_implementation == "sdpa"
+    if getattr(config, "attn_logit_softcapping", None) and config._attn_implementation == "sdpa":
+        return False  # SDPA leaves out the cap, which a forest would apply
     adapters = getattr(model, "peft_config", {}).values()
-    is_bare_or_lora = model is core or type(model).__module__.startswith("peft.")
-    return is_bare_or_lora and not skips_cap and all(adapter.peft_type == "LORA" for adapter in adapters)
+    is_bare_or_adapted = model is core or type(model).__module__.startswith("peft.")
+    return is_bare_or_adapted and all(adapter.peft_type == "LORA" for adapter in adapters)

@@ -130,10 +130,13 @@ class RewardModel:
                 self._forward([self.tokenizer("a")["input_ids"] or [0]])
 
     @torch.no_grad()
-    def score(self, groups: Sequence[Group]) -> list[float]:
+    def score(self, groups: Sequence[Group], may_pack: bool) -> list[float]:
+        """may_pack: no other thread can call the model, whose attention is changed for the length of a packed pass."""
         rows = [row for group in groups for row in self._rows(group)]
-        packed = self.packed if self.packed and self.packed.applies else None
-        order = sorted(range(len(rows)), key=lambda i: rows[i] if packed else [-len(rows[i])])  # like beside like
+        packed = self.packed if may_pack and self.packed and self.packed.applies else None
+        by_common_start = sorted(range(len(rows)), key=lambda i: rows[i])
+        by_length = sorted(range(len(rows)), key=lambda i: -len(rows[i]))
+        order = by_common_start if packed else by_length
 
         def attempt(size: int) -> list[float]:
             parts = (order[start : start + size] for start in range(0, len(rows), size))

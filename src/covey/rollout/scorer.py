@@ -126,6 +126,12 @@ class Scorer:
     by_group: bool | None = None
     has_turns: bool = False  # the episodes
     on_calling_thread: set[str] = field(default_factory=set)  # async functions that have been seen to need it
+    on_users_loop: set[str] = field(default_factory=set)  # functions that have been sent there
+
+    @property
+    def runs_alone(self) -> bool:
+        """Whether none of the user's code can be at work on another thread."""
+        return not (self.has_turns or self.on_users_loop)
 
     @functools.cached_property
     def functions(self) -> dict[str, Callable[..., Any]]:

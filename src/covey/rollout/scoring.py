@@ -93,7 +93,8 @@ class Scoring:
         scorer.world.together(ask_functions)
         for name, model in scorer.models.items():
             shown = self._lacking(name, places)
-            self._keep(_Question(name, shown, Notes(is_sent=False)), model.score(list(shown.values())))
+            scores = model.score(list(shown.values()), may_pack=scorer.runs_alone)
+            self._keep(_Question(name, shown, Notes(is_sent=False)), scores)
 
     def _lacking(self, name: str, places: list[int]) -> dict[int, Group]:
         """The groups that it has given no verdict on, without their failed episodes."""
@@ -125,6 +126,7 @@ class Scoring:
         elif name in scorer.on_calling_thread:
             run_all([self._await(question, returned, may_move=False)])
         else:
+            scorer.on_users_loop.add(name)
             call = on_users_loop(self._await(question, returned, may_move=True))
             self._calls |= {(name, place): call for place in shown}
 
