@@ -74,3 +74,27 @@ def errors(forest, inputs, way="attend", start=0, scale=0.3, softcap=None, **rea
     true = results(lambda *x: attend(seen, scale, softcap, *x), [x.detach().cpu().double() for x in inputs])
     pairs = zip(found, true, strict=True)
     return torch.stack([(a - b).abs().max() / b.abs().max().clamp(min=1) for a, b in pairs])
+
+
+# Which input is spoiled, where, and with what. All else is above 0, so that -inf makes each of a query's scores -inf.
+SPOILED = {
+    "a NaN query": (0, 1, torch.nan),
+    "an infinite query": (0, 1, -torch.inf),
+    "a NaN key": (1, 1, torch.nan),
+    "an infinite first key": (1, 0, -torch.inf),
+    "a NaN value": (2, 1, torch.nan),
+    "a NaN sink": (3, 0, torch.nan),
+}
+
+
+def hidden_faults(forest, spoiled, way, dtype, device="cpu", **shape):
+    """How many outputs are finite though the true ones are not."""
+    which, place, number = SPOILED[spoiled]
+    inputs = [x.abs().to(dtype) for x in random_inputs(len(forest), sinks=which == 3, **shape)]
+    inputs[which][place] = number
+    is_faulty = ~attend(visible(forest), 0.3, None, *(x.double() for x in inputs)).isfinite().all(-1)[place]
+    assert is_faulty.any()
+    query, key, value, *sinks = (x.to(device) for x in inputs)
+    layer = Layer(None, 0.3, sinks=sinks[0] if sinks else None)
+    out = getattr(ForestAttention(forest, query.device), way)(layer, query, key, value)
+    return int(out.cpu()[place][is_faulty].isfinite().sum())

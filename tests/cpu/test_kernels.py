@@ -132,9 +132,6 @@ def test_a_number_that_is_not_finite_comes_out_so():
     for dtype in blocks.TYPES:
         assert not Blocks(blocks, bad.device).gated(bad.to(dtype), torch.ones(2, dtype=dtype), SILU).isfinite().any()
     assert blocks.softmax(torch.stack([bad, torch.ones(2)], 1), None).logprobs(torch.ones(2)).isnan().all()
-    keys = torch.ones(3, 1, 16).index_fill(0, torch.tensor(1), torch.nan)
-    layout = ForestAttention(Forest([(1, 2, 3)]), torch.device("cpu"))
-    assert layout.attend(Layer(None, 1.0), torch.ones(3, 1, 16), keys, torch.ones(3, 1, 16))[1:].isnan().all()
 
 
 @given(

@@ -86,6 +86,12 @@ def test_scores_of_80_000_stay_in_fp32(way, dtype):
     assert d_query < 0.1 or dtype == torch.bfloat16  # as in any flash attention, the output's rounding meets the bias
 
 
+@pytest.mark.parametrize("spoiled", plain_attention.SPOILED)
+@pytest.mark.parametrize("way", ["attend_fused", "attend_by_tiles"])
+def test_no_number_that_is_not_finite_is_hidden(way, spoiled):
+    assert plain_attention.hidden_faults(groups(2, 1), spoiled, way, torch.bfloat16, CUDA) == 0
+
+
 def test_a_gradient_repeats_to_the_bit():
     forest = groups(130, 100)
     inputs = inputs_for(forest, key_heads=1)

@@ -141,6 +141,14 @@ def test_scores_of_80_000_are_not_rounded_to_bf16(way, value_size):
     assert max(out, d_key, d_value) < 0.1  # fp32 has steps of 1/128 here, and bf16 of 512
 
 
+@pytest.mark.parametrize("spoiled", plain_attention.SPOILED)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(("way", "value_size"), [("attend", 16), ("attend_by_tiles", 16), ("attend_by_tiles", 8)])
+def test_attention_hides_no_number_that_is_not_finite(way, value_size, dtype, spoiled):
+    for forest in (Forest([(1, 2, 3)]), Forest([(1, 2, 3), (1, 4)])):  # a causal tile, and a masked one
+        assert plain_attention.hidden_faults(forest, spoiled, way, dtype, value_size=value_size) == 0
+
+
 @given(forests(), reaches, cached, st.sampled_from([1, 2, 5, 8]), st.sampled_from([1, 3, 4]), st.booleans())
 def test_a_gpu_plan_visits_each_seen_key_once_and_masks_all_that_need_it(
     sequences, reach, cached, queries, keys, by_keys

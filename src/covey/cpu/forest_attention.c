@@ -148,9 +148,10 @@ void forward(const float *query, const float *keys, const float *values, const f
     float rows[QUERIES][SIZE] ALIGNED, columns[SIZE][QUERIES] ALIGNED, mixed[SIZE][QUERIES] ALIGNED = {0};
     float weights[RUN][QUERIES] ALIGNED, top[QUERIES] ALIGNED, total[QUERIES] ALIGNED;
     gather(&block, query, scale, rows, columns);
-    for (int q = 0; q < QUERIES; q++) {  // with no sink, one that counts for nothing
-      top[q] = fmaxf(sinks ? sinks[block.at[q] % (key_heads * group)] : -INFINITY, -1e30f);
-      total[q] = 1;
+    for (int q = 0; q < QUERIES; q++) {  // a query with no finite score and no sink ends as 0 / 0, so the fault shows
+      const float sink = sinks ? sinks[block.at[q] % (key_heads * group)] : -INFINITY;
+      top[q] = sink == -INFINITY ? -1e30f : sink;
+      total[q] = sink != -INFINITY;
     }
     for (int from = 0, count; (count = next_run(f, &block, &from)); from += count) {
       dots(*weights, keys + own + (int64_t)from * SIZE, count, *columns);

@@ -109,11 +109,12 @@ def forward_kernel(
     q = _load(query + head * query_head_stride, start, query_stride, count, QUERIES, SIZE, WIDTH, True)
     first = tl.load(firsts + rows, rows < count, 0)
 
-    # The sums start from one key whose value is zero: the sink, or one too far below to count.
+    # The sums start from the sink, a key whose value is zero. With none, a query with no finite score ends as 0 / 0,
+    # so the fault shows.
     top = tl.full([QUERIES], NEVER, tl.float32)
     if sinks is not None:
         top = tl.maximum(top, tl.load(sinks + head) * LOG2_E, propagate_nan=tl.PropagateNan.ALL)
-    total = tl.full([QUERIES], 1, tl.float32)
+    total = tl.where((top == NEVER) & (rows < count), 0.0, 1.0)
     mixed = tl.zeros([QUERIES, VALUE_WIDTH], tl.float32)
     for MASKED in tl.static_range(2):
         first_visit, stop, coming = _visits(tasks, visits, task, MASKED)

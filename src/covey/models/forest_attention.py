@@ -222,6 +222,9 @@ class _ByTiles:
             log_sum = out.new_full(query.shape[:2], -torch.inf)
             if sinks is not None:  # a tile of one key, whose output is zero
                 log_sum.copy_(sinks)
+        # A kernel takes a query with no finite score for one that sees no key, which would hide the fault.
+        nan_unless_finite = 0 * (query.sum(-1, dtype=log_sum.dtype) + key.sum(dtype=log_sum.dtype))
+        log_sum += nan_unless_finite
         for queries, _, tile in self.tiles(query, key, value):
             tile_out, tile_log_sum = self.kernel.forward(self.layer, tile)
             log_sum[queries] = torch.logaddexp(log_sum[queries], tile_log_sum)
