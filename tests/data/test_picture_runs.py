@@ -16,8 +16,8 @@ from PIL import Image
 import covey
 from covey.cli import main
 from covey.models import sight_probe
+from covey.models.backbone import Capability
 from covey.models.loading import Loader
-from covey.models.network import Capability
 from covey.pictures import has_pictures, plain_ids
 from tests import tiny, vision
 from tests.data.test_picture_prompts import A, B, own_ids, stream

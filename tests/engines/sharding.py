@@ -15,7 +15,7 @@ import torch.distributed as dist
 from peft import LoraConfig
 
 from covey import UsageError
-from covey.models.network import layers_of
+from covey.models.backbone import layers_of
 from covey.parallel import shards
 from tests import held, tiny
 

@@ -8,8 +8,9 @@ import torch.distributed as dist
 from peft import LoraConfig, get_peft_model
 from torch._dynamo.utils import counters
 
+from covey.models.backbone import layers_of
 from covey.models.forest import Reading
-from covey.models.network import Network, layers_of
+from covey.models.network import Network
 from tests import tiny
 from tests.block_checks import Operators
 

@@ -17,7 +17,7 @@ from covey.generate.plain import PlainGenerator
 from covey.generate.protocol import Request
 from covey.generate.text import StopStrings
 from covey.models import kept
-from covey.models.network import Capability
+from covey.models.backbone import Capability
 from covey.pictures import PictureToken
 from covey.trace import Segment
 from tests import plain, vision

@@ -14,7 +14,7 @@ from covey.cpu import blocks
 from covey.cpu.recording import Recording
 from covey.generate import tapes
 from covey.generate.protocol import Request
-from covey.models.network import Capability
+from covey.models.backbone import Capability
 from covey.trace import Segment
 from tests import families, plain, tiny
 from tests.generate.test_generators import ids_of, paged, sample

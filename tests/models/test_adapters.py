@@ -11,7 +11,7 @@ from torch import nn
 from torch.nn.utils import parametrizations
 
 from covey import UsageError
-from covey.models.network import Capability
+from covey.models.backbone import Capability
 from tests import plain, tiny
 
 ON = {"target_modules": ["q_proj", "down_proj"]}

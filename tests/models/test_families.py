@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import transformers
 
-from covey.models.network import Capability
+from covey.models.backbone import Capability
 from tests import families, plain, tiny
 
 PAGE = Path(__file__).parents[2] / "docs/models.md"

@@ -3,7 +3,7 @@
 import torch
 import torch.nn.functional as F
 
-from covey.models.network import Capability
+from covey.models.backbone import Capability
 from tests import tiny
 
 

@@ -8,8 +8,8 @@ from peft import LoraConfig, PromptTuningConfig
 from covey import UsageError
 from covey.generate import layouts
 from covey.generate.paged import PagedGenerator
+from covey.models.backbone import Batching, Capability
 from covey.models.inputs import Inputs
-from covey.models.network import Batching, Capability
 from covey.run.banner import opening_lines
 from tests import families, plain, tiny
 

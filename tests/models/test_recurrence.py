@@ -14,9 +14,10 @@ from transformers.models.nemotron_h import modeling_nemotron_h
 from transformers.models.qwen3_5 import modeling_qwen3_5
 
 from covey.models import forest_states, scan_choice, scans
+from covey.models.backbone import Capability
 from covey.models.forest import Forest, Reading
 from covey.models.forest_states import ForestStates
-from covey.models.network import Capability, Network
+from covey.models.network import Network
 from covey.models.probe import probe_training
 from tests import families, plain, tiny
 from tests.models.test_forests import forests

@@ -15,7 +15,7 @@ from peft import LoraConfig, get_peft_model
 import covey
 from covey import DistillationConfig, UsageError
 from covey.cli import main
-from covey.models.network import Capability
+from covey.models.backbone import Capability
 from covey.run import evaluation
 from covey.run.callbacks import best_metric_of
 from tests import plain, plain_balance, plain_distillation, tiny

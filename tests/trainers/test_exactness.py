@@ -8,7 +8,7 @@ import torch
 from peft import LoraConfig
 
 from covey.config.algorithms import LOSS_TYPES
-from covey.models.network import Capability
+from covey.models.backbone import Capability
 from tests import plain, plain_algorithms, tiny
 
 GAP = "sampling/sampling_logp_difference/max"

@@ -11,9 +11,9 @@ from peft import LoraConfig
 
 from covey import UsageError
 from covey.models import towers
+from covey.models.backbone import Capability
 from covey.models.forest import Reading
 from covey.models.inputs import Inputs
-from covey.models.network import Capability
 from covey.pictures import Pictures, PictureToken
 from tests import plain, plain_algorithms, plain_sight, tiny, vision, vision_families
 from tests.run.test_resume import StopAt

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from covey.models.network import Network, dropout_mode
+from covey.models.backbone import dropout_mode
+from covey.models.network import Network
 
 LEARNING_RATE = 1024.0  # of plain SGD: so large that the change in a weight is its gradient, also in half precision
 _COMPARED = 4096  # numbers of each weight, so that a second gradient need not fit

@@ -4,7 +4,8 @@ import importlib.util
 
 from covey import trials
 from covey.cpu import blocks
-from covey.models.network import Capability, Network
+from covey.models.backbone import Capability
+from covey.models.network import Network
 
 
 def paths_of(network: Network) -> dict[str, str | None]:

@@ -126,8 +126,8 @@ def _prompts(network: Any, count: int, length: int, shared: int = 0) -> list[dic
 def _time(trainer: Any, network: Any, work: Work) -> None:
     from covey.check.speed import Roofline, Timing
     from covey.cpu.products import has_instructions_for
+    from covey.models.backbone import Capability
     from covey.models.loading import context_of
-    from covey.models.network import Capability
 
     def tell(what: str, timing: Timing) -> None:
         share = "" if timing.share is None else f", {timing.share:.2f} of the speed that the device allows"

@@ -17,8 +17,9 @@ from covey import trials
 from covey.cpu.linear import few_rows_linear
 from covey.footprint import SHARE_FOR_COPIES
 from covey.generate.merged import Flow, SharedProduct, flow_of, leading_to, trial_pass
+from covey.models.backbone import Backbone
 from covey.models.linears import base_of, is_4bit, is_plain, is_plain_lora, lora_terms, matrix_of
-from covey.models.network import Backbone, Network
+from covey.models.network import Network
 from covey.models.overrides import overridden
 
 Forward = Callable[[Tensor], Tensor]

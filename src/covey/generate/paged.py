@@ -19,7 +19,8 @@ from covey.generate.states import StateStore
 from covey.generate.tapes import Tapes, can_tape
 from covey.memory import Budget
 from covey.models.attention import windows_of
-from covey.models.network import Network, dropout_mode
+from covey.models.backbone import dropout_mode
+from covey.models.network import Network
 from covey.trace import Segment
 
 

@@ -12,8 +12,9 @@ from torch.nn.utils.rnn import pad_sequence
 from covey.generate.draws import Draws, Filters, draw
 from covey.generate.protocol import LINGER, Job, Key, Request, RequestQueue
 from covey.memory import Budget
+from covey.models.backbone import Batching, dropout_mode, unwrapped
 from covey.models.loading import context_of
-from covey.models.network import Batching, Network, dropout_mode, unwrapped
+from covey.models.network import Network
 from covey.models.overrides import overridden
 from covey.models.sight import Viewer
 from covey.models.tower_outputs import Records

@@ -11,9 +11,10 @@ from covey.generate.paged import PagedGenerator
 from covey.generate.paged_attention import plain_kernel
 from covey.generate.plain import PlainGenerator
 from covey.generate.protocol import Generator, Request
+from covey.models.backbone import Batching, Capability
 from covey.models.forest import Reading
 from covey.models.inputs import Inputs
-from covey.models.network import Batching, Capability, Network
+from covey.models.network import Network
 from covey.models.overrides import overridden
 from covey.models.probe import fault_in_trial, logprobs_of, mismatch, probe, sample_ids, watched_pass
 from covey.trace import Segment

@@ -12,8 +12,9 @@ from covey.cpu.recording import Recording
 from covey.generate.cpu_decode import CpuAttention
 from covey.generate.layouts import Decode
 from covey.models.attention import Layer
+from covey.models.backbone import Backbone
 from covey.models.inputs import Inputs
-from covey.models.network import Backbone, Network
+from covey.models.network import Network
 from covey.models.overrides import is_hooked
 from covey.models.recurrence import Mixer
 

@@ -14,7 +14,8 @@ from covey.generate.protocol import LINGER, Job, Key, Request, RequestQueue
 from covey.generate.vllm_pictures import Slots, check_widened, images_in
 from covey.generate.vllm_sampling import Sampling, Written
 from covey.generate.vllm_weights import Gather, check_model, merged_weights, served_model, ties_embeddings
-from covey.models.network import Network, unwrapped
+from covey.models.backbone import unwrapped
+from covey.models.network import Network
 from covey.pictures import has_pictures
 from covey.trace import Segment
 

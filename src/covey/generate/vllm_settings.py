@@ -11,7 +11,8 @@ from covey.errors import UsageError
 from covey.generate.vllm_client import Client, ServerError
 from covey.generate.vllm_sampling import Sampling
 from covey.generate.vllm_weights import served_model, ties_embeddings
-from covey.models.network import Network, unwrapped
+from covey.models.backbone import unwrapped
+from covey.models.network import Network
 
 _SHAPE = (
     *("model_type", "vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers"),

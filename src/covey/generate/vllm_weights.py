@@ -11,8 +11,8 @@ from torch.nn.utils import parametrize
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM
 
 from covey.errors import UsageError
+from covey.models.backbone import unwrapped
 from covey.models.classes import skeleton
-from covey.models.network import unwrapped
 from covey.models.overrides import overridden
 from covey.models.towers import text_only_name
 

@@ -10,8 +10,9 @@ from typing import TypeVar
 from covey.learn.batch import Batch
 from covey.learn.microbatches import Microbatch, cut, distinct_tokens, sequences_of, siblings_in
 from covey.memory import Budget
+from covey.models.backbone import Backbone, Capability
 from covey.models.forest import shared_length
-from covey.models.network import Backbone, Capability, Network
+from covey.models.network import Network
 from covey.parallel.world import World
 
 Result = TypeVar("Result")

@@ -16,8 +16,9 @@ from covey.functional._head import Head
 from covey.learn.batch import Batch
 from covey.learn.microbatches import Microbatch
 from covey.learn.passes import Passes
+from covey.models.backbone import Backbone
 from covey.models.forest import Reading
-from covey.models.network import IDLE, Backbone, Network
+from covey.models.network import IDLE, Network
 from covey.pictures import PictureToken
 from covey.trace import LONE, TEACHER_COLUMN, Prompt, teacher_name
 

@@ -4,9 +4,10 @@ import torch
 from torch import Tensor, nn
 
 from covey.functional._tile import LogitTransform
+from covey.models.backbone import Backbone
 from covey.models.forest import Reading
 from covey.models.inputs import Inputs
-from covey.models.network import Backbone, Network
+from covey.models.network import Network
 from covey.models.overrides import has_own_forward
 
 _SMALL = 2.0**-20  # no cap shows on this

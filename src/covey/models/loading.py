@@ -24,9 +24,9 @@ from covey.models.adapters import (
     shape_of_adapter,
     targeted,
 )
+from covey.models.backbone import unwrapped
 from covey.models.classes import has_classifier, own_class, refuse_encoder_decoder, skeleton, text_only_class
 from covey.models.leftovers import Leftovers
-from covey.models.network import unwrapped
 from covey.models.overrides import overridden
 from covey.models.processors import load_processor, placeholders_of, processor_files, processors_template
 from covey.models.quantized import prepare_quantized_layers

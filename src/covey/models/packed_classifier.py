@@ -6,10 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from covey.models.backbone import Capability, unwrapped
 from covey.models.forest import Reading
 from covey.models.inputs import Inputs
 from covey.models.last_mlp import outline_of
-from covey.models.network import Capability, Network, unwrapped
+from covey.models.network import Network
 from covey.models.overrides import is_hooked, overridden
 from covey.models.probe import allow_for_rows, fault_in_trial, probe_hidden_states
 from covey.models.wrappers import core_of

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from covey.models.network import layers_of
+from covey.models.backbone import layers_of
 from covey.models.overrides import IdleForward, overridden
 
 Types = dict[str, torch.dtype]  # by the names of a module's weights

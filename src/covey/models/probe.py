@@ -12,12 +12,13 @@ import torch
 from torch import Tensor, nn
 
 from covey.models.attention import Layer, Layout, Unsupported, attends, kinds_of, windows_of
+from covey.models.backbone import Backbone, Capability, dropout_mode, layers_of
 from covey.models.forest import Reading
 from covey.models.forest_states import ForestStates
 from covey.models.head_probe import head_fault
 from covey.models.inputs import Inputs
 from covey.models.last_mlp import dense_mlp_of, outline_of
-from covey.models.network import Backbone, Capability, Network, dropout_mode, layers_of
+from covey.models.network import Network
 from covey.models.overrides import overridden
 from covey.models.recurrence import Mixer
 from covey.models.scan_choice import no_advice_on_kernels

@@ -6,8 +6,9 @@ from typing import Any
 from torch import nn
 
 from covey.errors import UsageError
+from covey.models.backbone import Backbone, unwrapped
 from covey.models.loading import Loader, is_name
-from covey.models.network import Backbone, Network, unwrapped
+from covey.models.network import Network
 from covey.models.probe import probe_training
 from covey.models.sight_probe import give_sight, keeping_the_trial, probe_sight
 from covey.models.towers import unused_weights

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from covey.functional._balance import balance_loss, expert_usage
-from covey.models.network import Network, dropout_mode
+from covey.models.backbone import dropout_mode
+from covey.models.network import Network
 from covey.models.overrides import overridden
 from covey.models.probe import sample_ids
 

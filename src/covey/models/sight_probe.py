@@ -13,10 +13,11 @@ from torch.utils._pytree import tree_flatten, tree_leaves
 
 from covey.errors import UsageError
 from covey.models.attention import Unsupported, attends, kinds_of, windows_of
+from covey.models.backbone import Backbone, Capability, layers_of, unwrapped
 from covey.models.forest import Reading
 from covey.models.inputs import Inputs
 from covey.models.interception import Arguments, arguments_of, first_called, output_of
-from covey.models.network import Backbone, Capability, Network, layers_of, unwrapped
+from covey.models.network import Network
 from covey.models.overrides import overridden
 from covey.models.positions import offset_table
 from covey.models.probe import fault_in_trial, logprobs_of, mismatch, sample_ids

@@ -12,12 +12,13 @@ from torch import Tensor, nn
 from covey.console import log
 from covey.cpu import products
 from covey.errors import UsageError
+from covey.models.backbone import unwrapped
 from covey.models.forest import Reading
 from covey.models.inputs import Inputs
 from covey.models.linears import is_plain
 from covey.models.loading import Loader, is_name, name_of
 from covey.models.mapping import give_back_freed_memory
-from covey.models.network import Network, unwrapped
+from covey.models.network import Network
 from covey.models.precision import matrices
 from covey.models.probe import fault_in_trial, logprobs_of, sample_ids
 from covey.pictures import Pictures

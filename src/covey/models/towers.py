@@ -10,7 +10,8 @@ from torch.overrides import TorchFunctionMode
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from covey.console import log
-from covey.models.network import Backbone, Network, dropout_mode, layers_of, unwrapped
+from covey.models.backbone import Backbone, dropout_mode, layers_of, unwrapped
+from covey.models.network import Network
 from covey.models.overrides import overridden
 
 _LARGE = 10**7  # weights

@@ -6,7 +6,7 @@ import transformers
 from torch import nn
 
 from covey.calling import parameters_of
-from covey.models.network import unwrapped
+from covey.models.backbone import unwrapped
 
 _ONLY_FUNCTIONS_TAKE = {"prompts", "completions", "completion_ids"}
 

@@ -16,8 +16,9 @@ from torch import Tensor, nn
 
 from covey.errors import UsageError
 from covey.memory import free_bytes, is_out_of_memory
+from covey.models.backbone import Backbone, layers_of, unwrapped
 from covey.models.mapping import mapped_from
-from covey.models.network import Backbone, Network, layers_of, unwrapped
+from covey.models.network import Network
 from covey.models.precision import Types, recast
 from covey.parallel.engine import NoRoom
 from covey.parallel.world import World

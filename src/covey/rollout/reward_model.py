@@ -12,8 +12,8 @@ from covey.data.messages import text_in
 from covey.data.templates import rendered
 from covey.generate.text import decoded
 from covey.memory import Budget
+from covey.models.backbone import dropout_mode
 from covey.models.loading import Loader, context_of, is_name, name_of, too_many_outputs
-from covey.models.network import dropout_mode
 from covey.models.overrides import overridden, without_cudnn_attention
 from covey.models.packed_classifier import PackedClassifier
 from covey.models.precision import matrices, scores_in_fp32, widen_when_called

@@ -17,8 +17,9 @@ from covey.errors import EpisodeError, UsageError
 from covey.generate.paged import PagedGenerator
 from covey.generate.protocol import Generator, Key
 from covey.generate.text import StopStrings
+from covey.models.backbone import dropout_mode
 from covey.models.inputs import Inputs
-from covey.models.network import IDLE, Network, dropout_mode
+from covey.models.network import IDLE, Network
 from covey.parallel.engine import Engine, NoRoom
 from covey.rollout.agents import Agent, Episode, Rules, single_turn
 from covey.rollout.desk import Desk

@@ -2,7 +2,7 @@
 
 from covey.generate.vllm import VLLMGenerator
 from covey.generate.vllm_server import ServerGenerator
-from covey.models.network import Backbone, Batching, Capability
+from covey.models.backbone import Backbone, Batching, Capability
 from covey.run.run import Run
 
 

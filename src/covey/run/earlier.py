@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from covey.errors import UsageError
-from covey.models.network import unwrapped
+from covey.models.backbone import unwrapped
 from covey.models.towers import is_wrapped, picture_weights, text_only_name
 from covey.parallel.shards import full
 from covey.run.checkpoints import SavedTensors, read_state

@@ -6,7 +6,7 @@ from torch import nn
 
 from covey.learn.learner import Learner
 from covey.learn.microbatches import distinct_tokens
-from covey.models.network import Capability
+from covey.models.backbone import Capability
 from covey.rollout.sampler import Sampler
 from covey.trace import Prompt
 

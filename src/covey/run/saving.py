@@ -13,9 +13,9 @@ from covey import keeping
 from covey.console import log
 from covey.errors import TrainingError, UsageError
 from covey.models.adapters import add_resized_head
+from covey.models.backbone import unwrapped
 from covey.models.classes import text_only_class
 from covey.models.loading import name_of
-from covey.models.network import unwrapped
 from covey.models.overrides import overridden
 from covey.models.processors import VIDEO_FILE, is_processor, without_templates
 from covey.run import files

@@ -16,8 +16,8 @@ from covey.config.plan import Plan
 from covey.footprint import CACHE_SHARE, Setup, Size, kv_cache, sampling_copy
 from covey.functional._head import _TILE_ELEMENTS
 from covey.models.attention import windows_of
+from covey.models.backbone import layers_of, unwrapped
 from covey.models.loading import Loader, is_name
-from covey.models.network import layers_of, unwrapped
 from covey.models.precision import kept_in_fp32, matrices
 from covey.models.routers import is_of_experts
 from covey.models.towers import is_wrapped

@@ -21,7 +21,8 @@ from covey.learn.optimizers import adopt_optimizer, make_optimizer
 from covey.learn.passes import Limits, Passes
 from covey.learn.reference import Reference, Sync
 from covey.learn.teachers import Teachers
-from covey.models.network import Network, layers_of
+from covey.models.backbone import layers_of
+from covey.models.network import Network
 from covey.models.routers import NO_ROUTER, find_routers
 from covey.models.towers import trains_a_large_tower
 from covey.parallel.choosing import launcher_flag

@@ -18,8 +18,9 @@ from covey.errors import UsageError
 from covey.generate.probe import probe_decoding
 from covey.models import roles
 from covey.models.adapters import adapted
+from covey.models.backbone import unwrapped
 from covey.models.loading import Loader, is_name
-from covey.models.network import Network, unwrapped
+from covey.models.network import Network
 from covey.models.precision import Types, recast, widen_when_called
 from covey.models.probe import probe_training
 from covey.models.quantized import compute_in, four_bit_layers_in_fp32

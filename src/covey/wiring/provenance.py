@@ -7,7 +7,8 @@ from typing import Any
 from covey.arguments import Arguments
 from covey.digests import code_digest, digest, spelt
 from covey.learn.teachers import Teachers
-from covey.models.network import Network, unwrapped
+from covey.models.backbone import unwrapped
+from covey.models.network import Network
 from covey.parallel.shards import full
 from covey.rollout.reward_model import RewardModel
 from covey.run import files

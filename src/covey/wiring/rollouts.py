@@ -15,8 +15,8 @@ from covey.generate.paged import PagedGenerator, check_cache_budget
 from covey.generate.plain import PlainGenerator
 from covey.generate.protocol import Generator
 from covey.generate.text import id_count
+from covey.models.backbone import Capability
 from covey.models.loading import Loader
-from covey.models.network import Capability
 from covey.parallel.engine import Engine
 from covey.rollout.desk import Desk
 from covey.rollout.reward_model import is_reward_model, load_reward_model

@@ -10,8 +10,9 @@ from covey.console import log
 from covey.data.picture_ids import PictureEncoder
 from covey.errors import UsageError
 from covey.learn.teachers import Teacher, Teachers
+from covey.models.backbone import unwrapped
 from covey.models.loading import Loader, context_of, fingerprint, is_name, name_of
-from covey.models.network import Network, unwrapped
+from covey.models.network import Network
 from covey.models.processors import placeholders_of
 from covey.models.roles import probe_frozen
 from covey.models.teachers import check_vocabulary, narrow_without_loss, process_alike, second_handle
