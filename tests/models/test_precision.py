@@ -148,7 +148,7 @@ def own_scores(classifier, rollouts, is_cast):
 
 def test_on_a_forest_in_bf16_a_reward_model_is_as_near_to_fp32_as_under_autocast(tmp_path):
     trainer = tiny.trainer(reward_funcs=tiny.saved(tmp_path, classifier := tiny.classifier()), bf16=True)
-    assert next(iter(trainer._run.scorer.models.values())).packed.applies
+    assert next(iter(trainer._run.scorer.models.values())).why_padded(runs_alone=True) is None
     rollouts = trainer.sample(tiny.PROMPTS * 3)
     exact, under_autocast = (torch.tensor(own_scores(classifier, rollouts, is_cast)) for is_cast in (False, True))
     error = (torch.tensor(trainer.score(rollouts)) - exact).norm()

@@ -13,6 +13,7 @@ from torch import nn
 
 from covey import UsageError
 from covey.models.packed_classifier import PackedClassifier
+from covey.run.banner import opening_lines
 from tests import plain, tiny
 
 
@@ -246,11 +247,11 @@ def test_a_change_to_the_model_is_honoured(change, is_later, monkeypatch):
 
 
 def test_the_trial_notices_a_clip_of_any_size(monkeypatch):
-    monkeypatch.setattr("covey.models.packed_classifier._is_known_kind", lambda _: True)
+    monkeypatch.setattr("covey.models.packed_classifier._fault_of_kind", lambda _: None)
     judge = tiny.classifier()
-    assert PackedClassifier(judge, None, 99).applies
+    assert PackedClassifier(judge, None, 99).fault() is None
     judge.register_forward_hook(lambda _, __, out: setattr(out, "logits", out.logits.clamp(-1000, 1000)))
-    assert not PackedClassifier(judge, None, 99).applies
+    assert "scores something other" in PackedClassifier(judge, None, 99).fault()
 
 
 async def waits(completions):
@@ -261,3 +262,24 @@ async def waits(completions):
 def test_it_is_left_as_it_is_while_the_users_code_may_be_calling_it(beside, packed):
     trainer = tiny.trainer(reward_funcs=[tiny.classifier(), beside])
     assert len(set(trainer.score(trainer.sample()))) > 1 and not packed
+
+
+def hooked(judge):
+    double_by_a_hook(judge, None)
+    return judge
+
+
+@pytest.mark.parametrize(
+    ("make", "reason"),
+    [
+        (lambda: [tiny.classifier()], None),
+        (lambda: [subclassed(tiny.classifier())], "it is not one of transformers' own decoders"),
+        (lambda: [hooked(tiny.classifier())], "it has a hook"),
+        (lambda: [with_prefixes(tiny.classifier(pad_token_id=None))], "it has an adapter other than LoRA"),
+        (lambda: [tiny.classifier(), waits], "the run has turns or an async reward"),
+    ],
+)
+def test_the_opening_lines_say_why_it_runs_padded(make, reason):
+    lines = opening_lines(tiny.trainer(reward_funcs=make())._run, 1)
+    said = [line for line in lines if "padded" in line]
+    assert said == ([f"The reward model reward_model runs on padded rows, as {reason}"] if reason else [])

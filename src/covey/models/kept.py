@@ -139,7 +139,7 @@ class KeptOutputs:
             return nullcontext()
         numbers = sum(outputs.numel() for outputs in self._outputs.values())
         room = numbers // sum(len(matrix_of(layer)) for layer in layers)
-        self._critics_passes = [_sequences_in(readings) for readings in _first_that_fit(passes, room)]
+        self._critics_passes = [_sequences_in(readings) for readings, _ in _first_that_fit(passes, room)]
         self._critics_outputs = {layer: [] for layer in layers}
         forwards = [(layer, functools.partial(self._note, layer)) for layer in self._critics_outputs]
         return overridden("forward", forwards)
@@ -172,8 +172,7 @@ class KeptOutputs:
 
     def _rows_by_pass(self, passes: Passes) -> Iterator[Tensor]:
         """For the first passes, as long as each of their tokens is kept, and their copies take no more room."""
-        for readings in _first_that_fit(passes, self._room) if self._outputs else ():
-            forest = Forest([reading.ids for reading in readings])
+        for readings, forest in _first_that_fit(passes, self._room) if self._outputs else ():
             rows = np.full(len(forest), _NOWHERE)
             for reading, path in zip(readings, forest.paths, strict=True):
                 for position in np.flatnonzero(rows[path] == _NOWHERE):
@@ -191,12 +190,13 @@ class KeptOutputs:
                 yield base_of(module), _forward_from(module, by_pass)
 
 
-def _first_that_fit(passes: Passes, tokens: int) -> Iterator[Sequence[Reading]]:
+def _first_that_fit(passes: Passes, tokens: int) -> Iterator[tuple[Sequence[Reading], Forest]]:
     for readings in passes:
-        tokens -= len(Forest([reading.ids for reading in readings]))
+        forest = Forest([reading.ids for reading in readings])
+        tokens -= len(forest)
         if tokens < 0:
             return
-        yield readings
+        yield readings, forest
 
 
 def _sequences_in(readings: Sequence[Reading]) -> set[Ids]:

@@ -28,13 +28,14 @@ class PackedClassifier:
         self.network = Network(model, autocast=autocast)
         self.backbone = self.network.policy
         self._as_tried = _make_up_of(model)
-        self._has_passed = _is_known_kind(model) and self._passes_trials(longest)
+        self._fault_at_start = _fault_of_kind(model) or self._fault_in_trials(longest)
 
-    @property
-    def applies(self) -> bool:
-        """A model that was changed since has had no trial."""
+    def fault(self) -> str | None:
+        """Why it may not stand in now. None if it may."""
         model = self.backbone.model
-        return self._has_passed and _is_known_kind(model) and _make_up_of(model) == self._as_tried
+        if fault := self._fault_at_start or _fault_of_kind(model):
+            return fault
+        return None if _make_up_of(model) == self._as_tried else "it was changed after its trial"
 
     def logits(self, rows: Sequence[Sequence[int]], pad: int) -> Tensor:
         """[rows, labels]. The caller turns on any autocast."""
@@ -47,12 +48,12 @@ class PackedClassifier:
     def _head(self) -> Any:
         return unwrapped(self.backbone.model).score
 
-    def _passes_trials(self, longest: int) -> bool:
-        if fault_in_trial(self.backbone, self._pooling_fault):
-            return False
+    def _fault_in_trials(self, longest: int) -> str | None:
+        if fault := fault_in_trial(self.backbone, self._pooling_fault):
+            return fault
         allow_for_rows(self.network, longest)
         probe_hidden_states(self.backbone)
-        return self.backbone.has(Capability.SHARED_PREFIXES)
+        return self.backbone.lacks.get(Capability.SHARED_PREFIXES)
 
     def _pooling_fault(self) -> str | None:
         """The head is made to score each token by its place, so the output shows which is taken, and if unchanged."""
@@ -87,16 +88,19 @@ def _make_up_of(model: nn.Module) -> tuple[Any, ...]:
     return outline_of(model), config.to_dict(), config.get_text_config()._attn_implementation
 
 
-def _is_known_kind(model: nn.Module) -> bool:
+def _fault_of_kind(model: nn.Module) -> str | None:
     """Other code round the layers could do anything, and a user's hook must see the model's own call."""
     core = unwrapped(model)
     file_of_forward = getattr(type(core).forward, "__globals__", {}).get("__name__", "")
     is_theirs = all(file.startswith("transformers.") for file in (type(core).__module__, file_of_forward))
-    if not (is_theirs and hasattr(core, "score")) or any(map(is_hooked, model.modules())):
-        return False
+    is_bare_or_adapted = model is core or type(model).__module__.startswith("peft.")
+    if not (is_theirs and is_bare_or_adapted and hasattr(core, "score")):
+        return "it is not one of transformers' own decoders"
+    if any(map(is_hooked, model.modules())):
+        return "it has a hook"
     config = core.config.get_text_config()
     if getattr(config, "attn_logit_softcapping", None) and config._attn_implementation == "sdpa":
-        return False  # SDPA leaves out the cap, which a forest would apply
-    adapters = getattr(model, "peft_config", {}).values()
-    is_bare_or_adapted = model is core or type(model).__module__.startswith("peft.")
-    return is_bare_or_adapted and all(adapter.peft_type == "LORA" for adapter in adapters)
+        return "its SDPA attention leaves out the soft cap, which a forest would apply"
+    if any(adapter.peft_type != "LORA" for adapter in getattr(model, "peft_config", {}).values()):
+        return "it has an adapter other than LoRA"
+    return None

@@ -129,14 +129,18 @@ class RewardModel:
             with dropout_mode(self.model, False):
                 self._forward([self.tokenizer("a")["input_ids"] or [0]])
 
+    def why_padded(self, runs_alone: bool) -> str | None:
+        """None if it reads a forest. runs_alone: no other thread can call it, and meet its attention changed."""
+        if self.packed is None:
+            return "it is sharded"
+        return self.packed.fault() or (None if runs_alone else "the run has turns or an async reward")
+
     @torch.no_grad()
-    def score(self, groups: Sequence[Group], may_pack: bool) -> list[float]:
-        """may_pack: no other thread can call the model, whose attention is changed for the length of a packed pass."""
+    def score(self, groups: Sequence[Group], runs_alone: bool) -> list[float]:
         rows = [row for group in groups for row in self._rows(group)]
-        packed = self.packed if may_pack and self.packed and self.packed.applies else None
-        by_common_start = sorted(range(len(rows)), key=lambda i: rows[i])
-        by_length = sorted(range(len(rows)), key=lambda i: -len(rows[i]))
-        order = by_common_start if packed else by_length
+        packed = None if self.why_padded(runs_alone) else self.packed
+        # A batch of a forest gains from common starts, and a padded one from like lengths.
+        order = sorted(range(len(rows)), key=lambda i: rows[i] if packed else -len(rows[i]))
 
         def attempt(size: int) -> list[float]:
             parts = (order[start : start + size] for start in range(0, len(rows), size))

@@ -131,7 +131,7 @@ class Scorer:
     @property
     def runs_alone(self) -> bool:
         """Whether none of the user's code can be at work on another thread."""
-        return not (self.has_turns or self.on_users_loop)
+        return not (self.has_turns or self.on_users_loop or any(map(is_async, self.functions.values())))
 
     @functools.cached_property
     def functions(self) -> dict[str, Callable[..., Any]]:

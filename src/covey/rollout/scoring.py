@@ -93,7 +93,7 @@ class Scoring:
         scorer.world.together(ask_functions)
         for name, model in scorer.models.items():
             shown = self._lacking(name, places)
-            scores = model.score(list(shown.values()), may_pack=scorer.runs_alone)
+            scores = model.score(list(shown.values()), scorer.runs_alone)
             self._keep(_Question(name, shown, Notes(is_sent=False)), scores)
 
     def _lacking(self, name: str, places: list[int]) -> dict[int, Group]:

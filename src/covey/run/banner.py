@@ -25,6 +25,9 @@ def opening_lines(run: Run, steps: int) -> list[str]:
         lines.append(f"{f'Teacher {name}'.strip()}: {teacher.source or type(backbone.model).__name__}{lacks}")
     if network.critic and (reason := network.critic.lacks.get(Capability.SHARED_PREFIXES)):
         lines.append(f"The critic runs on padded rows, as {reason}")
+    for name, model in run.scorer.models.items():
+        if reason := model.why_padded(run.scorer.runs_alone):
+            lines.append(f"The reward model {name} runs on padded rows, as {reason}")
     if (batching := network.policy.batching) is not Batching.PADDED and not generator:
         lines.append(f"Sampling takes {batching.value} at a time, as `generate` goes wrong on it with more")
     balance = run.learner.balance
