@@ -6,9 +6,6 @@
 
 #define FEW 16384  // numbers; fewer are not worth waking a thread for
 
-typedef uint16_t halves __attribute__((vector_size(2 * LANES), aligned(2)));
-typedef uint32_t words __attribute__((vector_size(4 * LANES)));
-
 // These two touch no more than `left` numbers.
 INLINE vec load(const void *from, int64_t is_bf16, int64_t at, int64_t left) {
   if (!is_bf16) return load_some((const float *)from + at, left);
@@ -20,13 +17,12 @@ INLINE vec load(const void *from, int64_t is_bf16, int64_t at, int64_t left) {
     memcpy(some, (const uint16_t *)from + at, 2 * left);
     bits = *(halves *)some;
   }
-  return (vec)(__builtin_convertvector(bits, words) << 16);
+  return widened(bits);
 }
 
 INLINE void store(void *to, int64_t is_bf16, int64_t at, int64_t left, vec x) {
   if (!is_bf16) return store_some((float *)to + at, left, x);
-  const words wide = (words)where(x != x, each(NAN), x);
-  const halves bits = __builtin_convertvector((wide + 0x7fff + (wide >> 16 & 1)) >> 16, halves);  // as `narrowed`
+  const halves bits = narrowed(x);
   if (left >= LANES) *(halves *)((uint16_t *)to + at) = bits;
   else memcpy((uint16_t *)to + at, &(halves[]){bits}, 2 * left);
 }

@@ -14,12 +14,8 @@ _Static_assert(SIZE % LANES == 0 && VALUE_SIZE % LANES == 0 && PAGE == 16, "each
 
 #if BF16
 typedef uint16_t number;
-typedef uint16_t halves __attribute__((vector_size(2 * LANES), aligned(2)));
-typedef uint32_t words __attribute__((vector_size(4 * LANES)));
-static inline vec load(const number *x) { return (vec)(__builtin_convertvector(*(const halves *)x, words) << 16); }
-static inline void store(number *to, vec x) {
-  for (int lane = 0; lane < LANES; lane++) to[lane] = narrowed(x[lane]);
-}
+static inline vec load(const number *x) { return widened(*(const halves *)x); }
+static inline void store(number *to, vec x) { *(halves *)to = narrowed(x); }
 #else
 typedef float number;
 static inline vec load(const number *x) { return *(const vec *)x; }

@@ -17,8 +17,12 @@
 
 #if BF16
 typedef uint16_t number;
+typedef halves numbers;
+#define AS_NUMBERS narrowed
 #else
 typedef float number;
+typedef vec numbers;
+#define AS_NUMBERS
 #endif
 
 #if LANES == 16
@@ -54,6 +58,12 @@ INLINE vec add_products(vec sums, vec a, vec b) {
 // In each row's four lanes: the sums of a's two pairs, and of b's.
 INLINE vec pair_sums(vec a, vec b) { return SHUFFLE(a, b, EVERY_OTHER(0)) + SHUFFLE(a, b, EVERY_OTHER(1)); }
 
+// Row r's BLOCK outputs, of that many bytes each: four from the first of two vectors, and two from the second.
+INLINE void put_row(void *to, const void *two_vectors, int r, const size_t bytes) {
+  memcpy(to, (const char *)two_vectors + 4 * r * bytes, 4 * bytes);
+  memcpy((char *)to + 4 * bytes, (const char *)two_vectors + (LANES + 4 * r) * bytes, 2 * bytes);
+}
+
 // One block of weights against one panel. Each turn of the loop fetches `ahead` bytes from `next` on.
 INLINE void block(const float *weight, const char *next, int64_t ahead, const vec *panel, const int vectors,
                   int64_t size, const float *bias, number *out, float *copies, const int64_t *destinations,
@@ -73,17 +83,19 @@ INLINE void block(const float *weight, const char *next, int64_t ahead, const ve
 #pragma GCC unroll 4
   for (int v = 0; v < vectors; v++) {
     const vec last_two = pair_sums(sums[4][v], sums[5][v]);
-    const vec totals[] = {pair_sums(pair_sums(sums[0][v], sums[1][v]), pair_sums(sums[2][v], sums[3][v])),
-                          pair_sums(last_two, last_two)};
-    for (int r = 0; r < ROWS && v * ROWS + r < rows; r++) {
-      number *place = out + (v * ROWS + r) * outputs;
-      float row[BLOCK];
-      memcpy(row, (const float *)&totals[0] + 4 * r, 16);
-      memcpy(row + 4, (const float *)&totals[1] + 4 * r, 8);
-      for (int i = 0; bias && i < BLOCK; i++) row[i] += bias[i];
-      for (int i = 0; i < BLOCK; i++) place[i] = BF16 ? narrowed(row[i]) : row[i];
-      const int64_t destination = copies ? destinations[v * ROWS + r] : -1;
-      if (destination >= 0) memcpy(copies + destination * outputs, row, sizeof row);
+    vec totals[] = {pair_sums(pair_sums(sums[0][v], sums[1][v]), pair_sums(sums[2][v], sums[3][v])),
+                    pair_sums(last_two, last_two)};
+    if (bias) {
+      totals[0] += repeated(bias);
+      totals[1] += repeated((float[]){bias[4], bias[5], 0, 0});
+    }
+    const numbers results[] = {AS_NUMBERS(totals[0]), AS_NUMBERS(totals[1])};
+#pragma GCC unroll 4
+    for (int r = 0; r < ROWS; r++) {
+      const int64_t row = v * ROWS + r;
+      if (row >= rows) return;
+      put_row(out + row * outputs, results, r, sizeof(number));
+      if (copies && destinations[row] >= 0) put_row(copies + destinations[row] * outputs, totals, r, sizeof(float));
     }
   }
 }
@@ -109,8 +121,9 @@ void linear(const float *x, const float *weight, const float *bias, number *out,
 #pragma omp parallel num_threads(threads)
   {
     float *panels = aligned_alloc(64, 64 * ((rows + ROWS) * size / 16 + 1));  // a thread's own, in its own cache
-    uint16_t *narrow = narrows ? malloc(4 * rows * size) : NULL;
-    for (int64_t i = 0; narrow && i < 2 * rows * size; i++) narrow[i] = narrowed(x[i]);
+    const int64_t count = 2 * rows * size;  // of numbers in bf16
+    halves *narrow = narrows ? malloc(2 * (count + LANES)) : NULL;
+    for (int64_t i = 0; narrow && i < count; i += LANES) narrow[i / LANES] = narrowed(load_some(x + i, count - i));
     pack(narrow ? (const float *)narrow : x, rows, size, panels);
     free(narrow);
 #pragma omp for schedule(guided, 8) nowait

@@ -1,4 +1,5 @@
 // A vector of floats as wide as this machine's, and what C lacks for one.
+#include <math.h>
 #include <stdint.h>
 #include <string.h>
 
@@ -11,6 +12,8 @@
 
 typedef float vec __attribute__((vector_size(4 * LANES), aligned(4)));
 typedef int32_t integers __attribute__((vector_size(4 * LANES)));
+typedef uint32_t words __attribute__((vector_size(4 * LANES)));
+typedef uint16_t halves __attribute__((vector_size(2 * LANES), aligned(2)));  // numbers in bf16
 
 // Of two vectors side by side, the lanes that have those numbers.
 #ifdef __clang__
@@ -44,11 +47,12 @@ INLINE float largest_of(vec x) {
   return largest;
 }
 
+INLINE vec widened(halves x) { return (vec)(__builtin_convertvector(x, words) << 16); }
+
 // The nearest bf16, with ties to even, as in torch.
-INLINE uint16_t narrowed(float x) {
-  uint32_t bits;
-  memcpy(&bits, &x, 4);
-  return x != x ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+INLINE halves narrowed(vec x) {
+  const words bits = (words)where(x != x, each(NAN), x);
+  return __builtin_convertvector((bits + 0x7fff + (bits >> 16 & 1)) >> 16, halves);
 }
 
 // These two touch no more than `left` numbers.
