@@ -103,7 +103,7 @@ class CpuTile(TorchTile):
         factors = -d_logprobs * transform.slope
         found = blocks.softmax(raw, raw, transform.slope, factors)
         at_token = factors * found.logprobs(chosen).expm1()  # p - 1 would cancel in bf16
-        raw.scatter_(1, tokens[:, None], at_token[:, None].to(raw.dtype))
+        raw[torch.arange(len(raw), device="cpu"), tokens] = at_token.to(raw.dtype)  # `scatter_` would copy a bf16 tile
 
 
 def check_tile(candidate: Any, device: torch.device, dtype: torch.dtype = torch.float32) -> None:
