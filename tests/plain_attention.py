@@ -92,9 +92,12 @@ def hidden_faults(forest, spoiled, way, dtype, device="cpu", **shape):
     which, place, number = SPOILED[spoiled]
     inputs = [x.abs().to(dtype) for x in random_inputs(len(forest), sinks=which == 3, **shape)]
     inputs[which][place] = number
-    is_faulty = ~attend(visible(forest), 0.3, None, *(x.double() for x in inputs)).isfinite().all(-1)[place]
+    seen = visible(forest)
+    is_faulty = ~attend(seen, 0.3, None, *(x.double() for x in inputs)).isfinite().all(-1)
+    if which in (1, 2):  # the reference's products with a weight of 0 spoil the queries that do not see it, too
+        is_faulty &= seen[:, place, None]
     assert is_faulty.any()
     query, key, value, *sinks = (x.to(device) for x in inputs)
     layer = Layer(None, 0.3, sinks=sinks[0] if sinks else None)
     out = getattr(ForestAttention(forest, query.device), way)(layer, query, key, value)
-    return int(out.cpu()[place][is_faulty].isfinite().sum())
+    return int(out.cpu()[is_faulty].isfinite().sum())
