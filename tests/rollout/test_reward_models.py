@@ -3,6 +3,7 @@
 import copy
 import functools
 import json
+import math
 from pathlib import Path
 
 import peft
@@ -273,7 +274,7 @@ def hooked(judge):
     ("make", "reason"),
     [
         (lambda: [tiny.classifier()], None),
-        (lambda: [subclassed(tiny.classifier())], "it is not one of transformers' own decoders"),
+        (lambda: [subclassed(tiny.classifier())], "its code is not transformers' own"),
         (lambda: [hooked(tiny.classifier())], "it has a hook"),
         (lambda: [with_prefixes(tiny.classifier(pad_token_id=None))], "it has an adapter other than LoRA"),
         (lambda: [tiny.classifier(), waits], "the run has turns or an async reward"),
@@ -283,3 +284,25 @@ def test_the_opening_lines_say_why_it_runs_padded(make, reason):
     lines = opening_lines(tiny.trainer(reward_funcs=make())._run, 1)
     said = [line for line in lines if "padded" in line]
     assert said == ([f"The reward model reward_model runs on padded rows, as {reason}"] if reason else [])
+
+
+def test_a_hook_that_was_taken_off_is_not_given_as_the_reason():
+    judge = tiny.classifier()
+    with judge.register_forward_hook(lambda *_: None):
+        trainer = tiny.trainer(reward_funcs=judge)
+    said = [line.partition(", as ")[2] for line in opening_lines(trainer._run, 1) if "padded" in line]
+    assert said == ["it was changed after the trainer was built"]
+
+
+def test_a_row_that_scores_nan_leaves_the_others_in_its_forest_their_scores(packed, monkeypatch):
+    judge = tiny.classifier()
+    trainer = tiny.trainer(reward_funcs=judge)
+    (reward_model,) = trainer._run.scorer.models.values()
+    rows = [[5, 6, 7], [5, 6, 9, 8], [5, 8, 7, 7]]
+    with torch.no_grad():
+        judge.get_input_embeddings().weight[9] = torch.nan
+        expected = [judge(input_ids=torch.tensor([row])).logits.item() for row in rows]
+    monkeypatch.setattr(reward_model, "_rows", lambda group: group)
+    found = reward_model.score([rows], runs_alone=True)
+    assert [math.isnan(score) for score in expected] == [False, True, False]
+    assert found == pytest.approx(expected, abs=1e-5, nan_ok=True) and packed == [rows]

@@ -27,15 +27,16 @@ class PackedClassifier:
     def __init__(self, model: nn.Module, autocast: torch.dtype | None, longest: int) -> None:
         self.network = Network(model, autocast=autocast)
         self.backbone = self.network.policy
-        self._as_tried = _make_up_of(model)
-        self._fault_at_start = _fault_of_kind(model) or self._fault_in_trials(longest)
+        can_be_tried = _fault_of_kind(model) is None
+        self._as_tried = _make_up_of(model) if can_be_tried else None
+        self._fault_in_trial = self._fault_in_trials(longest) if can_be_tried else None
 
     def fault(self) -> str | None:
         """Why it may not stand in now. None if it may."""
         model = self.backbone.model
-        if fault := self._fault_at_start or _fault_of_kind(model):
+        if fault := _fault_of_kind(model) or self._fault_in_trial:
             return fault
-        return None if _make_up_of(model) == self._as_tried else "it was changed after its trial"
+        return None if _make_up_of(model) == self._as_tried else "it was changed after the trainer was built"
 
     def logits(self, rows: Sequence[Sequence[int]], pad: int) -> Tensor:
         """[rows, labels]. The caller turns on any autocast."""
@@ -94,8 +95,10 @@ def _fault_of_kind(model: nn.Module) -> str | None:
     file_of_forward = getattr(type(core).forward, "__globals__", {}).get("__name__", "")
     is_theirs = all(file.startswith("transformers.") for file in (type(core).__module__, file_of_forward))
     is_bare_or_adapted = model is core or type(model).__module__.startswith("peft.")
-    if not (is_theirs and is_bare_or_adapted and hasattr(core, "score")):
-        return "it is not one of transformers' own decoders"
+    if not (is_theirs and is_bare_or_adapted):
+        return "its code is not transformers' own"
+    if not hasattr(core, "score"):
+        return "it is not a decoder with a `score` layer"
     if any(map(is_hooked, model.modules())):
         return "it has a hook"
     config = core.config.get_text_config()

@@ -1,5 +1,6 @@
 """A reward model: a sequence classifier with one output, read through its own tokenizer."""
 
+import math
 from collections.abc import Sequence
 from contextlib import nullcontext
 from typing import Any
@@ -122,6 +123,11 @@ class RewardModel:
             raise too_many_outputs("reward model", self.__name__, self.config, scores.shape[1])
         return scores[:, 0].float().tolist()
 
+    def _scores(self, rows: list[list[int]], packed: PackedClassifier | None) -> list[float]:
+        scores = self._forward(rows, packed)
+        may_have_spread = packed and not all(map(math.isfinite, scores))  # in a forest, one row's NaN reaches others
+        return self._forward(rows) if may_have_spread else scores
+
     @torch.no_grad()
     def check_outputs(self) -> None:
         """A config may be wrong about the head, so the model is asked. Every process must call it."""
@@ -144,7 +150,7 @@ class RewardModel:
 
         def attempt(size: int) -> list[float]:
             parts = (order[start : start + size] for start in range(0, len(rows), size))
-            return [score for part in parts for score in self._forward([rows[i] for i in part], packed)]
+            return [score for part in parts for score in self._scores([rows[i] for i in part], packed)]
 
         sharded = self.engine.shards_weights
         in_step = self.engine.world.lockstep(self.model, lambda: self._forward([[0]])) if sharded else nullcontext()
